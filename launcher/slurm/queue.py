@@ -1,0 +1,72 @@
+"""Jobs as seen from outside: which are queued, how the others ended, and cancelling one."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from launcher.errors import UsageError
+from launcher.slurm.client import SlurmError, ask, table
+
+# Any other state, one that a later SLURM adds included, means that the job may yet run.
+FINAL = frozenset(
+    "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT".split()  # noqa: SIM905
+)
+_PATIENCE = 20.0
+
+
+@dataclass
+class Job:
+    state: str  # PENDING, RUNNING, COMPLETING…
+    reason: str = ""  # why it waits
+
+
+def jobs(job_ids: Iterable[str]) -> dict[str, Job] | None:
+    """Those that have not finished. None when the scheduler cannot be asked."""
+    try:
+        return {job_id: job for job_id, job in _remembered(set(job_ids)).items() if job.state not in FINAL}
+    except SlurmError:
+        return None
+
+
+def ends(job_ids: Iterable[str]) -> dict[str, str]:
+    """The final state of those that have one on record. Only SLURM knows of a waiting job's `scancel`."""
+    wanted = set(job_ids)
+    states: dict[str, str] = {}
+    with suppress(SlurmError):
+        states = {job_id: job.state for job_id, job in _remembered(wanted).items()}
+    if forgotten := wanted - set(states):
+        with suppress(SlurmError):
+            argv = ("sacct", "-nXP", "--array", "--format=JobID,State", f"--jobs={_arrays(forgotten)}")
+            for job_id, state in table(*argv, columns=2, timeout=_PATIENCE):
+                if job_id in forgotten:
+                    states[job_id] = state.partition(" ")[0]  # "CANCELLED by 1000"
+    return {job_id: state for job_id, state in states.items() if state in FINAL}
+
+
+def cancel(job_id: str) -> None:
+    try:
+        ask("scancel", job_id)
+    except SlurmError as error:
+        raise UsageError(f"Cannot cancel job {job_id}: {error}") from error
+
+
+def _arrays(job_ids: set[str]) -> str:
+    return ",".join(sorted({job_id.partition("_")[0] for job_id in job_ids}))
+
+
+def _remembered(job_ids: set[str]) -> dict[str, Job]:
+    """The controller keeps a finished job for some minutes."""
+    if not job_ids:
+        return {}
+    argv = ("squeue", "-ahr", "--states=all", "--format=%i|%T|%r", f"--jobs={_arrays(job_ids)}")
+    try:
+        rows = table(*argv, columns=3, timeout=_PATIENCE)
+    except SlurmError as error:
+        if "Invalid job id" in str(error):  # its answer about a single job that it has forgotten
+            return {}
+        raise
+    return {
+        job_id: Job(state, "" if reason == "None" else reason)
+        for job_id, state, reason in rows
+        if job_id in job_ids
+    }

@@ -1,0 +1,38 @@
+"""The `slurm.*` keys. What is left at None is left to the cluster."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+GPU_FLAGS = ("gres", "gpus-per-node")
+
+
+@dataclass
+class Slurm:
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    time: str | None = None  # as sbatch spells it: 90 (minutes), 4:00:00, 2-0
+    gpus: str | None = None  # per node: 8, or a100:8
+    gpu_flag: str = "gres"  # or gpus-per-node: sites accept one or the other
+    cpus: int | None = None  # per node
+    mem: str | None = None  # per node: 64G
+    max_mem: str | None = None  # the most that a remedy may ask for; None: what the node has
+    exclude: str | None = None  # a host list
+    parallel: int | None = None  # how many elements of a sweep may run at once
+    warning: int | None = None  # seconds before the time limit at which to save; None: grace + 30
+    scratch: str | None = None  # the folder for runs that are given no run_dir
+    options: dict[str, Any] = field(default_factory=dict)  # any other sbatch option; true for a bare flag
+    srun: list[str] = field(default_factory=list)  # further options for srun
+
+    @property
+    def gpu_count(self) -> int | None:
+        count = (self.gpus or "").rpartition(":")[2]
+        return int(count) if count.isdecimal() else None
+
+
+def megabytes(text: str) -> int | None:
+    """A size as SLURM spells it; None if it is not one."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)(?:([KMGT])B?)?", text.strip().upper())
+    return int(float(match[1]) * 1024.0 ** ("KMGT".index(match[2] or "M") - 1)) if match else None
