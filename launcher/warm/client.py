@@ -1,0 +1,154 @@
+"""Stands in for `python ARGUMENTS`: has the server fork the real process, and mirrors its life.
+
+Two of these start one after the other in every restart. So it runs outside its package and without `site`,
+and uses the bare C modules, which spares it the import of `enum` and half of its time.
+"""
+
+from __future__ import annotations
+
+import _signal
+import _socket
+import marshal
+import os
+import resource
+import select
+import sys
+
+IMPORT_PATIENCE = 120  # seconds to wait for a server that is still importing
+HEADER = 4  # bytes, which give a message's length
+FORWARDED = ("HUP", "INT", "QUIT", "ABRT", "USR1", "USR2", "ALRM", "TERM")
+
+
+def options(address: str, role: str) -> list[str]:
+    """Put after `python`, these make it a client. `role` is agent, rank or command."""
+    folder = os.path.dirname(os.path.abspath(__file__))
+    code = f"import sys; sys.path.append({folder!r}); import client; client.main({address!r}, {role!r})"
+    # All begin with a dash, because torchrun names the job after the first word that does not.
+    return ["-I", "-S", f"-c{code}"]
+
+
+def parse(arguments: list[str]) -> tuple[bool, list[str]] | None:
+    """Whether Python's arguments name a module, and the words from that name on. None for other options."""
+    words = arguments[arguments[:1] == ["-u"] :]
+    if len(words) > 1 and words[0] == "-m":
+        return True, words[1:]
+    return (False, words) if words and words[0].endswith(".py") and words[0][0] != "-" else None
+
+
+def socket_name(address: str, slot: int) -> str:
+    # An abstract name leaves no file behind and fits whatever the length of TMPDIR.
+    return f"\0{address}-{slot}"
+
+
+def peer(connection: _socket.socket) -> int:
+    """The process at the other end. An abstract socket has no permissions, so both ends check its user."""
+    fields = memoryview(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast("I")
+    if fields[1] != os.geteuid():
+        raise PermissionError("it belongs to another user")
+    return fields[0]
+
+
+def send(connection: _socket.socket, *message: object) -> None:
+    data = marshal.dumps(message)
+    connection.sendall(len(data).to_bytes(HEADER, "big") + data)
+
+
+def receive(connection: _socket.socket) -> tuple:
+    def exactly(count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            part = connection.recv(count - len(data))
+            if not part:
+                raise ConnectionError("it hung up")
+            data += part
+        return data
+
+    return marshal.loads(exactly(int.from_bytes(exactly(HEADER), "big")))
+
+
+def _wait(connection: _socket.socket, server: int, seconds: int = sys.maxsize) -> tuple:
+    for _ in range(seconds):
+        if select.select([connection], [], [], 1)[0]:
+            return receive(connection)
+        os.killpg(server, _signal.SIGCONT)  # a server that somebody has stopped would never answer
+    raise TimeoutError("it took too long over its imports")
+
+
+def _inheritance(role: str) -> dict:
+    """All that a process started in our place would have got from its parent."""
+    umask = os.umask(0)
+    os.umask(umask)
+    limits = {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
+    return {
+        "role": role,
+        "python": sys.executable,
+        "arguments": sys.argv[1:],
+        "env": dict(os.environ),
+        "cwd": os.getcwd(),
+        "umask": umask,
+        "limits": {limit: resource.getrlimit(limit) for limit in limits},
+        "cores": os.sched_getaffinity(0),
+        "nice": os.nice(0),
+        "ignored": {n for n in _signal.valid_signals() if _signal.getsignal(n) == _signal.SIG_IGN},
+        "blocked": _signal.pthread_sigmask(_signal.SIG_BLOCK, []),
+    }
+
+
+def _start_cold(reason: str) -> None:
+    import json
+
+    notes = os.environ["LAUNCHER_WARM"].partition(":")[2]
+    try:
+        with open(notes, "a") as file:
+            file.write(json.dumps({"kind": "cold", "value": reason}) + "\n")
+    finally:
+        os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+
+
+def _end_like(status: int) -> None:
+    if os.WIFEXITED(status):
+        os._exit(os.WEXITSTATUS(status))
+    number = os.WTERMSIG(status)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would overwrite the core that matters
+    if number != _signal.SIGKILL:
+        _signal.signal(number, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
+    os.kill(os.getpid(), number)
+
+
+def _mirror(connection: _socket.socket, server: int, pid: int, whole_group: bool) -> int:
+    """Pass signals on until the process has ended. Returns its wait status."""
+
+    def forward(number: int, frame: object = None) -> None:
+        try:
+            os.kill(-pid if whole_group else pid, number)
+        except ProcessLookupError:
+            return
+
+    for name in FORWARDED:
+        _signal.signal(getattr(_signal, f"SIG{name}"), forward)
+    try:
+        return _wait(connection, server)[1]
+    except OSError:
+        forward(_signal.SIGKILL)
+        os.write(2, b"[launch] The fork server has died, and this process with it.\n")
+        return _signal.SIGKILL
+
+
+def main(address: str, role: str) -> None:
+    connection = _socket.socket(_socket.AF_UNIX)
+    try:
+        connection.connect(socket_name(address, int(os.environ["LOCAL_RANK"]) if role == "rank" else 0))
+        server = peer(connection)
+        # Nothing is asked before the greeting, so a request is never served after we have given up on it.
+        _wait(connection, server, IMPORT_PATIENCE)
+        streams = b"".join(number.to_bytes(4, sys.byteorder) for number in (0, 1, 2))
+        connection.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
+        send(connection, _inheritance(role))
+        answer, value = _wait(connection, server)
+    except OSError as error:
+        answer, value = "refused", f"the fork server did not answer: {error.strerror or error}"
+    if answer == "refused":
+        _start_cold(value)
+    # torchrun signals a rank's whole process group, loader workers included.
+    _end_like(_mirror(connection, server, value, role == "rank") if answer == "started" else value)

@@ -1,0 +1,62 @@
+"""What a server is to import, worked out from the notes of the cold ranks."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, NamedTuple
+
+from .witness import changes, stamp
+
+# These change from one attempt to the next, and no native library reads them when it is loaded.
+PER_ATTEMPT = ("LAUNCHER_", "MASTER_", "TORCHELASTIC_", "WANDB_")
+
+
+class Step(NamedTuple):
+    module: str
+    changes: list[dict[str, str | None]]  # for each slot, what had been done to its environment by then
+    path: list[str]
+
+
+class Preload(NamedTuple):
+    """A slot is a rank's number on its node, or 0 for a command that runs without torchrun."""
+
+    python: str
+    cwd: str
+    envs: list[dict[str, str]]  # that each slot started with
+    steps: list[Step]
+    files: dict[str, list[int] | None]  # stamps of the code that led to these steps
+
+
+def from_notes(notes: list[dict[str, Any]], slots: int) -> Preload | None:
+    """None unless every slot was seen to import torch."""
+    starts: dict[int, dict[str, Any]] = {}
+    libraries: dict[str, dict[int, dict[str, Any]]] = {}
+    files: dict[str, list[int] | None] = {}
+    for note in notes:
+        if note["kind"] == "start":
+            starts[note["slot"]] = note
+        elif note["kind"] == "file":
+            files.setdefault(note["file"], note["stamp"])
+        elif note["kind"] == "library":
+            libraries.setdefault(note["name"], {})[note["slot"]] = note
+    everyone = set(range(slots))
+    if set(starts) != everyone or set(libraries.get("torch", ())) != everyone:
+        return None
+    steps = [
+        Step(name, [seen[slot]["changes"] for slot in range(slots)], seen[0]["path"])
+        for name, seen in libraries.items()
+        if set(seen) == everyone
+    ]
+    envs = [starts[slot]["env"] for slot in range(slots)]
+    return Preload(starts[0]["python"], starts[0]["cwd"], envs, steps, files)
+
+
+def edited(preload: Preload) -> str | None:
+    """A file that has changed since, and so may now do something else ahead of its imports."""
+    return next((file for file, old in preload.files.items() if stamp(file) != old), None)
+
+
+def stale_variable(old: dict[str, str], new: dict[str, str], read: Iterable[str] = ()) -> str | None:
+    """A changed variable that may matter to an import. `read` names those known to have been read."""
+    return next(
+        (name for name in changes(old, new) if name in read or not name.startswith(PER_ATTEMPT)), None
+    )

@@ -1,0 +1,126 @@
+"""Notes, in a cold rank, which libraries it imports and in what environment."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .. import jsonlines
+
+# Who is to take notes (`ranks`, or the `command` itself), a colon, and the file for them.
+NOTES_VARIABLE = "LAUNCHER_WARM"
+
+# Slow to import, and known to start no thread and to claim no device meanwhile. A forked rank imports
+# any other library by itself: mpi4py, for one, joins the job when it is imported.
+LIBRARIES = frozenset(
+    {
+        "PIL",
+        "accelerate",
+        "diffusers",
+        "einops",
+        "huggingface_hub",
+        "lightning",
+        "lightning_fabric",
+        "numpy",
+        "pandas",
+        "peft",
+        "pytorch_lightning",
+        "safetensors",
+        "scipy",
+        "sklearn",
+        "sympy",
+        "timm",
+        "tokenizers",
+        "torch",
+        "torchmetrics",
+        "torchvision",
+        "transformers",
+    }
+)
+
+
+def note(path: str, kind: str, **fields: Any) -> None:
+    with suppress(OSError):
+        jsonlines.append(Path(path), json.dumps({"kind": kind, **fields}).encode())
+
+
+def stamp(file: str) -> list[int] | None:
+    """Changes when the file does."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return [status.st_mtime_ns, status.st_size]
+
+
+def source_of(module: object) -> str | None:
+    spec = getattr(module, "__spec__", None)
+    return spec.origin if spec is not None and spec.has_location else None
+
+
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to Python or to an installed package, and so is not the user's own."""
+    packaged = "/site-packages/" in file or "/dist-packages/" in file
+    return packaged or file.startswith(os.path.dirname(sysconfig.__file__) + os.sep)
+
+
+class Witness:
+    """An import finder that finds nothing. It learns what became of a name when the next is asked for."""
+
+    def __init__(self, notes: str, slot: int) -> None:
+        self._notes = notes
+        self._slot = slot
+        self._pid = os.getpid()
+        self._asked: dict[str, tuple[dict[str, str], list[str]]] = {}
+        self._library: Any = None  # the spec of the last one
+        self._env = dict(os.environ)
+        self._note("start", env=self._env, python=sys.executable, cwd=os.getcwd())
+        if os.path.isfile(sys.argv[0]):
+            self._note_file(os.path.abspath(sys.argv[0]))
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if os.getpid() != self._pid:
+            return
+        # Another thread may import, or change the environment, meanwhile. No import must fail for that.
+        with suppress(Exception):
+            for earlier in [earlier for earlier in self._asked if earlier in sys.modules]:
+                self._imported(earlier, *self._asked.pop(earlier))
+            if not getattr(self._library, "_initializing", False):
+                self._asked[name] = (dict(os.environ), [os.fspath(entry) for entry in sys.path])
+
+    def _imported(self, name: str, env: dict[str, str], path: list[str]) -> None:
+        file = source_of(sys.modules[name])
+        package = name.partition(".")[0]
+        if file is None:
+            return
+        if package == "torch" or (package in LIBRARIES and is_installed(file)):
+            self._library = sys.modules[name].__spec__
+            if name == package:
+                self._note_file(file)
+            self._note("library", name=name, changes=changes(self._env, env), path=path)
+        elif not is_installed(file):
+            self._note_file(file)
+
+    def _note_file(self, file: str) -> None:
+        self._note("file", file=file, stamp=stamp(file))
+
+    def _note(self, kind: str, **fields: Any) -> None:
+        note(self._notes, kind, slot=self._slot, **fields)
+
+
+def changes(old: dict[str, str], new: dict[str, str]) -> dict[str, str | None]:
+    """What turns one environment into the other. None stands for a variable that is gone."""
+    return {name: new.get(name) for name in sorted({*old, *new}) if old.get(name) != new.get(name)}
+
+
+def install(probe: object) -> None:
+    who, _, notes = os.environ.get(NOTES_VARIABLE, "").partition(":")
+    if who == "command" or (who == "ranks" and "TORCHELASTIC_RUN_ID" in os.environ):
+        del os.environ[NOTES_VARIABLE]  # or the rank's helpers would take notes in its name
+        slot = int(os.environ["LOCAL_RANK"]) if who == "ranks" else 0
+        sys.meta_path.insert(0, Witness(notes, slot))
