@@ -1,0 +1,1 @@
+"""Runs inside the trainer: observes it, applies remedies and guards its checkpoints."""

@@ -1,0 +1,46 @@
+"""A rank's signs of progress, written where the supervisor can read them."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from pathlib import Path
+
+from ..traces import BEAT
+
+
+class Heartbeat:
+    """The fields of `traces.Beat`. Until `open`, they stay in this process."""
+
+    def __init__(self) -> None:
+        self.step = 0
+        self.ticks = 0
+        self.saving = 0
+        self.loss = float("nan")
+        self.first_step_time = 0.0
+        self.total = 0
+        self._memory: mmap.mmap | bytearray = bytearray(BEAT.size)
+
+    def open(self, path: Path) -> None:
+        # Touching a mapped page that has no block on disk is a SIGBUS. So the bytes are written
+        # first, and the file, which another process may have mapped, is never truncated.
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            os.write(descriptor, bytes(BEAT.size))
+            self._memory = mmap.mmap(descriptor, BEAT.size)
+        finally:
+            os.close(descriptor)
+        self.publish()
+
+    def close(self) -> None:
+        self._memory = bytearray(BEAT.size)
+
+    def tick(self) -> None:
+        self.ticks += 1
+        self.publish()
+
+    def publish(self) -> None:
+        # Not pack_into, which clears the bytes first: a reader could see step 0.
+        self._memory[:] = BEAT.pack(
+            self.step, self.ticks, self.saving, self.loss, self.first_step_time, self.total
+        )

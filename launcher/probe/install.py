@@ -1,0 +1,70 @@
+"""Puts the probe's parts into a process.
+
+A cold process calls `activate`. A fork server, which belongs to no attempt, calls `prepare` before
+it preloads libraries, and each of its children calls `activate`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ..layout import AttemptFolder
+from ..traces import ATTEMPT_VARIABLE
+from . import ranks
+from .state import Probe
+
+# These patch torch in every run, and look up settings and remedies only when they are called.
+_OBSERVERS = ("ranks", "saves")
+# These patch nothing unless one of their remedies is in force.
+_ON_REQUEST = {
+    "data_parallel": ("ddp", "one_device"),
+}
+
+probe = Probe()
+_prepared = False
+
+
+def prepare() -> None:
+    """Patch torch, now or when it is imported."""
+    global _prepared
+    if not _prepared:
+        _prepared = True
+        os.register_at_fork(after_in_child=probe.forked)
+        probe.after_import("torch", _observe)
+
+
+def activate() -> None:
+    """Join the attempt that the environment names, if it names one."""
+    if probe.active or not os.environ.get(ATTEMPT_VARIABLE):
+        return
+    probe.active = True
+    probe.folder = AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE]).absolute())
+    with probe.guard("reading its settings"):
+        probe.settings = json.loads(probe.folder.settings.read_bytes())
+        probe.remedies = probe.settings.get("remedies") or {}
+    with probe.guard("finding its rank"):
+        ranks.claim_at_start(probe)
+    prepare()
+    probe.after_import("torch", _remedy)
+    with probe.guard("watching for warm restarts"):
+        import_module("..warm.witness", __package__).install(probe)
+
+
+def _observe(torch: Any) -> None:
+    for part in _OBSERVERS:
+        _install(part, torch)
+
+
+def _remedy(torch: Any) -> None:
+    for part, remedies in _ON_REQUEST.items():
+        if any(remedy in probe.remedies for remedy in remedies):
+            _install(part, torch)
+
+
+def _install(part: str, torch: Any) -> None:
+    with probe.guard(f"installing {part}"):
+        import_module(f".{part}", __package__).install(torch, probe)

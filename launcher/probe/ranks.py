@@ -1,0 +1,110 @@
+"""Which process is a rank, and what becoming one sets up.
+
+The probe is in every Python process of the job, and a rank's helpers inherit its RANK. So a process
+notes in its environment how good its claim is, and a descendant needs a better one.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..traces import NODE_VARIABLE, STACK_SIGNAL
+from .patching import around_everywhere
+from .state import Probe
+
+OWNER_VARIABLE = "LAUNCHER_OWNER"
+NAMED, TRAINING, JOINED = 1, 2, 3  # started with a RANK; seen to train; joined a process group
+
+
+def install(torch: Any, probe: Probe) -> None:
+    def init_process_group(original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        claim_to_train(probe)
+        return result
+
+    if torch.distributed.is_available():
+        around_everywhere(torch.distributed.distributed_c10d, "init_process_group", init_process_group)
+
+
+def claim_at_start(probe: Probe) -> None:
+    named = _named()
+    probe.rank, probe.world = named or (_node(), 1)
+    if named:
+        _claim(probe, NAMED, *named, own_streams=True)
+
+
+def claim_to_train(probe: Probe) -> None:
+    with probe.guard("finding its rank"):
+        distributed = sys.modules["torch"].distributed
+        joined = distributed.is_available() and distributed.is_initialized()
+        named = _named()
+        if joined and (distributed.get_world_size() > 1 or not named):
+            _claim(probe, JOINED, distributed.get_rank(), distributed.get_world_size(), own_streams=True)
+        else:
+            _claim(probe, JOINED if joined else TRAINING, *(named or (_node(), 1)), own_streams=False)
+
+
+def claim_if_vacant(probe: Probe) -> None:
+    """For a lone process that ends before its first step, with something to tell."""
+    if probe.has_news and not probe.claimed and not probe.folder.rank(probe.rank, "beat").exists():
+        _claim(probe, NAMED, probe.rank, probe.world, own_streams=False)
+
+
+def _named() -> tuple[int, int] | None:
+    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if rank.isdecimal() and "LOCAL_RANK" in os.environ:
+        return int(rank), int(world) if world.isdecimal() else 1
+    return None
+
+
+def _node() -> int:
+    return int(os.environ.get(NODE_VARIABLE, "0"))
+
+
+def _claim(probe: Probe, strength: int, rank: int, world: int, own_streams: bool) -> None:
+    held, _, holder = os.environ.get(OWNER_VARIABLE, "0:").partition(":")
+    # The same pid and no claim yet: the rank has replaced itself through exec.
+    after_exec = holder == str(os.getpid()) and not probe.claimed
+    if not probe.active or (strength <= int(held) and not after_exec):
+        return
+    os.environ[OWNER_VARIABLE] = f"{strength}:{os.getpid()}"
+    if own_streams:
+        with probe.guard("giving the rank its own output files"):
+            _redirect(probe, rank)
+    if probe.claimed and (probe.rank, probe.world) == (rank, world):
+        return
+    first = not probe.claimed
+    probe.claimed, probe.rank, probe.world = True, rank, world
+    probe.losses.path = probe.folder.losses if rank == 0 else None
+    probe.emit("start", world=world)
+    with probe.guard("starting the heartbeat"):
+        probe.beat.open(probe.folder.rank(rank, "beat"))
+    with probe.guard("preparing for stack dumps"):
+        # faulthandler needs no GIL, so it answers even when the rank is stuck in native code.
+        faulthandler.register(STACK_SIGNAL, _open(probe.folder.rank(rank, "stack")), all_threads=True)
+    if first:
+        probe.announce("claim")
+
+
+def _redirect(probe: Probe, rank: int) -> None:
+    """Only output that would reach the node's file: a pipe or a file of the user's choice stays."""
+    for descriptor, kind, stream in ((1, "out", sys.stdout), (2, "err", sys.stderr)):
+        try:
+            shared = os.path.samestat(os.fstat(descriptor), os.stat(probe.folder.node(_node(), kind)))
+        except OSError:
+            continue
+        if shared:
+            with suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+            own = _open(probe.folder.rank(rank, kind))
+            os.dup2(own, descriptor)
+            os.close(own)
+
+
+def _open(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)

@@ -1,0 +1,164 @@
+"""What the parts of the probe share in one process, and their way of telling the supervisor."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import sys
+import time
+import traceback
+from collections import deque
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+from .. import jsonlines
+from ..layout import AttemptFolder
+from . import imports
+from .heartbeat import Heartbeat
+from .losses import Losses
+from .weights import Weights
+
+Callback = Callable[[], None]
+
+
+class Probe:
+    """Dormant until `active`, as in a fork server. Only a process that has `claimed` a rank writes."""
+
+    def __init__(self) -> None:
+        self.active = False
+        self.claimed = False
+        self.settings: dict[str, Any] = {}
+        self.remedies: dict[str, Any] = {}
+        self.folder = AttemptFolder(Path())
+        self.rank = 0
+        self.world = 1
+        self.beat = Heartbeat()
+        self.losses = Losses()
+        self.weights = Weights()
+        self.unable: dict[str, str] = {}  # what cannot be done for this trainer, and why
+        self._unsent: deque[dict[str, Any]] = deque(maxlen=10_000)
+        self._said: set[tuple[str, str]] = set()
+        self._listeners: dict[str, list[Callback]] = {}
+
+    @property
+    def step(self) -> int:
+        """Optimizer steps since the run's start."""
+        return self.beat.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self.beat.step = int(step)
+        self.beat.publish()
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unsent)
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        """Record an event. It waits in memory while the process has no rank or the disk is full."""
+        if self.active:
+            self._unsent.append({"kind": kind, "time": time.time(), **fields})
+            self.send()
+
+    def send(self) -> None:
+        # No lock, as a signal handler may come in here while the thread that it interrupts holds it.
+        while self.claimed:
+            try:
+                event = self._unsent.popleft()
+            except IndexError:
+                return
+            line = json.dumps(_plain({"rank": self.rank, "pid": os.getpid(), **event}), default=str)
+            try:
+                jsonlines.append(self.folder.rank(self.rank, "events"), line.encode())
+            except OSError:
+                self._unsent.appendleft(event)
+                return
+
+    def applied(self, remedy: str) -> None:
+        self._emit_once("applied", remedy, remedy=remedy)
+
+    def unavailable(self, remedy: str, reason: str) -> None:
+        self._emit_once("unavailable", remedy, remedy=remedy, reason=reason)
+
+    def fact(self, name: str) -> None:
+        self._emit_once("fact", name, name=name)
+
+    def _emit_once(self, kind: str, key: str, **fields: Any) -> None:
+        if self.active and (kind, key) not in self._said:
+            self._said.add((kind, key))
+            self.emit(kind, **fields)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """The supervisor never takes a rank that is inside this for hung."""
+        self.beat.saving += 1
+        self.beat.tick()
+        self.write_losses()
+        try:
+            yield
+        finally:
+            self.beat.saving -= 1
+            self.beat.tick()
+
+    def write_losses(self) -> None:
+        with self.guard("recording the loss"):
+            self.losses.read()
+            self.losses.write()
+
+    def weights_finite(self) -> bool | None:
+        """Whether the parameters in training are finite now; None before the first step."""
+        with self.guard("checking the weights"):
+            return self.weights.finite()
+        return None
+
+    @contextmanager
+    def guard(self, what: str) -> Iterator[None]:
+        """A fault of ours is a warning, given once, and never the run's failure."""
+        try:
+            yield
+        except Exception as error:
+            text = f"The probe failed at {what}: {type(error).__name__}: {error}"
+            if self.active:
+                self._emit_once("warning", what, text=text, traceback=traceback.format_exc())
+            else:
+                with suppress(OSError):
+                    print(f"[launch] warning: {text}", file=sys.stderr)
+
+    def after_import(self, name: str, callback: Callable[[Any], None]) -> None:
+        def guarded(module: Any) -> None:
+            with self.guard(f"patching {name}"):
+                callback(module)
+
+        imports.after_import(name, guarded)
+
+    def on(self, moment: str, callback: Callback) -> None:
+        """The moments are `claim`, `batch`, `compile` (torch.compile is in use) and `end` (a clean one)."""
+        self._listeners.setdefault(moment, []).append(callback)
+
+    def announce(self, moment: str) -> None:
+        for callback in self._listeners.get(moment, ()):
+            with self.guard(f"its work on {moment}"):
+                callback()
+
+    def forked(self) -> None:
+        """A forked child, a loader's worker for one, is not the rank."""
+        if self.claimed:
+            self._unsent.clear()
+            self._said.clear()
+        self.claimed = False
+        self.beat.close()
+        self.losses.forget()
+        self.weights.forget()
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    return value
