@@ -53,8 +53,7 @@ class Server:
         self._notes = Notes()
         note(self._notes.path, "preload", value=preload)
         argv = [preload.python, "-u", str(PACKAGE / "warm" / "boot.py"), self.address, self._notes.path]
-        env = {name: value for name, value in preload.envs[0].items() if name != ATTEMPT_VARIABLE}
-        self._tree = Tree(argv, env, preload.cwd, log, log)
+        self._tree = Tree(argv, preload.envs[0], preload.cwd, log, log)
 
     def refusal(self) -> str | None:
         """Why it gave up. Another server with the same preload would give up too."""
@@ -178,7 +177,7 @@ class Warmth:
 
 
 def _is_torchrun(invocation: Invocation) -> bool:
-    return invocation.argv[1:3] == ["-m", "torch.distributed.run"]
+    return invocation.argv[1:3] in (["-m", "torch.distributed.run"], ["-m", "torch.distributed.launch"])
 
 
 def _never_warm(plan: Plan, invocation: Invocation) -> str | None:

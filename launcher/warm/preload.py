@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterable, NamedTuple
 
+from ..traces import ATTEMPT_VARIABLE
 from .witness import changes, stamp
 
 # These change from one attempt to the next, and no native library reads them when it is loaded.
@@ -46,7 +47,9 @@ def from_notes(notes: list[dict[str, Any]], slots: int) -> Preload | None:
         for name, seen in libraries.items()
         if set(seen) == everyone
     ]
-    envs = [starts[slot]["env"] for slot in range(slots)]
+    envs = [dict(starts[slot]["env"]) for slot in range(slots)]
+    for env in envs:
+        env.pop(ATTEMPT_VARIABLE, None)  # or the probe would take the server for a rank
     return Preload(starts[0]["python"], starts[0]["cwd"], envs, steps, files)
 
 

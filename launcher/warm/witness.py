@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import sys
-import sysconfig
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,6 +41,9 @@ LIBRARIES = frozenset(
         "transformers",
     }
 )
+# These may lie anywhere: in a checkout or, the last, in a folder that an older torch makes as it is imported.
+NEVER_THE_USERS = ("_launcher", "torch", "torchgen", "functorch", "_remote_module_non_scriptable")
+STANDARD_LIBRARY = os.path.dirname(os.path.dirname(json.__file__)) + os.sep
 
 
 def note(path: str, kind: str, **fields: Any) -> None:
@@ -63,10 +65,10 @@ def source_of(module: object) -> str | None:
     return spec.origin if spec is not None and spec.has_location else None
 
 
-def is_installed(file: str) -> bool:
-    """Whether a file belongs to Python or to an installed package, and so is not the user's own."""
-    packaged = "/site-packages/" in file or "/dist-packages/" in file
-    return packaged or file.startswith(os.path.dirname(sysconfig.__file__) + os.sep)
+def is_users(module: str, file: str) -> bool:
+    """Whether a module is the user's own, and neither Python's nor part of an installed package."""
+    installed = "/site-packages/" in file or "/dist-packages/" in file or file.startswith(STANDARD_LIBRARY)
+    return not installed and module.partition(".")[0] not in NEVER_THE_USERS
 
 
 class Witness:
@@ -98,13 +100,13 @@ class Witness:
         package = name.partition(".")[0]
         if file is None:
             return
-        if package == "torch" or (package in LIBRARIES and is_installed(file)):
+        if is_users(name, file):
+            self._note_file(file)
+        elif package in LIBRARIES:
             self._library = sys.modules[name].__spec__
             if name == package:
                 self._note_file(file)
             self._note("library", name=name, changes=changes(self._env, env), path=path)
-        elif not is_installed(file):
-            self._note_file(file)
 
     def _note_file(self, file: str) -> None:
         self._note("file", file=file, stamp=stamp(file))

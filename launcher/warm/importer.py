@@ -1,0 +1,154 @@
+"""Imports a preload as the cold ranks did, without taking time from a healthy run."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import os
+import select
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from .preload import Preload, Step
+from .witness import changes, is_users, source_of
+
+SLICE = 0.05  # seconds of CPU time between two looks at the competition
+SHARE = 0.03  # of a core, while others want it
+
+# What the agent and an optimizer would import on their way to the first step.
+AGENT = ("torch.distributed.run",)
+# Without it, asking whether there is a GPU starts the driver, which does not survive a fork.
+GENTLE_CUDA_CHECK = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+CUDA_ERROR_NOT_INITIALIZED = 3
+
+
+class Unfit(Exception):
+    """A fork of this process would not behave like a fresh one."""
+
+
+class Pace:
+    """An import finder that finds nothing, but rests between modules while every core is wanted.
+
+    A low priority would be simpler. But it cannot be raised again, and the ranks would inherit it.
+    """
+
+    def __init__(self, listeners: dict[int, socket.socket]) -> None:
+        self._listeners = listeners
+        self._clocks = (time.monotonic(), time.process_time())
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        elapsed, used = time.monotonic() - self._clocks[0], time.process_time() - self._clocks[1]
+        if used < SLICE:
+            return
+        if elapsed > 1.25 * used:
+            select.select(list(self._listeners.values()), [], [], used / SHARE)  # a client ends the rest
+        self._clocks = (time.monotonic(), time.process_time())
+
+
+class Importer:
+    """One process imports for all slots until they differ. Then it divides into one for each.
+
+    Lightning, for one, reads RANK when it is imported, and a script may pick its GPU ahead of torch.
+    """
+
+    def __init__(self, preload: Preload, address: str, listeners: dict[int, socket.socket]) -> None:
+        self.preload = preload
+        self.address = address
+        self.listeners = listeners  # of the slots that this process serves
+        self.read: set[str] = set()  # the variables that imports have looked at
+        self.written: dict[str, str | None] = {}  # and those that they have set
+        self.path = list(sys.path)  # a fresh interpreter's, with what imports have added
+        self._personal = {name for env in preload.envs for name in changes(preload.envs[0], env)}
+        self._before = dict(os.environ)
+
+    def run(self) -> None:
+        known = set(sys.modules)
+        pace: Any = Pace(self.listeners)
+        sys.meta_path.insert(0, pace)
+        for step in self.preload.steps:
+            self._import(step)
+        sys.meta_path.remove(pace)
+        for name in set(sys.modules) - known:
+            file = source_of(sys.modules[name])
+            if file and is_users(name, file):
+                raise Unfit(f"a library imports {file}, which may be edited")
+        for name in AGENT:
+            importlib.import_module(name)
+
+    def _import(self, step: Step) -> None:
+        if step.module in sys.modules:
+            return
+        if any(each != step.changes[0] for each in step.changes):
+            self._divide()
+        slot = min(self.listeners)
+        update(os.environ, changes(dict(os.environ), self.preload.envs[slot]))
+        update(os.environ, {**self.written, **step.changes[slot], **GENTLE_CUDA_CHECK})
+        self._before = dict(os.environ)
+        sys.path[:] = step.path
+        plain = type(os.environ)
+        os.environ.__class__ = self._watched(plain)
+        # The rank's own import will fail in the same way, where its script can see that.
+        with suppress(Exception):
+            importlib.import_module(step.module)
+        os.environ.__class__ = plain
+        self.written.update(changes(self._before, dict(os.environ)))
+        self.path += [entry for entry in sys.path if entry not in step.path]
+
+    def _watched(self, plain: Any) -> Any:
+        def look_up(environ: Any, name: str) -> str:
+            self.read.add(name)
+            if name in self._personal:
+                self._divide()
+            return plain.__getitem__(environ, name)
+
+        # A copy is for a subprocess or a search by prefix. It does not make every variable matter.
+        def copy(environ: Any) -> dict[str, str]:
+            return {name: plain.__getitem__(environ, name) for name in environ}
+
+        methods = {"__getitem__": look_up, "copy": copy, "items": lambda environ: copy(environ).items()}
+        return type(plain.__name__, (plain,), methods)
+
+    def _divide(self) -> None:
+        if len(self.listeners) == 1:
+            return
+        check_fit()
+        mine = next((slot for slot in list(self.listeners)[1:] if os.fork() == 0), 0)
+        for slot in set(self.listeners) - {mine}:
+            self.listeners.pop(slot).close()
+        personal = changes(self.preload.envs[0], self.preload.envs[mine])
+        update(self._before, personal)
+        watched, os.environ.__class__ = type(os.environ), type(os.environb)
+        update(os.environ, personal)
+        os.environ.__class__ = watched
+
+
+def update(env: Any, changed: dict[str, str | None]) -> None:
+    for name, value in changed.items():
+        if value is None:
+            env.pop(name, None)
+        else:
+            env[name] = value
+
+
+def cuda_started() -> bool:
+    """Asks torch, and the driver if that is loaded: any library may have started it."""
+    cuda = sys.modules.get("torch.cuda")
+    if getattr(cuda, "_initialized", False):
+        return True
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != CUDA_ERROR_NOT_INITIALIZED
+
+
+def check_fit() -> None:
+    if cuda_started():
+        raise Unfit("an import initialises CUDA")
+    for thread in threading.enumerate():
+        if thread is not threading.main_thread():
+            raise Unfit(f"an import starts the thread {thread.name}")
