@@ -1,0 +1,1 @@
+"""From text and probe events to a `Diagnosis`."""

@@ -1,0 +1,86 @@
+"""A piece of evidence, and which exception of a chain it is."""
+
+from dataclasses import dataclass, field
+
+from launcher.diagnosis.catalogue import Catalogue, Signature
+from launcher.diagnosis.lines import Printed
+from launcher.diagnosis.model import Tier
+from launcher.diagnosis.tracebacks import Chain, Raised
+
+TIERS = {"cause": Tier.LIKELY, "verdict": Tier.VERDICT, "symptom": Tier.SYMPTOM, "echo": Tier.ECHO}
+
+
+@dataclass(eq=False)
+class Finding:
+    signature: Signature
+    printed: Printed
+    tier: Tier
+    rank: int | None = None
+    raised: Raised | None = None
+    uncaught: bool = False
+    step: int = 0  # lines of progress before it
+    order: int = 0  # lines before it
+    retold: bool = False  # a launcher printed it on behalf of a rank
+    context: list[Printed] = field(default_factory=list)
+    file: str | None = None
+    time: float | None = None
+
+    @property
+    def cls(self) -> str:
+        return self.signature.cls
+
+    @property
+    def text(self) -> str:
+        return self.raised.text if self.raised else self.printed.text
+
+    @property
+    def is_routine(self) -> bool:
+        """Of the kinds that healthy programs raise and catch all the time."""
+        return self.cls in ("user_error", "environment")
+
+    @property
+    def is_exit(self) -> bool:
+        """A report that a process has ended."""
+        return self.signature.role == "exit" or self.cls in ("killed", "native_crash")
+
+    def explains(self, other: "Finding") -> bool:
+        return other.cls in self.signature.explains or other.signature.name in self.signature.explains
+
+
+def tier_of(signature: Signature) -> Tier:
+    if signature.role == "exit":
+        return Tier.STATUS if signature.cls == "unknown" else Tier.SIGNAL
+    return TIERS[signature.role]
+
+
+def from_chain(chain: Chain, catalogue: Catalogue, sequels: list[Finding], fatal: bool) -> Finding | None:
+    """The chain's root cause. `sequels` are what the rest of its last message says."""
+    members = [
+        Finding(signature, raised.printed, tier_of(signature), raised=raised)
+        for raised in ([] if chain.ignored else chain.members)
+        if (signature := catalogue.identify(raised)).role != "noise"
+    ]
+    if not members:
+        return None
+    root = members[0]
+    for later in members[1:]:
+        if _supersedes(later, root):
+            root = later
+    for sequel in sequels:
+        if root.signature.name == "exception" or root.tier > Tier.LIKELY or sequel.explains(root):
+            root.signature, root.tier, root.context = sequel.signature, sequel.tier, [sequel.printed]
+    root.uncaught = fatal or chain.is_uncaught
+    if root.uncaught and root.tier == Tier.LIKELY:
+        root.tier = Tier.CAUSE
+    return root
+
+
+def _supersedes(later: Finding, root: Finding) -> bool:
+    """The first exception is the cause and the rest is its handling, unless it says too little."""
+    if root.signature.role == "exit":
+        return True
+    if later.tier > Tier.LIKELY:
+        return False
+    if later.is_routine:
+        return root.signature.name == "exception"
+    return root.is_routine or root.tier == Tier.ECHO

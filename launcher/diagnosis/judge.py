@@ -1,0 +1,138 @@
+"""Ranks the evidence, causes above echoes, and words the answer."""
+
+import math
+import re
+
+from launcher.diagnosis.advice import BEHIND_NAN, advice
+from launcher.diagnosis.catalogue import compiled, encode
+from launcher.diagnosis.findings import Finding
+from launcher.diagnosis.lines import Printed
+from launcher.diagnosis.model import Diagnosis, Line, Tier
+from launcher.diagnosis.runs import Ending
+
+WIDTH = 400
+NAN_STEPS = 3  # steps with a NaN loss, and none without, at the end of a log that shows no error
+# Failures that say nothing themselves, and that a NaN loss just before accounts for.
+AFTER_NAN = {"unknown", "bare-assertion", "loss-keys-differ", "device_assert"}
+# A rank that reports one of these is waiting for the one at fault.
+BYSTANDERS = {"hang", "network", "cancelled", "preempted", "time_limit", "node_failure"}
+PATH = re.compile(r"""(?:: |file )['"]([^'"\n]{1,1000})['"]\W{0,2}$""")
+ABOUT_FILES = {"checkpoint_corrupt", "disk_full", "io_error", "data_error"}
+
+
+def judge(endings: list[Ending], nan_seen: bool = False) -> Diagnosis:
+    """One answer from the logs of one job. `nan_seen`: the probe saw a non-finite loss at the end."""
+    findings = [finding for ending in endings for finding in ending.findings]
+    if any(ending.finished for ending in endings) and not any(map(_is_final, findings)):
+        findings = []
+    nan = [
+        _line(e.transcript.progress.nan[0], e.transcript.file) for e in endings if e.transcript.progress.nan
+    ]
+    ranked = sorted((finding for finding in findings if finding.tier < Tier.HINT), key=_precedence)
+    if not ranked:
+        if any(ending.transcript.progress.nan_steps >= NAN_STEPS for ending in endings):
+            summary = "The loss became NaN and stayed so, though nothing was raised."
+            return Diagnosis(
+                "nan_loss", summary, evidence=nan[:1], advice=advice("nan_loss"), tier=Tier.SYMPTOM
+            )
+        return Diagnosis("none", "The log shows no failure.", advice=advice("none"), tier=Tier.HINT)
+
+    seen = _most_telling(ranked, endings)
+    root = next(
+        (f for f in sorted(findings, key=_precedence) if f.explains(seen) and f.cls != seen.cls), seen
+    )
+    answer = _worded(root, seen, ranked)
+    answer.rank = _rank(root, seen, endings)
+    answer.host = next(
+        (h for e in endings for r, h in e.transcript.reports.hosts.items() if r == answer.rank), None
+    )
+    if (nan or nan_seen) and answer.cls != "nan_loss":
+        answer.evidence[:0] = nan[:1]
+        if AFTER_NAN & {root.cls, root.signature.name}:
+            answer.cls, answer.advice = "nan_loss", advice("nan_loss")
+        else:
+            answer.related = list(dict.fromkeys([*answer.related, "nan_loss"]))
+            answer.advice = BEHIND_NAN.get(answer.cls, answer.advice)
+    return answer
+
+
+def _is_final(finding: Finding) -> bool:
+    """Whether it outweighs a line that says training finished."""
+    is_late_error = finding.raised is not None and finding.step > 0 and finding.tier == Tier.LIKELY
+    return finding.uncaught or finding.is_exit or finding.signature.role == "verdict" or is_late_error
+
+
+def _precedence(finding: Finding) -> tuple[Tier, float]:
+    return finding.tier, math.inf if finding.time is None else finding.time
+
+
+def _most_telling(ranked: list[Finding], endings: list[Ending]) -> Finding:
+    """The best finding or, of several like it, that of the rank which torchrun saw fail first."""
+    best = ranked[0]
+    if best.time is not None:
+        return best
+    first = {ending.transcript.reports.first_failed for ending in endings} - {None}
+    peers = [finding for finding in ranked if (finding.cls, finding.tier) == (best.cls, best.tier)]
+    return min(peers, key=lambda finding: (finding.rank not in first, finding.raised is None))
+
+
+def _rank(root: Finding, seen: Finding, endings: list[Ending]) -> int | None:
+    if root.cls in BYSTANDERS:
+        return None
+    reports = [ending.transcript.reports for ending in endings]
+    exits = [finding for ending in endings for finding in ending.findings if finding.is_exit]
+    candidates = [
+        *(report.reported_rank(seen.printed) for report in reports),
+        *((seen.rank, root.rank) if seen.tier < Tier.ECHO or seen.is_exit else (root.rank, seen.rank)),
+        *(f.rank for e in endings for f in e.findings if f.cls == root.cls),
+        *(report.first_failed for report in reports),
+        *(report.reported_rank(finding.printed) for report in reports for finding in exits),
+        *(report.device_rank(root.printed) for report in reports if exits),
+    ]
+    return next((rank for rank in candidates if rank is not None), None)
+
+
+def _worded(root: Finding, seen: Finding, ranked: list[Finding]) -> Diagnosis:
+    """`seen` is the failure as it showed, and `root` what explains it; often they are one."""
+    frames = [frame for finding in (seen, root) if finding.raised for frame in finding.raised.frames]
+    own = next((frame for frame in reversed(frames) if frame.is_users), None)
+    if seen.signature.role == "exit":
+        own = None  # these are the launcher's frames
+    evidence = [_line(own.printed, seen.file)] if own else []
+    for finding in dict.fromkeys((root, seen)):
+        evidence += [_line(line, finding.file, finding) for line in (finding.printed, *finding.context)]
+    others = [
+        finding for finding in ranked if finding.cls not in (root.cls, "unknown") and finding is not seen
+    ]
+    echoes = {
+        f.signature.name: f for f in reversed(others) if f.tier > Tier.LIKELY and f.tier != Tier.DOUBTFUL
+    }
+    path = PATH.search(root.text) if root.cls in ABOUT_FILES else None
+    return Diagnosis(
+        root.cls,
+        summary=_clipped(root.context[0].text if root.context else root.text, root),
+        where=own.place if own else None,
+        path=path[1] if path else None,
+        related=list(dict.fromkeys(f.cls for f in others if f.tier <= Tier.LIKELY and not root.explains(f))),
+        evidence=sorted(evidence, key=lambda line: (line.file or "", line.number or 0)),
+        echoes=[_clipped(finding.text, finding) for finding in reversed(echoes.values())][:3],
+        advice=root.signature.advice or advice(root.cls),
+        facts=["cudnn"] if "cudnn" in root.text.lower() else [],
+        time=seen.time,
+        tier=min(root.tier, seen.tier),
+    )
+
+
+def _line(printed: Printed, file: str | None, finding: Finding | None = None) -> Line:
+    return Line(_clipped(printed.text, finding), printed.number or None, file)
+
+
+def _clipped(text: str, finding: Finding | None) -> str:
+    """The part of a long line that matched, with nothing that a terminal would act on."""
+    if len(text) > WIDTH:
+        data, pattern = encode(text), finding and finding.signature.match
+        found = compiled(pattern).search(data) if pattern else None
+        start = len(data[: found.start()].decode(errors="ignore")) if found else 0
+        start = 0 if start < WIDTH // 2 else start - WIDTH // 4
+        text = "…" * (start > 0) + text[start : start + WIDTH] + "…" * (start + WIDTH < len(text))
+    return "".join(character if character.isprintable() else " " for character in text)

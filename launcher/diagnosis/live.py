@@ -1,0 +1,161 @@
+"""Diagnoses an attempt that we ran ourselves, where the probe and the exit status add to the text."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from launcher.diagnosis import logs, transcript
+from launcher.diagnosis.advice import BEHIND_NAN, advice
+from launcher.diagnosis.catalogue import Catalogue, Signature, load
+from launcher.diagnosis.excerpt import Passage
+from launcher.diagnosis.findings import Finding
+from launcher.diagnosis.judge import judge
+from launcher.diagnosis.lines import Printed
+from launcher.diagnosis.model import Diagnosis, Tier
+from launcher.diagnosis.runs import Ending, ending
+from launcher.diagnosis.stacks import blame
+from launcher.diagnosis.text import NotText
+from launcher.diagnosis.transcript import Transcript
+from launcher.errors import UsageError
+
+__all__ = ["Scene", "advice", "blame", "combine", "examine"]
+
+Event = dict[str, Any]
+
+NON_FINITE = Signature("probe-non-finite", "launcher", "nan_loss")
+OUT_OF_MEMORY = Signature("oom-counter", "Linux", "host_oom", explains=("killed", "unknown", "worker-died"))
+EXITED = Signature("exit-status", "launcher", "unknown", "exit")
+
+
+@dataclass
+class Scene:
+    """What one node knows after a failure."""
+
+    host: str
+    exit_code: int | None  # None: we ended the command
+    streams: list[tuple[int | None, Path]] = field(default_factory=list)  # by rank; None for the node's own
+    events: list[Event] = field(default_factory=list)
+    oom_killed: bool = False
+    signatures: list[str] = field(default_factory=list)  # the user's files, or folders of them
+
+
+def examine(scene: Scene) -> Diagnosis:
+    try:
+        catalogue = load(scene.signatures)
+    except UsageError:  # preflight passed it, so it was edited since, and that must not cost the run
+        catalogue = load()
+    raised = [event for event in scene.events if event["kind"] == "exception" and event.get("fatal")]
+    witnessed = [finding for event in raised for finding in _raised(event, catalogue)]
+    witnessed += [_non_finite(event) for event in scene.events if event["kind"] == "nonfinite"]
+    endings = [_stream(rank, path, scene, witnessed, catalogue) for rank, path in scene.streams]
+    endings.append(Ending(Transcript(), [*witnessed, *_exit(scene, catalogue)]))
+
+    facts = [event["name"] for event in scene.events if event["kind"] == "fact"]
+    answer = judge(endings, nan_seen="nonfinite_loss" in facts)
+    if scene.exit_code in (0, None) and not any(f.tier < Tier.HINT for e in endings for f in e.findings):
+        answer = judge([])  # a NaN in the text alone is no failure of this node's
+    answer.host = scene.host if answer.cls != "none" else None
+    answer.facts = list(dict.fromkeys([*answer.facts, *facts]))
+    return answer
+
+
+def combine(diagnoses: list[Diagnosis]) -> Diagnosis:
+    """The nodes' answers as one: the nearest to a cause, and of those the earliest."""
+    failures = sorted(
+        (diagnosis for diagnosis in diagnoses if diagnosis.cls != "none"),
+        key=lambda d: (d.cls == "unknown", d.tier, math.inf if d.time is None else d.time),
+    )
+    best, *others = failures or [judge([])]
+    related = [*best.related, *(d.cls for d in others if d.tier <= Tier.LIKELY and d.cls != "unknown")]
+    related += [cls for other in others for cls in other.related if cls == "nan_loss"]
+    echoes = [*best.echoes, *(d.summary for d in others if d.tier > Tier.LIKELY and d.cls != best.cls)]
+    return replace(
+        best,
+        related=[cls for cls in dict.fromkeys(related) if cls != best.cls],
+        echoes=list(dict.fromkeys(echoes))[:3],
+        facts=list(dict.fromkeys(fact for diagnosis in diagnoses for fact in diagnosis.facts)),
+        advice=BEHIND_NAN.get(best.cls, best.advice) if "nan_loss" in related else best.advice,
+    )
+
+
+def _raised(event: Event, catalogue: Catalogue) -> list[Finding]:
+    text = event.get("traceback") or f"{event['type']}: {event.get('message', '')}"
+    found = transcript.read([Passage(text, 1, 0)], catalogue, rank=event["rank"]).findings
+    exceptions = [finding for finding in found if finding.raised]
+    for finding in exceptions[-1:]:
+        finding.uncaught, finding.time = True, event["time"]
+        if finding.tier == Tier.LIKELY:
+            finding.tier = Tier.CAUSE
+        _unnumber(finding)
+    return exceptions[-1:]
+
+
+def _unnumber(finding: Finding) -> None:
+    """Its text came from no file, so line numbers would mislead."""
+    finding.printed = finding.printed._replace(number=0)
+    finding.context = [line._replace(number=0) for line in finding.context]
+    for frame in finding.raised.frames if finding.raised else []:
+        frame.printed = frame.printed._replace(number=0)
+
+
+def _non_finite(event: Event) -> Finding:
+    finding = _known(NON_FINITE, f"Non-finite at step {event['step']}: {event['what']}", Tier.CAUSE)
+    finding.rank, finding.time = event["rank"], event["time"]
+    return finding
+
+
+def _known(signature: Signature, text: str, tier: Tier) -> Finding:
+    return Finding(signature, Printed(text, 0, "", None), tier, uncaught=True)
+
+
+def _exit(scene: Scene, catalogue: Catalogue) -> list[Finding]:
+    findings = []
+    if scene.oom_killed:
+        findings.append(
+            _known(OUT_OF_MEMORY, "The kernel killed a process for lack of memory.", Tier.VERDICT)
+        )
+    if scene.exit_code:
+        text = f"The command ended with exit code {scene.exit_code}."
+        signals = transcript.read([Passage(text, 0, 0)], catalogue).findings
+        findings += signals or [_known(EXITED, text, Tier.STATUS)]
+    return findings
+
+
+def _stream(
+    rank: int | None, path: Path, scene: Scene, witnessed: list[Finding], catalogue: Catalogue
+) -> Ending:
+    """The stream's evidence, less what the probe knows better."""
+    read = Transcript()
+    with suppress(OSError, NotText), path.open("rb") as file:
+        read = logs.read(file, catalogue, path.name, rank)
+    findings = ending(read).findings
+    if scene.exit_code in (0, None):
+        # We did the killing, so only what a rank died of by itself counts.
+        findings = [
+            f
+            for f in findings
+            if f.cls not in ("cancelled", "killed") or f.signature.role == "verdict" and not f.raised
+        ]
+        findings = [f for f in findings if f.uncaught or f.is_exit or f.tier == Tier.VERDICT]
+    events = [event for event in scene.events if rank is None or event["rank"] == rank]
+    watched = any(event["kind"] == "start" for event in events)
+    gave_up = any(event["kind"] == "exception" and event["type"].endswith("SystemExit") for event in events)
+    known = {finding.text for finding in witnessed}
+    kept = []
+    for finding in findings:
+        if finding.raised and finding.text in known:
+            _locate(finding, witnessed)
+            continue
+        if watched and rank is not None and not gave_up and finding.raised and finding.tier <= Tier.LIKELY:
+            finding.tier = Tier.DOUBTFUL  # the probe would have seen it, had it been fatal
+        kept.append(finding)
+    return Ending(read, kept)
+
+
+def _locate(printed: Finding, witnessed: list[Finding]) -> None:
+    """Gives an exception that the probe saw the file and line numbers at which it was printed."""
+    for finding in witnessed:
+        if finding.text == printed.text and printed.rank in (None, finding.rank) and finding.file is None:
+            finding.file, finding.printed, finding.raised = printed.file, printed.printed, printed.raised

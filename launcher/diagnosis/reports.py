@@ -1,0 +1,80 @@
+"""What launchers say about their ranks: torchrun's summary, mp.spawn's, and ranks named in messages."""
+
+import re
+
+from launcher.diagnosis.lines import Printed
+
+SIGNALLED = re.compile(r"Sending process (\d{1,9}) closing signal")
+HOST = re.compile(r"\bhost {1,9}: (\S{1,255})")
+RANK = re.compile(r"\brank {1,9}: (\d{1,6}) \(local_rank: (\d{1,6})\)")
+SPAWNED = re.compile(r"Process (\d{1,6}) terminated with the following error")
+PID = re.compile(r"\(pid: (\d{1,9})\)|received by PID (\d{1,9})")
+LOCAL_RANK = re.compile(r"\) local_rank: (\d{1,6})")
+DEVICE = re.compile(r"\bGPU (\d{1,3})(?:;| has a total)")
+NAMED = re.compile(
+    r"\bRank (\d{1,6})[\],]|receive grad for rank (\d{1,6})"
+    r"|process (\d{1,6}) terminated with|\[rank: (\d{1,6})\]"
+)
+
+
+class Reports:
+    def __init__(self) -> None:
+        self.hosts: dict[int, str] = {}
+        self.first_failed: int | None = None  # whom torchrun calls the root cause, which is only a guess
+        self._global: dict[int, int] = {}
+        self._signalled: set[str] = set()
+        self._host: str | None = None
+        self._subject: int | None = None
+        self._retelling = self._root_is_next = False
+
+    def take(self, line: Printed) -> None:
+        text = line.text
+        if found := SIGNALLED.search(text):
+            self._signalled.add(found[1])
+        elif found := HOST.search(text):
+            self._host = found[1]
+        elif found := RANK.search(text):
+            self._subject = self._global[int(found[2])] = int(found[1])
+            if self._host:
+                self.hosts[self._subject] = self._host
+            if self._root_is_next:
+                self.first_failed, self._root_is_next = self._subject, False
+        elif found := SPAWNED.search(text):
+            self._subject, self._retelling = int(found[1]), True
+        elif "Root Cause (first" in text:
+            self._root_is_next = True
+        elif "Error executing job" in text:  # Hydra, which cuts the outer frames off
+            self._subject, self._retelling = None, True
+        elif "traceback : Traceback" in text:
+            self._retelling = True
+
+    def claim(self) -> tuple[bool, int | None]:
+        """Whether the exception that has just been read was announced as fatal, and as whose."""
+        retold, self._retelling = self._retelling, False
+        return retold, self._subject if retold else None
+
+    def is_about_a_bystander(self, line: Printed) -> bool:
+        """How a rank ended says nothing once torchrun has signalled it."""
+        found = PID.search(line.text)
+        return found is not None and (found[1] or found[2]) in self._signalled
+
+    def rank_in(self, line: Printed) -> int | None:
+        if line.text.startswith(("exitcode", "traceback")):
+            return self._subject
+        return self.rank_of(line, line.rank)
+
+    def rank_of(self, line: Printed, known: int | None) -> int | None:
+        if found := NAMED.search(line.text):
+            return int(found[found.lastindex or 0])
+        return known
+
+    def reported_rank(self, line: Printed) -> int | None:
+        """The rank in torchrun's line about an exit status, which is local until the summary tells better."""
+        return self._from_local(LOCAL_RANK.search(line.text))
+
+    def device_rank(self, line: Printed) -> int | None:
+        """The rank that a launcher gives the GPU which the line names."""
+        return self._from_local(DEVICE.search(line.text))
+
+    def _from_local(self, found: re.Match[str] | None) -> int | None:
+        return self._global.get(int(found[1]), int(found[1])) if found else None

@@ -1,0 +1,127 @@
+# CUDA, collectives, and how processes end. Most of this follows from something else, so it comes last.
+- name: kernel-assert
+  library: CUDA, ROCm
+  class: device_assert
+  match: 'device-side assert triggered|thread: \[[\d,]+\] Assertion .* failed|Device-side assertion .* failed'
+  explains: [cuda_error]
+- name: cudnn
+  library: cuDNN, MIOpen
+  class: cuda_error
+  match: 'CUDNN_STATUS_[A-Z_]+|cuDNN (Frontend )?error|Unable to find a valid cuDNN algorithm|unable to find an engine to execute|miopenStatus\w+'
+  advice: cuDNN failed. It does so when GPU memory is nearly full; otherwise try torch.backends.cudnn.enabled = False.
+- name: cuda
+  library: CUDA, ROCm, cuBLAS, Triton
+  class: cuda_error
+  match: '(CUDA|HIP|CUDA driver|cuFFT|cusolver) error: |(CU|HIP)(BLAS|SPARSE|SOLVER)_STATUS_[A-Z_]+|(cuda|cublas) runtime error|Triton Error \[(CUDA|HIP)\]|illegal memory access was encountered|Cuda failure|Memory access fault by GPU|HSA_STATUS_ERROR'
+- name: nccl-cuda
+  library: NCCL
+  class: cuda_error
+  role: symptom
+  match: 'unhandled cuda error|ncclUnhandledCudaError'
+  advice: A CUDA call inside NCCL failed, often for lack of GPU memory. NCCL_DEBUG=WARN prints which.
+- name: port-taken
+  library: torch.distributed
+  class: rendezvous
+  match: 'server socket has failed to listen|(Error|what\(\)): .*([Aa]ddress already in use|EADDRINUSE)'
+  advice: Another process holds the port. Choose another --master-port, or end what is left of an earlier run.
+- name: store-unreachable
+  library: torch.distributed
+  class: rendezvous
+  role: symptom
+  match: 'client socket has (timed out|failed to connect to any)|Timed out initializing process group|waiting for clients\. \d+/\d+ clients joined|Rendezvous(Timeout|Closed|State)Error|connect\(\) timed out|connectFullMesh failed|retrieving ncclUniqueId from'
+  advice: Not every rank reached the store. Check the master address and port, the world size, and that all nodes started.
+- name: store-start
+  library: torch.distributed
+  class: rendezvous
+  role: symptom
+  match: '(?i)timeout|timed out|connection|broken pipe|DistNetworkError|DistStoreError'
+  within: 'in (init_process_group|next_rendezvous|_create_c10d_store|_create_tcp_store|_assign_worker_ranks)\b'
+- name: collective-timeout
+  library: NCCL, gloo, torch.distributed
+  class: hang
+  role: symptom
+  match: 'Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation|failed to pass monitoredBarrier|watchdog got stuck for|Heartbeat monitor timed out|Socket Timeout|wait timeout after \d+ms|Application timeout caused pair closure'
+- name: collective-mismatch
+  library: gloo, torch.distributed
+  class: hang
+  role: symptom
+  match: 'op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives on ranks|Received data size doesn.t match expected size'
+  advice: >-
+    The ranks called different collectives. Look for a branch that only some ranks take, or for parameters that
+    only some ranks use (find_unused_parameters=True).
+- name: fabric
+  library: NCCL
+  class: network
+  role: symptom
+  match: 'NET/(IB|OFI) ?: .*(Got completion|completed with error)|nccl(System|Internal)Error|NCCL error.*(unhandled system|internal) error|Call to ibv_\w+ failed'
+  advice: NCCL's transport failed. NCCL_DEBUG=WARN names the call; check the fabric and NCCL_SOCKET_IFNAME.
+- name: peer-gone
+  library: gloo, NCCL, torch.distributed
+  class: network
+  role: echo
+  match: 'Connection (closed|reset) by (remote )?peer|ncclRemoteError|remote process exited or there was a network error|[Ff]ailed to recv, got 0 bytes|RendezvousConnectionError|DistNetworkError|gloo/transport/.*(Read error|writev|Socket (unexpectedly )?closed)|NCCL communicator was aborted'
+  advice: A peer went away. If it ran on another node, the cause is in that node's log.
+- name: backend
+  library: torch.distributed
+  class: network
+  role: symptom
+  type: 'Dist(Backend|Store)?Error$'
+- name: pipe-closed
+  library: Python
+  class: network
+  role: echo
+  type: '^(BrokenPipe|Connection(Reset|Refused|Aborted))Error$'
+- name: worker-pipe
+  library: Python
+  class: data_error
+  role: echo
+  type: '(EOF|FileNotFound)Error$'
+  raised_in: 'multiprocessing/(connection|reduction)\.py'
+- name: crash
+  library: Python, torch, the shell
+  class: native_crash
+  role: symptom
+  match: 'Fatal Python error: (Segmentation|Bus|Illegal|Floating)|Segmentation fault|Caught signal (4|7|8|11) \(|(Bus error|Illegal instruction|Floating point exception) +\(core dumped\)|double free or corruption|(free|munmap_chunk|malloc)\(\): (invalid|corrupted|unaligned)|corrupted (size vs|double-linked)|Windows fatal exception: access|is killed by signal: (Aborted|Illegal|Floating)'
+- name: crash-status
+  library: torchrun, mp.spawn, DeepSpeed, accelerate, Lightning
+  class: native_crash
+  role: symptom
+  match: '(exitcode *:|return code =|exit code|terminated with code|exit status) (-(4|7|8|11)|139|3221225477)\b|(with signal |with <Signals\.|Signal \d+ \()SIG(SEGV|BUS|ILL|FPE)'
+- name: kill-status
+  library: torchrun, mp.spawn, DeepSpeed, accelerate, Lightning, SLURM, the shell
+  class: killed
+  role: symptom
+  match: '(exitcode *:|return code =|exit code|terminated with code|exit status) (-9|137)\b|(with signal |with <Signals\.)SIGKILL|(?m:^Killed\s*$|[\]:] ?Killed\s*$)|: +\d+ Killed  '
+- name: abort-status
+  library: torchrun, mp.spawn, DeepSpeed, C++
+  class: native_crash
+  role: exit
+  match: '(exitcode *:|return code =|exit code|terminated with code) (-6|134)\b|(with signal |with <Signals\.)SIGABRT|Aborted +\(core dumped\)|task \d+: Aborted|Fatal Python error: Aborted|terminate called (after throwing|without an active)'
+- name: terminate-status
+  library: torchrun, mp.spawn, DeepSpeed
+  class: cancelled
+  role: exit
+  match: '(\(exitcode:|return code =|exit code) -(1|2|15)\b|(with signal |with <Signals\.)SIG(TERM|INT|HUP)|is killed by signal: (Terminated|Interrupt|Hangup)'
+  advice: Something outside the run sent a rank a signal to stop.
+- name: launcher-exception
+  library: torchrun, mp.spawn, Ray, submitit
+  class: unknown
+  role: exit
+  type: '(ChildFailed|ActorDied|RayActor|FailedJob|UncompletedJob)Error$|RayTaskError|Process(Raised|Exited)Exception$|^SystemExit$'
+- name: launcher-subprocess
+  library: torch.distributed.launch, accelerate, mp.spawn
+  class: unknown
+  role: exit
+  type: 'CalledProcessError$|^Exception$'
+  raised_in: 'distributed/launch\.py|accelerate/commands/launch\.py|multiprocessing/spawn\.py in join'
+- name: launcher-command
+  library: torch.distributed.launch, accelerate
+  class: unknown
+  role: exit
+  type: 'CalledProcessError$'
+  match: 'Command .\[.\S*(python[\d.]*(\.exe)?|torchrun|deepspeed|accelerate).,'
+- name: failure-status
+  library: torchrun, DeepSpeed, Lightning, SLURM, Open MPI
+  class: unknown
+  role: exit
+  match: 'failed \(exitcode: \d|exits with return code = [1-9]|Exited with exit code [1-9]|terminated with (exit )?code [1-9]|State: FAILED|exited with non-zero status|Root Cause \(first observed failure\)'

@@ -1,0 +1,167 @@
+"""Rebuilds one process's tracebacks, and their chains, from its lines."""
+
+import re
+from dataclasses import dataclass, field
+
+from launcher.diagnosis.lines import Printed
+
+FRAMES = [
+    re.compile(r'File "(?P<path>[^"]{1,300})", line (?P<line>\d{1,7}),?(?: in ?(?P<name>[\w<>.]{0,99}))?'),
+    re.compile(r"^│ (?P<path>\S{1,300}):(?P<line>\d{1,7}) in (?P<name>[\w<>]{0,99})"),  # rich
+    re.compile(r"^File (?P<path>\S{1,300}):(?P<line>\d{1,7})(?:, in (?P<name>[\w<>.]{0,99}))?"),  # IPython
+]
+_ERROR = r"(?:[A-Za-z_][\w.]{0,120})?(?:Error|Exception|Interrupt|SystemExit|StopIteration)"
+ERROR = re.compile(rf"(?P<type>{_ERROR}(?:\(\w{{1,60}}\))?)(?::(?P<message>.*)|$)")
+# Straight after frames, more is believed: any class's name, or an error behind a prefix that we do not know.
+ANY_CLASS = re.compile(
+    r"(?P<type>(?:\w{1,40}\.){1,9}(?:[A-Z]\w{1,60}|error|timeout)|(?:[A-Z][a-z]{1,20}){2,8})"
+    r"(?::(?P<message> .*)|$)"
+)
+PREFIXED_ERROR = re.compile(rf"(?<=[\s\]|:])(?<!raise )(?<!except )(?P<type>{_ERROR})(?::(?P<message> .*)|$)")
+LIBRARY = re.compile(
+    r"(?:site|dist)-packages/|/lib/python\d|/[Ll]ib/\w{1,40}\.py|^<|/launcher/(?:probe|warm)/"
+)
+STARTER = re.compile(r"runpy|/__main__\.py|multiprocessing/spawn\.py|elastic/multiprocessing/errors")
+LINK = re.compile(r"During handling of the above exception|The above exception was the direct cause")
+IGNORED = re.compile(r"Exception ignored |Error in atexit\.|Error in sys\.excepthook")
+WRAPPER = re.compile(r"Caught \w{1,80} in (?:DataLoader worker|replica|pin memory)")
+PATIENCE = 25  # other lines that may come between two lines of one traceback
+
+
+@dataclass
+class Frame:
+    path: str
+    line: int
+    name: str
+    printed: Printed
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.path} in {self.name}: {self.source}"
+
+    @property
+    def is_users(self) -> bool:
+        return not LIBRARY.search(self.path)
+
+    @property
+    def is_outermost(self) -> bool:
+        # A web page swallows "<module>" as a tag, which leaves no name.
+        return bool(STARTER.search(self.path)) or (self.name in ("<module>", "") and self.is_users)
+
+    @property
+    def place(self) -> str:
+        return f"{self.path.rpartition('/')[2]}:{self.line}: {self.source or 'in ' + self.name}"
+
+
+@dataclass
+class Raised:
+    type: str
+    message: str
+    printed: Printed
+    frames: list[Frame]
+    wrapper: str = ""  # the message of the exception that carried this one out of a worker or a replica
+
+    @property
+    def text(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+    @property
+    def stack(self) -> str:
+        return "\n".join([self.wrapper, *map(str, self.frames)])
+
+
+@dataclass
+class Chain:
+    """Exceptions that were printed together, the earliest first."""
+
+    members: list[Raised] = field(default_factory=list)
+    ignored: bool = False  # Python said that it carried on
+
+    @property
+    def is_uncaught(self) -> bool:
+        """A traceback runs from the handler down, so only an uncaught one starts at the program's top."""
+        return any(raised.frames and raised.frames[0].is_outermost for raised in self.members)
+
+
+def parse_frame(line: Printed) -> Frame | None:
+    for pattern in FRAMES:
+        if found := pattern.search(line.text):
+            source = line.text[found.end() :].strip(" │")[:300]
+            return Frame(
+                found["path"].replace("\\", "/"), int(found["line"]), found["name"] or "", line, source
+            )
+    return None
+
+
+class Reader:
+    """Takes one stream's lines in order. `chain` is the latest chain, which may yet grow."""
+
+    def __init__(self) -> None:
+        self.chain = Chain()
+        self.since_error = PATIENCE
+        self._frames: list[Frame] = []
+        self._since_frame = PATIENCE
+        self._headed = self._linked = self._ignored = False
+        self._wrapper: Raised | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return min(self._since_frame, self.since_error) >= PATIENCE
+
+    def take(self, line: Printed) -> bool:
+        """Whether the line is part of a traceback."""
+        text = line.text
+        self.since_error += 1
+        if "Traceback (most recent call last)" in text:
+            self._begin(original="Original Traceback" in text)
+        elif LINK.search(text):
+            self._linked = True
+        elif IGNORED.search(text):
+            self._ignored = True
+        elif frame := parse_frame(line):
+            self._frames.append(frame)
+            self._since_frame = 0
+        elif text[0] in "│╭╰❱":
+            if "❱" in text and self._frames:
+                self._frames[-1].source = text.strip("│❱ 0123456789")
+        elif error := self._error(text):
+            self._finish(Raised(error["type"], (error["message"] or "").strip(), line, self._frames))
+        else:
+            return self._other(text)
+        return True
+
+    def _error(self, text: str) -> re.Match[str] | None:
+        if found := ERROR.match(text):
+            return found
+        if self._frames and self._since_frame <= 3:
+            return ANY_CLASS.match(text) or PREFIXED_ERROR.search(text[:2000])
+        return None
+
+    def _begin(self, original: bool) -> None:
+        if original and self.chain.members and WRAPPER.search(self.chain.members[-1].message):
+            self._wrapper, self._linked = self.chain.members[-1], True
+        # A second header before the first one's error is another rank's, and the frames so far still count.
+        if not self._headed:
+            self._frames = []
+        self._headed, self._since_frame = True, 0
+
+    def _finish(self, raised: Raised) -> None:
+        if not self._linked:
+            self.chain, self._wrapper = Chain(ignored=self._ignored), None
+        if self._wrapper:
+            raised.frames, raised.wrapper = self._wrapper.frames + raised.frames, self._wrapper.message
+            self.chain.members = [member for member in self.chain.members if member is not self._wrapper]
+        self.chain.members.append(raised)
+        self._frames, self._since_frame, self.since_error = [], PATIENCE, 0
+        self._headed = self._linked = self._ignored = False
+
+    def _other(self, text: str) -> bool:
+        self._since_frame += 1
+        if self._since_frame == 1 and self._frames and not self._frames[-1].source:
+            self._frames[-1].source = text[:300]
+            return True
+        if self._since_frame == PATIENCE:
+            self._frames, self._headed, self._ignored = [], False, False
+        if self.since_error == 1 and (raised := self.chain.members[-1]).printed.text.endswith(":"):
+            raised.message = f"{raised.message} {text}".strip()
+        return False

@@ -1,0 +1,144 @@
+"""Reads one log into the evidence that it holds, in order, with the rank that each piece came from."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from launcher.diagnosis import lines
+from launcher.diagnosis.catalogue import Catalogue, Signature
+from launcher.diagnosis.excerpt import Passage
+from launcher.diagnosis.findings import Finding, from_chain, tier_of
+from launcher.diagnosis.lines import Printed
+from launcher.diagnosis.marks import Mark
+from launcher.diagnosis.model import Tier
+from launcher.diagnosis.progress import Progress
+from launcher.diagnosis.reports import Reports
+from launcher.diagnosis.tracebacks import Chain, Reader
+
+SURVIVED = re.compile(
+    r"(?i:warn|retrying|skipp|ignoring|fall(?:ing|s)? ?back|recover(?:ed|ing)|trying again|reducing|halving)"
+    r"|\[W\d{0,4} |^W\d{4} |NCCL INFO|[Cc]aught (?!\w{1,80} in |collective)"
+)
+CUES = re.compile(r"File |Exception ignored|Error in |^│|above exception|Iteration$")
+MESSAGE_LINES = 8  # how far below its first line an exception's message may reach
+STEPS_PER_BLOCK = 10  # a low guess for the progress in a block that was left out
+
+
+@dataclass
+class Point:
+    order: int
+    step: int
+
+
+@dataclass
+class Transcript:
+    findings: list[Finding] = field(default_factory=list)
+    starts: list[Point] = field(default_factory=list)
+    finishes: list[Point] = field(default_factory=list)
+    progress: Progress = field(default_factory=Progress)
+    reports: Reports = field(default_factory=Reports)
+    file: str | None = None
+
+
+@dataclass
+class _Sighting:
+    """Where a chain began. It is judged at the end, once it can grow no more."""
+
+    chain: Chain
+    at: Point
+    rank: int | None
+    retold: bool
+    sequels: list[Finding] = field(default_factory=list)
+
+
+def read(
+    passages: Iterable[Passage], catalogue: Catalogue, file: str | None = None, rank: int | None = None
+) -> Transcript:
+    """`rank` is whose file this is, if it is one rank's."""
+    scribe = _Scribe(catalogue)
+    for passage in passages:
+        scribe.skip(passage.skipped_progress)
+        for line in lines.split(passage.text, passage.first_line):
+            scribe.take(line)
+    transcript = scribe.close()
+    transcript.file = file
+    for finding in transcript.findings:
+        finding.file = file
+        finding.rank = finding.rank if rank is None else rank
+    return transcript
+
+
+class _Scribe:
+    def __init__(self, catalogue: Catalogue) -> None:
+        self.catalogue = catalogue
+        self.out = Transcript()
+        self.readers: dict[str, Reader] = defaultdict(Reader)
+        self.latest: dict[str, _Sighting] = {}
+        self.sightings: list[_Sighting] = []
+        self.order = 0
+
+    @property
+    def here(self) -> Point:
+        return Point(self.order, self.out.progress.steps)
+
+    def skip(self, progress_blocks: int) -> None:
+        self.readers.clear()
+        self.out.progress.skip(progress_blocks * STEPS_PER_BLOCK)
+
+    def take(self, line: Printed) -> None:
+        self.order += 1
+        found = self.catalogue.search(line.text)
+        reader = self.readers[line.stream]
+        if Mark.REPORT in found:
+            self.out.reports.take(line)
+        may_belong = not reader.is_idle or Mark.TRACEBACK in found or Mark.EXCEPTION in found
+        if (may_belong or CUES.search(line.text)) and reader.take(line):
+            if reader.since_error == 0:
+                self._raised(line, reader.chain)
+            # What follows a frame is source code, unless another process got in between.
+            found = [e for e in found if isinstance(e, Signature) and e.role in ("verdict", "exit")]
+        signatures = [entry for entry in found if isinstance(entry, Signature)]
+        if signatures:
+            self._matched(line, signatures, reader)
+        elif Mark.PROGRESS in found:
+            self.out.progress.take(line)
+        if Mark.START in found:
+            self.out.starts.append(self.here)
+            self.out.progress.restart()
+        if Mark.FINISH in found:
+            self.out.finishes.append(self.here)
+
+    def _raised(self, line: Printed, chain: Chain) -> None:
+        latest = self.latest.get(line.stream)
+        if latest is None or latest.chain is not chain:
+            retold, rank = self.out.reports.claim()
+            latest = _Sighting(chain, self.here, rank if rank is not None else line.rank, retold)
+            self.latest[line.stream] = latest
+            self.sightings.append(latest)
+
+    def _matched(self, line: Printed, signatures: list[Signature], reader: Reader) -> None:
+        if signatures[0].role == "noise" or self.out.reports.is_about_a_bystander(line):
+            return
+        for signature in {signature.role: signature for signature in reversed(signatures)}.values():
+            if signature.role == "noise":
+                continue
+            finding = Finding(signature, line, tier_of(signature), self.out.reports.rank_in(line))
+            finding.order, finding.step = self.order, self.out.progress.steps
+            if not finding.is_exit and finding.cls != "cancelled" and signature.role != "verdict":
+                if SURVIVED.search(line.text):
+                    finding.tier = Tier.HINT
+                elif signature.role == "cause" and reader.since_error <= MESSAGE_LINES:
+                    self.latest[line.stream].sequels.append(finding)
+            self.out.findings.append(finding)
+
+    def close(self) -> Transcript:
+        for sighting in self.sightings:
+            finding = from_chain(sighting.chain, self.catalogue, sighting.sequels, fatal=sighting.retold)
+            if finding:
+                finding.order, finding.step = sighting.at.order, sighting.at.step
+                finding.retold = sighting.retold
+                finding.rank = self.out.reports.rank_of(finding.printed, sighting.rank)
+                self.out.findings.append(finding)
+        self.out.findings.sort(key=lambda finding: finding.order)
+        return self.out
