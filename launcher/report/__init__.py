@@ -1,0 +1,1 @@
+"""How a run explains itself: on the terminal, in a page and in notifications."""

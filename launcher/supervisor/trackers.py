@@ -1,0 +1,25 @@
+"""Variables that make a run's attempts one story in Weights & Biases."""
+
+import hashlib
+import os
+
+from launcher.ledger.run import Run
+from launcher.plan import Plan
+
+REWINDS = ("rollback", "previous_checkpoint")
+
+
+def environment(plan: Plan, run: Run) -> dict[str, str]:
+    """For the next attempt. W&B drops steps that it has seen before, so a rollback opens a new W&B run."""
+
+    def users_own(name: str) -> bool:
+        return name in (*os.environ, *plan.env, *plan.unset) or any(name in line for line in plan.setup)
+
+    # The time tells this run from an earlier one in a folder of the same name.
+    birth = run.records[0].time if run.records else 0
+    identity = hashlib.sha256(ascii((plan.run_dir, birth)).encode()).hexdigest()[:10]
+    branch = sum(attempt.decision.action in REWINDS for attempt in run.attempts if attempt.decision)
+    variables = {"WANDB_RUN_GROUP": f"{plan.name[:48]}-{identity}"}
+    if not any(map(users_own, ("WANDB_RUN_ID", "WANDB_SWEEP_ID"))):
+        variables |= {"WANDB_RUN_ID": f"{identity}-{branch}", "WANDB_RESUME": "allow"}
+    return {name: value for name, value in variables.items() if not users_own(name)}
