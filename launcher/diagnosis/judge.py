@@ -104,9 +104,7 @@ def _worded(root: Finding, seen: Finding, ranked: list[Finding]) -> Diagnosis:
     others = [
         finding for finding in ranked if finding.cls not in (root.cls, "unknown") and finding is not seen
     ]
-    echoes = {
-        f.signature.name: f for f in reversed(others) if f.tier > Tier.LIKELY and f.tier != Tier.DOUBTFUL
-    }
+    echoes = {f.cls: f for f in reversed(others) if f.tier > Tier.LIKELY and f.tier != Tier.DOUBTFUL}
     path = PATH.search(root.text) if root.cls in ABOUT_FILES else None
     return Diagnosis(
         root.cls,
@@ -115,7 +113,7 @@ def _worded(root: Finding, seen: Finding, ranked: list[Finding]) -> Diagnosis:
         path=path[1] if path else None,
         related=list(dict.fromkeys(f.cls for f in others if f.tier <= Tier.LIKELY and not root.explains(f))),
         evidence=sorted(evidence, key=lambda line: (line.file or "", line.number or 0)),
-        echoes=[_clipped(finding.text, finding) for finding in reversed(echoes.values())][:3],
+        echoes=list(dict.fromkeys(_clipped(f.text, f) for f in reversed(echoes.values())))[:3],
         advice=root.signature.advice or advice(root.cls),
         facts=["cudnn"] if "cudnn" in root.text.lower() else [],
         time=seen.time,

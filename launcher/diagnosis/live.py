@@ -133,12 +133,7 @@ def _stream(
     findings = ending(read).findings
     if scene.exit_code in (0, None):
         # We did the killing, so only what a rank died of by itself counts.
-        findings = [
-            f
-            for f in findings
-            if f.cls not in ("cancelled", "killed") or f.signature.role == "verdict" and not f.raised
-        ]
-        findings = [f for f in findings if f.uncaught or f.is_exit or f.tier == Tier.VERDICT]
+        findings = [f for f in findings if f.cls not in ("cancelled", "killed") and (f.uncaught or f.is_exit)]
     events = [event for event in scene.events if rank is None or event["rank"] == rank]
     watched = any(event["kind"] == "start" for event in events)
     gave_up = any(event["kind"] == "exception" and event["type"].endswith("SystemExit") for event in events)

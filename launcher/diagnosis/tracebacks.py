@@ -19,9 +19,12 @@ ANY_CLASS = re.compile(
 )
 PREFIXED_ERROR = re.compile(rf"(?<=[\s\]|:])(?<!raise )(?<!except )(?P<type>{_ERROR})(?::(?P<message> .*)|$)")
 LIBRARY = re.compile(
-    r"(?:site|dist)-packages/|/lib/python\d|/[Ll]ib/\w{1,40}\.py|^<|/launcher/(?:probe|warm)/"
+    r"(?:site|dist)-packages/|/lib/python\d|/Lib/\w{1,40}\.py|/bin/[\w-]{1,60}$|^<|/launcher/(?:probe|warm)/"
 )
-STARTER = re.compile(r"runpy|/__main__\.py|multiprocessing/spawn\.py|elastic/multiprocessing/errors")
+STARTER = re.compile(
+    r"runpy|/bin/[\w-]{1,60}$|/__main__\.py|multiprocessing/spawn\.py|elastic/multiprocessing/errors"
+    r"|/launcher/warm/"
+)
 LINK = re.compile(r"During handling of the above exception|The above exception was the direct cause")
 IGNORED = re.compile(r"Exception ignored |Error in atexit\.|Error in sys\.excepthook")
 WRAPPER = re.compile(r"Caught \w{1,80} in (?:DataLoader worker|replica|pin memory)")

@@ -99,6 +99,11 @@
   class: data_parallel
   match: 'module must have its parameters and buffers on device'
   advice: The model is not on the first of DataParallel's device_ids. Move it there, or switch to DistributedDataParallel.
+- name: data-parallel-stand-in
+  library: launcher
+  class: data_parallel
+  match: 'DDP cannot stand in for DataParallel: '
+  advice: DDP would not give DataParallel's result for this script. Use one device, or port the script to DDP.
 - name: data-parallel-gather
   library: torch
   class: data_parallel
