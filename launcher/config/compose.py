@@ -1,0 +1,219 @@
+"""The command line and the YAML files become plans. Nothing is created on disk."""
+
+import argparse
+import dataclasses
+import json
+import os
+import re
+import zlib
+from datetime import datetime
+from typing import Any, NoReturn
+
+import msgspec
+import yaml
+
+from launcher.config import freeze, interpolation, overrides
+from launcher.config.launch import Launch
+from launcher.config.library import Library
+from launcher.config.overrides import Override
+from launcher.config.settings import Settings
+from launcher.config.tree import Tree, merge, typed
+from launcher.errors import UsageError, nearest
+from launcher.layout import bundled
+from launcher.plan import Plan, Source
+from launcher.slurm import allocation
+
+_LEARNING_RATE = re.compile(r"(^|[._-])(b?lr\d*|learning[_-]?rate)($|[._-])", re.IGNORECASE)
+_FOR_THE_WHOLE_SWEEP = ("executor", "dry_run", "wait", "detach")
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self) -> None:
+        super().__init__(add_help=False, allow_abbrev=False)
+        self.add_argument("-h", "--help", action="store_true")
+        self.add_argument("-m", "--multirun", action="store_true")
+        self.add_argument("-c", "--cfg", choices=["job"])
+        self.add_argument("-p", "--package")
+        self.add_argument("--resolve", action="store_true")  # Hydra's; what we print is always resolved
+        self.add_argument("-cd", "--config-dir", action="append", default=[])
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}.")
+
+
+def compose(argv: list[str]) -> Launch | None:
+    """None when the call only asked for something to be printed."""
+    _check_text(argv)
+    split = argv.index("--") if "--" in argv else len(argv)
+    command = argv[split + 1 :]
+    flags, words = _Parser().parse_known_args(argv[:split])
+    library = Library(flags.config_dir)
+    if flags.help:
+        print(_help(library))
+        return None
+    elements = overrides.expand(_only_overrides(words), flags.multirun, library.groups)
+    now = datetime.now()
+    trees = [_tree(library, element, now) for element in elements]
+    if flags.cfg:
+        _print_settings(typed(trees[0], Settings), flags.package)
+        return None
+    first = typed(trees[0], Settings)
+    default_root = _default_run_dir(first, command, now)
+    launch = Launch([], "", flags.multirun, first.dry_run, first.wait, first.detach)
+    roots = set()
+    for index, (element, tree) in enumerate(zip(elements, trees, strict=True)):
+        swept = {override.key: override.spelling for override in element if override.swept}
+        roots.add(root := freeze.absolute(str(tree.get("run_dir") or default_root), os.getcwd()))
+        run_dir = os.path.join(root, _element_name(index, len(elements), swept)) if launch.sweep else root
+        source = Source(_plain(tree), command, library.extra)
+        plan = _freeze(tree, command, element, run_dir, os.getcwd(), now)
+        arguments = [f"--config-dir={folder}" for folder in library.extra] + [item.word for item in element]
+        arguments += ["--", *command] if command else []
+        launch.plans.append(dataclasses.replace(plan, swept=swept, arguments=arguments, source=source))
+    launch.root = os.path.commonpath(roots)
+    _settle_sweep(launch)
+    return launch
+
+
+def recompose(plan: Plan, words: list[str]) -> Plan:
+    """The plan with these overrides. What they do not touch stays, whatever has become of the files since."""
+    _check_text(words)
+    now = datetime.now()
+    if plan.limits.deadline and plan.limits.deadline <= now.timestamp():
+        plan = dataclasses.replace(plan, limits=dataclasses.replace(plan.limits, deadline=None))
+    if not words:
+        return plan
+    library = Library([folder for folder in plan.source.config_dirs if os.path.isdir(folder)])
+    (element,) = overrides.expand(_only_overrides(words), False, library.groups)
+    for key in {"run_dir", "recipe"} & {override.key for override in element}:
+        raise UsageError(f"A run cannot change its {key}. Launch a new one.")
+    # A deadline such as 8h counts from the moment at which it is typed.
+    before = tree = merge(plan.source.settings, {"limits": {"deadline": None}})
+    for selection in filter(library.selects, element):
+        tree = merge(
+            {key: value for key, value in tree.items() if key != selection.key}, library.option(selection)
+        )
+    tree = overrides.apply(tree, [override for override in element if not library.selects(override)])
+    # What was resolved once stays as it is, even where it now looks like an interpolation.
+    tree = interpolation.resolve(tree, now) if any("${" in word for word in words) else tree
+    command = plan.source.command if plan.source.settings else plan.command
+    old, new = (
+        msgspec.to_builtins(
+            _freeze(settings, command, given, plan.run_dir, plan.launched_in or plan.cwd, now)
+        )
+        for settings, given in ((before, []), (tree, element))
+    )
+    changed = msgspec.convert(_patch(msgspec.to_builtins(plan), old, new), Plan)
+    if any(override.key == "limits.deadline" for override in element):
+        changed.limits.deadline = new["limits"]["deadline"]
+    split = plan.arguments.index("--") if "--" in plan.arguments else len(plan.arguments)
+    changed.arguments = [*plan.arguments[:split], *words, *plan.arguments[split:]]
+    changed.source = dataclasses.replace(plan.source, settings=_plain(tree), command=command)
+    _protect_swept_rate(changed)
+    return changed
+
+
+def _patch(current: Any, old: Any, new: Any) -> Any:
+    """`current`, changed wherever `new` differs from `old`."""
+    if not all(isinstance(value, dict) for value in (current, old, new)):
+        return current if old == new else new
+    kept = {key: value for key, value in current.items() if key in new or key not in old}
+    changed = {key for key in new if key not in old or old[key] != new[key]}
+    return kept | {key: _patch(current.get(key), old.get(key), new[key]) for key in changed}
+
+
+def _check_text(words: list[str]) -> None:
+    for word in (*words, os.getcwd()):
+        try:
+            word.encode()
+        except UnicodeEncodeError:
+            raise UsageError(f"{os.fsencode(word)!r} is not UTF-8 text.") from None
+
+
+def _only_overrides(words: list[str]) -> list[str]:
+    if option := next((word for word in words if word.startswith("-")), None):
+        hint = nearest(option, ("--help", "--multirun", "--cfg", "--config-dir"))
+        if (key := option.lstrip("-").replace("-", "_")) in ("dry_run", "wait", "detach"):
+            hint = f" Did you mean {key}=true?"
+        raise UsageError(f"There is no option {option}.{hint or ' A command and its options go after `--`.'}")
+    return words
+
+
+def _tree(library: Library, element: list[Override], now: datetime) -> Tree:
+    tree = library.compose([override for override in element if library.selects(override)])
+    # In the user's own allocation, use it: unless they ask for a job of its own in so many words.
+    asked = any(override.key == "executor" for override in element) and tree.get("executor") == "slurm"
+    if (granted := allocation.defaults()) and not asked:
+        tree = merge(tree, {"executor": "local", "nodes": str(granted["nodes"])})
+    tree = overrides.apply(tree, [override for override in element if not library.selects(override)])
+    return interpolation.resolve(tree, now)
+
+
+def _freeze(
+    tree: Tree, command: list[str], element: list[Override], run_dir: str, cwd: str, now: datetime
+) -> Plan:
+    settings = typed(tree, Settings)
+    shape = freeze.shape(settings, command, {override.key for override in element})
+    stated = typed(shape, Settings)
+    settings = dataclasses.replace(settings, **{key: getattr(stated, key) for key in shape})
+    return freeze.freeze(settings, command, run_dir, cwd, now)
+
+
+def _plain(tree: Tree) -> Tree:
+    return json.loads(json.dumps(tree))
+
+
+def _default_run_dir(settings: Settings, command: list[str], now: datetime) -> str:
+    job = allocation.job_id() if settings.executor == "local" else None
+    scratch = settings.slurm.scratch if settings.executor == "slurm" or job else None
+    name = _folder_name(freeze.default_name(settings, command))
+    stamp = f"{now:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
+    if job and os.environ.get("ENVIRONMENT") == "BATCH":
+        # When SLURM requeues the user's own script, each of its `launch` lines finds its run again.
+        said = json.dumps([msgspec.to_builtins(settings), command], sort_keys=True)
+        stamp = f"{job}-{zlib.crc32(said.encode()):08x}"
+    return os.path.join(os.path.expandvars(scratch or "runs"), f"{name}-{stamp}")
+
+
+def _folder_name(text: str) -> str:
+    return re.sub(r"[^\w.=+-]+", "_", text, flags=re.ASCII)[:80]
+
+
+def _element_name(index: int, count: int, swept: dict[str, str]) -> str:
+    values = [f"{key.removeprefix('vars.')}-{value}" for key, value in swept.items()]
+    return _folder_name("_".join([str(index).zfill(len(str(count - 1))), *values]))
+
+
+def _settle_sweep(launch: Launch) -> None:
+    for key in launch.plans[0].swept.keys() & set(_FOR_THE_WHOLE_SWEEP):
+        raise UsageError(f"{key} holds for the whole sweep, and cannot be swept.")
+    for plan in launch.plans:
+        plan.limits.bytes //= len(launch.plans)
+    for key in {_protect_swept_rate(plan) for plan in launch.plans} - {None}:
+        launch.notes.append(
+            f"The sweep is over {key}, so no remedy will cut the learning rate. "
+            "policy.allow=[lr_scale] allows it."
+        )
+
+
+def _protect_swept_rate(plan: Plan) -> str | None:
+    """A cut would turn one element of a learning-rate sweep into its neighbour. Returns the swept key."""
+    key = next(filter(_LEARNING_RATE.search, plan.swept), None)
+    if key is None or "lr_scale" in plan.policy.allow:
+        return None
+    plan.policy.forbid = list(dict.fromkeys([*plan.policy.forbid, "lr_scale"]))
+    return key
+
+
+def _print_settings(settings: Settings, package: str | None) -> None:
+    shown = msgspec.to_builtins(settings)
+    for key in package.split(".") if package else ():
+        if not isinstance(shown, dict) or key not in shown:
+            raise UsageError(f"--package: there is no key {package}.")
+        shown = shown[key]
+    print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
+
+
+def _help(library: Library) -> str:
+    groups = [f"  {group}: {', '.join(options)}" for group, options in library.groups.items()]
+    return "\n".join([(bundled("conf") / "help.txt").read_text(encoding="utf-8"), "Config groups:", *groups])

@@ -1,0 +1,225 @@
+"""Turns typed settings into a plan: nothing is left that depends on the moment or the shell."""
+
+import dataclasses
+import os
+import re
+import signal
+from datetime import datetime, time, timedelta
+from pathlib import Path
+
+from launcher import remedies, units
+from launcher.checkpoints.model import Layout
+from launcher.config import machine, switches, torchrun
+from launcher.config.placeholders import PER_ATTEMPT, fill
+from launcher.config.settings import Settings, TypedLimits
+from launcher.config.tree import Tree
+from launcher.diagnosis.model import CLASSES
+from launcher.errors import UsageError, nearest
+from launcher.layout import bundled
+from launcher.plan import Limits, Plan, Recipe
+from launcher.policy.check import check as check_policy
+
+MAX_RANKS = 4096  # per node, and nodes
+_COPIED = (
+    *("nodes", "executor", "unset", "setup", "prefix", "resume_args", "apply", "warm", "snapshot", "grace"),
+    *("notify", "hang", "rollback", "slurm"),
+)
+
+
+def absolute(path: str, base: str) -> str:
+    return os.path.abspath(os.path.join(base, os.path.expanduser(path)))
+
+
+def parse_command(settings: Settings, extra: list[str]) -> torchrun.Command:
+    """The recipe's command, followed by the words after `--`."""
+    return torchrun.parse([*settings.recipe.command, *extra])
+
+
+def default_name(settings: Settings, extra: list[str]) -> str:
+    words = parse_command(settings, extra).words
+    script = next((word for word in words if word.endswith((".py", ".sh"))), words[0])
+    return settings.name or settings.recipe.name or Path(script).stem
+
+
+def freeze(settings: Settings, extra: list[str], run_dir: str, launched_in: str, now: datetime) -> Plan:
+    _check(settings)
+    command = parse_command(settings, extra)
+    values = _values(settings, run_dir, launched_in)
+    cwd = absolute(fill(settings.cwd or ".", values), launched_in)
+    env = {name: value for name, value in settings.env.items() if value is not None} | command.env
+    nproc = _nproc(settings, env)
+    python = _python(settings, command, cwd, launched_in)
+    if settings.recipe.name:
+        values |= {"python": python, "nproc": str(nproc), "nodes": str(settings.nodes)}
+    words = list(command.words)
+    if command.options is None and command.program:
+        words[0] = python
+    elif words[0] == "{python}":
+        words[0] = fill(words[0], values)
+    return Plan(
+        name=default_name(settings, extra),
+        run_dir=run_dir,
+        cwd=cwd,
+        command=words,
+        python=python,
+        follow_python=settings.python is None and "/" not in (command.program or ""),
+        torchrun=command.options,
+        torchrun_module=command.module,
+        nproc=nproc,
+        vars={name: value for name, value in values.items() if name != "run_dir"},
+        env=env,
+        stop_signal=_signal(settings.stop_signal),
+        hook=[absolute(word, launched_in) if "/" in word else word for word in settings.hook[:1]]
+        + settings.hook[1:],
+        signatures=[absolute(path, launched_in) for path in settings.signatures],
+        recipe=_recipe(settings, values, cwd),
+        policy=dataclasses.replace(
+            settings.policy, forbid=list(dict.fromkeys(settings.policy.forbid + settings.recipe.forbid))
+        ),
+        limits=_limits(settings.limits, now),
+        launched_in=launched_in,
+        **{name: getattr(settings, name) for name in _COPIED},
+    )
+
+
+def shape(settings: Settings, extra: list[str], given: set[str]) -> Tree:
+    """The `nodes` and `nproc` that a torchrun command states. `given`: the keys typed beside it."""
+    command = parse_command(settings, extra)
+    values = {name: value for name, value in settings.vars.items() if value is not None}
+    stated = {key: fill(value, values) for key, value in command.shape.items()}
+    for key in given & stated.keys():
+        if stated[key] != str(getattr(settings, key)):
+            raise UsageError(f"{key}={getattr(settings, key)}, but the torchrun command says {stated[key]}.")
+    if stated.get("nproc") == "auto":
+        stated["nproc"] = "gpu" if _gpus(settings, command.env) else "cpu"
+    if (
+        command.options is not None
+        and command.program
+        and not settings.recipe.name
+        and settings.nproc == "auto"
+    ):
+        stated.setdefault("nproc", "1")  # torchrun's own default
+    return stated
+
+
+def _check(settings: Settings) -> None:
+    for key, count in (("nodes", settings.nodes), ("nproc", settings.nproc)):
+        if isinstance(count, int) and not 1 <= count <= MAX_RANKS:
+            raise UsageError(f"{key} must be from 1 to {MAX_RANKS}.")
+    for key, number in (
+        ("limits.attempts", settings.limits.attempts),
+        ("hang.timeout", settings.hang.timeout),
+        ("hang.startup", settings.hang.startup),
+    ):
+        if number == 0:
+            raise UsageError(f"{key} must be more than 0.")
+    for name in (
+        *settings.env,
+        *settings.unset,
+        *(n for s in settings.recipe.remedies.values() for n in s.env),
+    ):
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise UsageError(f"{name!r} is not the name of an environment variable.")
+    for name in {"run_dir", "checkpoint", *PER_ATTEMPT} & settings.vars.keys():
+        raise UsageError(f"vars.{name}: {{{name}}} is the launcher's own placeholder. Choose another name.")
+    check_policy(settings.policy)
+    _check_recipe(settings.recipe)
+    for name in remedies.parse(settings.apply).keys() & {*settings.recipe.forbid}:
+        raise UsageError(f"apply: the recipe {settings.recipe.name} forbids {name}.")
+
+
+def _check_recipe(recipe: Recipe) -> None:
+    try:
+        for name in (*recipe.forbid, *recipe.remedies):
+            remedies.check_name(name.removesuffix(switches.OFF))
+        for name in recipe.advice.keys() - set(CLASSES):
+            raise UsageError(f"advice: there is no failure class {name!r}.{nearest(name, CLASSES)}")
+        for group in re.compile(recipe.progress or "").groupindex.keys() - {"step", "total", "loss"}:
+            raise UsageError(f"progress has a group {group!r}; the groups are step, total and loss.")
+        if recipe.name and not recipe.command:
+            raise UsageError("it has no command.")
+    except re.error as error:
+        raise UsageError(
+            f"The recipe {recipe.name}: progress is not a regular expression: {error}."
+        ) from error
+    except UsageError as error:
+        raise UsageError(f"The recipe {recipe.name}: {error}") from error
+
+
+def _values(settings: Settings, run_dir: str, launched_in: str) -> dict[str, str]:
+    """The placeholders that hold for the whole run. A var may use the launcher's, and other vars."""
+    values = {"run_dir": run_dir} | ({"recipes": str(bundled("recipes"))} if settings.recipe.name else {})
+    own = {name: value for name, value in settings.vars.items() if value is not None}
+    for name in own.keys() & settings.recipe.needs.paths.keys():
+        own[name] = own[name] and absolute(fill(own[name], values | own), launched_in)
+    return values | {
+        name: fill(fill(value, own | {name: f"{{{name}}}"}), values) for name, value in own.items()
+    }
+
+
+def _gpus(settings: Settings, env: dict[str, str]) -> int:
+    return settings.slurm.gpu_count or 0 if settings.executor == "slurm" else machine.gpus(env)
+
+
+def _nproc(settings: Settings, env: dict[str, str]) -> int:
+    if isinstance(settings.nproc, int):
+        return settings.nproc
+    if settings.nproc == "cpu":
+        return settings.slurm.cpus or 1 if settings.executor == "slurm" else os.cpu_count() or 1
+    count = _gpus(settings, env)
+    if settings.nproc == "gpu" and not count:
+        where = "slurm.gpus is not set" if settings.executor == "slurm" else "no GPU is visible here"
+        raise UsageError(f"One rank per GPU was asked for, but {where}.")
+    return count or 1
+
+
+def _python(settings: Settings, command: torchrun.Command, cwd: str, launched_in: str) -> str:
+    if settings.python is None:
+        return machine.interpreter(command.program, settings.prefix, cwd)
+    if command.options is None and "/" in (command.program or ""):
+        return machine.interpreter(command.program, [], cwd)  # the command names one, and runs as typed
+    return absolute(settings.python, launched_in) if "/" in settings.python else settings.python
+
+
+def _signal(text: str) -> str:
+    names = [f"SIG{name}" for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2")]
+    for name in names:
+        if text.upper() in (name, name[3:], str(signal.Signals[name].value)):
+            return name
+    raise UsageError(f"stop_signal is one of {', '.join(names)}, not {text!r}.")
+
+
+def _recipe(settings: Settings, values: dict[str, str], cwd: str) -> Recipe:
+    recipe = settings.recipe
+    literal = {name: re.sub(r"[*?[]", r"[\g<0>]", value) for name, value in (values | {".": cwd}).items()}
+    layout = {
+        key: [absolute(fill(pattern, literal), literal["."]) for pattern in patterns]
+        for key, patterns in dataclasses.asdict(recipe.checkpoints).items()
+    }
+    unset = {name: "" for name, value in settings.vars.items() if value is None and recipe.name}
+    needs = dataclasses.replace(recipe.needs, values=unset | recipe.needs.values)
+    return dataclasses.replace(recipe, checkpoints=Layout(**layout), needs=needs)
+
+
+def _limits(limits: TypedLimits, now: datetime) -> Limits:
+    try:
+        size = units.parse_bytes(limits.bytes)
+    except (UsageError, ValueError) as error:
+        raise UsageError(f"limits.bytes takes a size such as 20G, not {limits.bytes!r}.") from error
+    return Limits(limits.attempts, None if limits.deadline is None else _deadline(limits.deadline, now), size)
+
+
+def _deadline(text: str, now: datetime) -> float:
+    try:
+        if re.fullmatch(r"\d\d?(:\d\d){1,2}", text):
+            moment = datetime.combine(now, time.fromisoformat(text if text[2] == ":" else f"0{text}"))
+            return (moment if moment > now else moment + timedelta(days=1)).timestamp()
+        if re.match(r"\d{4}-", text):
+            deadline = datetime.fromisoformat(text).timestamp()
+        else:
+            deadline = now.timestamp() + units.parse_duration(text)
+    except (UsageError, ValueError, OverflowError) as error:
+        raise UsageError(f"limits.deadline takes 8h, 07:00 or 2030-01-31T07:00, not {text!r}.") from error
+    if deadline <= now.timestamp():
+        raise UsageError(f"limits.deadline={text} has passed.")
+    return deadline

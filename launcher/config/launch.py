@@ -1,0 +1,16 @@
+"""What one call of `launch` asks for."""
+
+from dataclasses import dataclass, field
+
+from launcher.plan import Plan
+
+
+@dataclass
+class Launch:
+    plans: list[Plan]
+    root: str  # the sweep's folder, or the run's
+    sweep: bool = False
+    dry_run: bool = False
+    wait: bool = False
+    detach: bool = False
+    notes: list[str] = field(default_factory=list)  # to print before the start

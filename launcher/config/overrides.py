@@ -1,0 +1,150 @@
+"""KEY=VALUE words in Hydra's grammar: reading them, expanding sweeps, and applying them to a tree."""
+
+import itertools
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser import types as grammar
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from launcher.config.tree import Text, Tree, as_text, merge
+from launcher.errors import UsageError, nearest
+
+MAX_ELEMENTS = 10_000
+MAX_LENGTH = 10_000  # Hydra's parser is slow on more
+_PARSER = OverridesParser.create()
+_QUOTED_OR_BARE = re.compile(r"""('[^']*'|"[^"]*"|\$\{[^}]*\}|\\.)|\{\w+\}|=""")
+_NUMBER = re.compile(r"(?<![\w.])[-+]?[\d.]+(?:[eE][-+]?\d+)?(?![\w.])")
+
+
+@dataclass
+class Override:
+    word: str  # as it would be typed for one run
+    key: str
+    value: Any
+    swept: bool = False
+
+    @property
+    def deletes(self) -> bool:
+        return self.word.startswith("~")
+
+    @property
+    def spelling(self) -> str:
+        return str(self.value) if isinstance(self.value, str) else self.word.partition("=")[2]
+
+    def for_hydra(self, sign: str) -> grammar.Override:
+        return _PARSER.parse_override(sign + self.word.lstrip("+~"))
+
+
+def expand(words: list[str], multirun: bool, groups: dict[str, list[str]]) -> list[list[Override]]:
+    """The overrides of each run. `groups` lists each config group's options, for `glob(…)`."""
+    axes = [_choices(word, multirun, groups) for word in words]
+    if math.prod(map(len, axes)) > MAX_ELEMENTS:
+        raise UsageError(f"A sweep has at most {MAX_ELEMENTS} elements.")
+    return [list(element) for element in itertools.product(*axes)]
+
+
+def _choices(word: str, multirun: bool, groups: dict[str, list[str]]) -> list[Override]:
+    parsed = _parse(word)
+    name, key = word.partition("=")[0], parsed.get_key_element().lstrip("+~")
+    spellings = {_float(text): text for text in _NUMBER.findall(word)}
+    if not parsed.is_sweep_override():
+        return [Override(word, key, _plain(parsed.value(), spellings))]
+    if not multirun:
+        raise UsageError(
+            f"{name} has several values. Add -m for a sweep, write {name}=[a,b] for a list, "
+            f"or quote the text: \"{name}='a,b'\"."
+        )
+    if parsed.is_interval_sweep():
+        raise UsageError(f"{word}: an interval has no elements. List them, or use range(start, stop, step).")
+    if isinstance(pattern := parsed.value(), grammar.Glob):
+        values: list[Any] = pattern.filter(groups.get(key, []))
+    else:
+        values = list(itertools.islice(parsed.sweep_iterator(), MAX_ELEMENTS + 1))
+    if not values:
+        raise UsageError(f"{word} has no values.")
+    plain = [_plain(value, spellings) for value in values]
+    return [Override(f"{name}={_spell(value)}", key, value, swept=True) for value in plain]
+
+
+def _parse(word: str) -> grammar.Override:
+    """Hydra's reading or, where it has none, the obvious one: a URL, or `[--resume,{checkpoint}]`."""
+    name, equals, value = word.partition("=")
+    if not equals and not word.startswith("~"):
+        verbs = ("diagnose", "status", "logs", "stop", "resume", "report", "recipes")
+        raise UsageError(f"{word!r} is not KEY=VALUE.{nearest(word, verbs) or ' A command goes after `--`.'}")
+    if len(word) > MAX_LENGTH:
+        raise UsageError(f"The value of {name[:40]} is longer than {MAX_LENGTH} characters.")
+    readings = [word]
+    if value.startswith("["):
+        escaped = _QUOTED_OR_BARE.sub(lambda part: part[1] or re.sub(r"[{}=]", r"\\\g<0>", part[0]), value)
+        readings.append(f"{name}={escaped}")
+    elif not re.match(r"['\"]|\{[\w-]+:|(choice|range|interval|glob|sort|shuffle|tag)\(", value):
+        readings.append(f"{name}={_quote(value)}")
+    reasons = []
+    for reading in readings:
+        try:
+            return _PARSER.parse_overrides([reading])[0]
+        except (HydraException, RecursionError) as error:
+            reasons.append(str(error).partition("\n")[0][:120] or "an unexpected character")
+    raise UsageError(
+        f"Cannot read the override of {name}: {reasons[0]}. Put quotes around text with punctuation."
+    )
+
+
+def _float(text: str) -> float | None:
+    try:
+        return None if text.lstrip("+-").isdecimal() else float(text)
+    except ValueError:
+        return None
+
+
+def _plain(value: Any, spellings: dict[float | None, str]) -> Any:
+    if isinstance(value, dict):
+        return {Text(key): _plain(item, spellings) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item, spellings) for item in value]
+    if isinstance(value, grammar.QuotedString):
+        return Text(value.text)
+    return as_text(spellings.get(value, value) if isinstance(value, float) else value)
+
+
+def _quote(text: str) -> str:
+    return grammar.QuotedString(text, grammar.Quote.single).with_quotes()
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_spell(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_spell, value)) + "]"
+    if value is None:
+        return "null"
+    return str(value) if re.fullmatch(r"[\w./:+-]+", value, re.ASCII) and value != "null" else _quote(value)
+
+
+def apply(tree: Tree, overrides: list[Override]) -> Tree:
+    """The schema judges the keys later, so only a new var needs `+`: there a typo would hide."""
+    tree = merge(tree)
+    for override in overrides:
+        *parents, leaf = override.key.split(".")
+        node: Any = tree
+        for parent in parents:
+            node = node.get(parent) if isinstance(node, dict) else None
+        exists = isinstance(node, dict) and leaf in node
+        if override.deletes:
+            if not exists:
+                raise UsageError(f"Cannot delete {override.key}: nothing sets it.")
+            del node[leaf]
+            continue
+        if parents == ["vars"] and not exists and not override.word.startswith("+"):
+            hint = nearest(override.key, [f"vars.{name}" for name in node or ()])
+            raise UsageError(f"There is no {override.key}.{hint} To add it, write +{override.key}=….")
+        layer = override.value
+        for name in (leaf, *reversed(parents)):
+            layer = {Text(name): layer}
+        tree = merge(tree, layer)
+    return tree

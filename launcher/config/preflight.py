@@ -1,0 +1,190 @@
+"""Looks for all that would keep a run from starting, before anything is created or queued."""
+
+import glob
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from launcher import remedies, units
+from launcher.config import machine, switches, torchrun
+from launcher.config.launch import Launch
+from launcher.config.placeholders import PLACEHOLDER, fill
+from launcher.errors import UsageError, nearest
+from launcher.plan import Plan
+from launcher.slurm import allocation, checks
+
+_MAX_SHOWN = 20
+_FIND = "import sys, importlib.util as u; print(*[m for m in sys.argv[1:] if not u.find_spec(m)])"
+
+
+def check(launch: Launch) -> None:
+    _absent_modules.cache_clear()
+    found = list(dict.fromkeys(problem for plan in launch.plans for problem in _problems(plan, launch)))
+    if not found:
+        return
+    first = launch.plans[0]
+    lines = (
+        found
+        if len(found) == 1
+        else [f"Cannot start {first.name}:", *(f"  - {item}" for item in found[:_MAX_SHOWN])]
+    )
+    if first.recipe.needs.gpus and len(found) > 1:
+        lines.append("To see the launcher at work with nothing else installed: launch +recipe=dinov2_tiny")
+    raise UsageError("\n".join(lines))
+
+
+def _problems(plan: Plan, launch: Launch) -> Iterator[str]:
+    wanting = list(_vars(plan))
+    yield from wanting
+    if not wanting:  # or else the working folder and the script would only echo it
+        yield from _program(plan)
+    yield from _interpreter(plan, look_inside=not wanting)
+    yield from _resources(plan)
+    yield from _run_folder(plan)
+    yield from checks.missing(plan, launch.dry_run)
+    yield from _remedies(plan)
+    yield from (
+        f"signatures: there is no file {path}." for path in plan.signatures if not os.path.isfile(path)
+    )
+    if plan.hook and not shutil.which(plan.hook[0]):
+        yield f"hook: there is no program {plan.hook[0]}."
+    if any("://" not in url for url in plan.notify):
+        yield "notify takes URLs, such as ntfy://TOPIC or mailto://USER:PASSWORD@HOST."
+
+
+def _vars(plan: Plan) -> Iterator[str]:
+    needs = plan.recipe.needs
+    for name, about in (needs.values | {name: place.about for name, place in needs.paths.items()}).items():
+        path = plan.vars.get(name)
+        expected = f" It should be {about}." if about else ""
+        if path is None:
+            yield f"vars.{name} is not set.{expected}"
+        elif path and name in needs.paths and not plan.prefix:
+            if not os.path.exists(path):
+                yield f"vars.{name}: there is no {path}.{_neighbour(path)}{expected}"
+                continue
+            for pattern in (fill(pattern, plan.vars) for pattern in needs.paths[name].holds):
+                if not any(glob.iglob(os.path.join(glob.escape(path), pattern))):
+                    yield f"vars.{name}: {path} holds no {pattern}.{expected}"
+
+
+def _neighbour(path: str) -> str:
+    try:
+        return nearest(os.path.basename(path), os.listdir(os.path.dirname(path)))
+    except OSError:
+        return ""
+
+
+def _program(plan: Plan) -> Iterator[str]:
+    if not os.path.isdir(plan.cwd):
+        yield f"cwd: there is no folder {plan.cwd}."
+        return
+    if plan.prefix:  # the files may be in a container
+        if not plan.setup and not _which(plan.prefix[0], plan):
+            yield f"prefix: there is no program {plan.prefix[0]}."
+        return
+    words = [fill(word, plan.vars | {"run_dir": plan.run_dir}) for word in plan.command]
+    options = plan.torchrun
+    if options is None and words[0] == plan.python:
+        options, words = torchrun.from_python(words) or (["--module"], words)
+    if PLACEHOLDER.search(words[0]) or "--module" in (options or ()):
+        return
+    if options is None or "--no_python" in options:
+        if not plan.setup and not _which(words[0], plan):
+            yield _no_program(words[0], plan)
+    elif not os.path.exists(path := os.path.join(plan.cwd, words[0])) and not any(
+        "cd " in line for line in plan.setup
+    ):
+        yield f"There is no script {os.path.normpath(path)}.{_neighbour(path)}"
+
+
+def _which(program: str, plan: Plan) -> str | None:
+    return shutil.which(
+        os.path.join(plan.cwd, program) if "/" in program else program, path=plan.env.get("PATH")
+    )
+
+
+def _no_program(word: str, plan: Plan) -> str:
+    path = os.path.join(plan.cwd, word)
+    if os.path.isfile(path):
+        return (
+            f"{word} cannot be run as it is. Make it executable and give its path, or put `bash` before it."
+        )
+    if " " in word:
+        return f"There is no program {word!r}. Give the command without quotes around it."
+    hint = (
+        _neighbour(path) if "/" in word else nearest(word, ("torchrun", "python", "accelerate", "deepspeed"))
+    )
+    return f"There is no program {word}.{hint}"
+
+
+def _interpreter(plan: Plan, look_inside: bool) -> Iterator[str]:
+    if plan.prefix or (plan.setup and (plan.follow_python or "/" not in plan.python)):
+        return
+    if not (shutil.which(plan.python, path=plan.env.get("PATH"))):
+        yield f"python: there is no interpreter {plan.python}."
+    elif not plan.setup:
+        modules = (*(["torch"] if plan.torchrun is not None else []), *plan.recipe.needs.modules)
+        path = fill(plan.env.get("PYTHONPATH", ""), plan.vars) if look_inside else ""
+        if modules and (absent := _absent_modules(plan.python, tuple(dict.fromkeys(modules)), path)):
+            yield f"{plan.python} lacks {', '.join(absent)}. Set python= to the trainer's interpreter."
+
+
+@cache
+def _absent_modules(python: str, modules: tuple[str, ...], path: str) -> list[str]:
+    if python == sys.executable and not path:
+        return [module for module in modules if not find_spec(module.partition(".")[0])]
+    search = os.pathsep.join(filter(None, [path, os.environ.get("PYTHONPATH")]))
+    try:
+        answer = subprocess.run(
+            [python, "-c", _FIND, *modules],
+            env=os.environ | {"PYTHONPATH": search},
+            capture_output=True,
+            timeout=30,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return []  # not knowing is no reason to refuse
+    return [module for module in modules if module.encode() in answer.stdout.split()]
+
+
+def _resources(plan: Plan) -> Iterator[str]:
+    needed = plan.recipe.needs.gpus
+    if plan.executor == "slurm":
+        if needed > (plan.slurm.gpu_count or 0) and not {"gres", "gpus"} & plan.slurm.options.keys():
+            yield f"GPUs: the trainer needs at least {needed} per node. Set slurm.gpus."
+        if needed and not shutil.which("sbatch") and machine.gpus(plan.env) < needed:
+            yield "GPUs: too few are visible here, so executor=local will not do."
+    elif allocation.job_id() is None:
+        if needed and machine.gpus(plan.env) < needed:
+            yield f"GPUs: the trainer needs {needed}, and sees {machine.gpus(plan.env)}. Use executor=slurm."
+        if plan.nodes > 1:
+            yield f"nodes={plan.nodes} needs executor=slurm, or an allocation of your own."
+
+
+def _run_folder(plan: Plan) -> Iterator[str]:
+    folder = Path(plan.run_dir)
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not os.path.isdir(existing):
+        yield f"run_dir: {existing} is not a folder."
+    elif not os.access(existing, os.W_OK | os.X_OK):
+        yield f"run_dir: cannot write in {existing}."
+    elif plan.recipe.needs.disk and existing != folder:
+        free, needed = shutil.disk_usage(existing).free, units.parse_bytes(plan.recipe.needs.disk)
+        if free < needed:
+            yield f"run_dir: {existing} has {units.format_bytes(free)} free, not {plan.recipe.needs.disk}."
+    if any(len(os.fsencode(part)) > 255 for part in folder.parts):
+        yield "run_dir: a folder's name has at most 255 bytes."
+
+
+def _remedies(plan: Plan) -> Iterator[str]:
+    applied = remedies.parse(plan.apply)
+    for name, value in applied.items():
+        if remedies.CATALOGUE[name].by == "nobody" and not switches.find(plan, name, value):
+            yield f"apply: {name} needs a recipe that maps it to the trainer's arguments."
+    if obstacle := switches.obstacle(plan, applied):
+        yield f"apply: {obstacle}."
