@@ -7,9 +7,12 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import jsonlines
+
+if TYPE_CHECKING:
+    from ..probe.state import Probe
 
 # Who is to take notes (`ranks`, or the `command` itself), a colon, and the file for them.
 NOTES_VARIABLE = "LAUNCHER_WARM"
@@ -46,9 +49,9 @@ NEVER_THE_USERS = ("_launcher", "torch", "torchgen", "functorch", "_remote_modul
 STANDARD_LIBRARY = os.path.dirname(os.path.dirname(json.__file__)) + os.sep
 
 
-def note(path: str, kind: str, **fields: Any) -> None:
+def note(notes: str, kind: str, **fields: Any) -> None:
     with suppress(OSError):
-        jsonlines.append(Path(path), json.dumps({"kind": kind, **fields}).encode())
+        jsonlines.append(Path(notes), json.dumps({"kind": kind, **fields}).encode())
 
 
 def stamp(file: str) -> list[int] | None:
@@ -74,7 +77,8 @@ def is_users(module: str, file: str) -> bool:
 class Witness:
     """An import finder that finds nothing. It learns what became of a name when the next is asked for."""
 
-    def __init__(self, notes: str, slot: int) -> None:
+    def __init__(self, probe: Probe, notes: str, slot: int) -> None:
+        self._probe = probe
         self._notes = notes
         self._slot = slot
         self._pid = os.getpid()
@@ -88,12 +92,15 @@ class Witness:
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if os.getpid() != self._pid:
             return
-        # Another thread may import, or change the environment, meanwhile. No import must fail for that.
-        with suppress(Exception):
-            for earlier in [earlier for earlier in self._asked if earlier in sys.modules]:
-                self._imported(earlier, *self._asked.pop(earlier))
+        with self._probe.guard("watching for warm restarts"):
+            for earlier in list(self._asked):
+                if earlier in sys.modules and (state := self._asked.pop(earlier, None)):
+                    self._imported(earlier, *state)
             if not getattr(self._library, "_initializing", False):
-                self._asked[name] = (dict(os.environ), [os.fspath(entry) for entry in sys.path])
+                self._asked[name] = (
+                    dict(os.environ),
+                    [entry for entry in sys.path if isinstance(entry, str)],
+                )
 
     def _imported(self, name: str, env: dict[str, str], path: list[str]) -> None:
         file = source_of(sys.modules[name])
@@ -120,9 +127,9 @@ def changes(old: dict[str, str], new: dict[str, str]) -> dict[str, str | None]:
     return {name: new.get(name) for name in sorted({*old, *new}) if old.get(name) != new.get(name)}
 
 
-def install(probe: object) -> None:
+def install(probe: Probe) -> None:
     who, _, notes = os.environ.get(NOTES_VARIABLE, "").partition(":")
     if who == "command" or (who == "ranks" and "TORCHELASTIC_RUN_ID" in os.environ):
         del os.environ[NOTES_VARIABLE]  # or the rank's helpers would take notes in its name
         slot = int(os.environ["LOCAL_RANK"]) if who == "ranks" else 0
-        sys.meta_path.insert(0, Witness(notes, slot))
+        sys.meta_path.insert(0, Witness(probe, notes, slot))
