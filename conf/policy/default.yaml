@@ -1,0 +1,88 @@
+# Each failure takes the first rung of its class that fits the evidence and is not used up. Past the last
+# one the run stops; progress makes all of them available again. docs/failures.md explains the keys.
+ladders:
+  nan_loss:
+    - {action: rollback, remedies: [fp32], when: [half_precision, sudden]}
+    # A lower rate that only put the overflow off is not worth cutting again.
+    - {action: rollback, remedies: [fp32], when: [half_precision, recurring]}
+    - {action: rollback, remedies: ["skip_batches:{spike}"]}
+    - {action: rollback, remedies: ["lr_scale:0.5"]}
+    - {action: rollback, remedies: [fp32], when: [half_precision]}
+    - {action: rollback, remedies: ["lr_scale:0.5", fp32], when: [half_precision]}
+    - {action: rollback, remedies: ["lr_scale:0.2", fp32], when: [half_precision], depth: 2}
+    - {action: rollback, remedies: ["lr_scale:0.2"], depth: 2}
+  ddp_unused_parameters:
+    - {remedies: [find_unused_parameters], unless: [static_graph]}
+    - {remedies: [find_unused_parameters, "static_graph:false"], when: [static_graph]}
+  ddp_marked_twice:
+    - {remedies: [non_reentrant], when: [checkpointing]}
+    - {remedies: [static_graph], unless: [accumulates, static_graph]}
+    - {remedies: ["find_unused_parameters:false"], when: [find_unused_parameters]}
+  ddp_graph_changed:
+    - {remedies: ["static_graph:false", find_unused_parameters]}
+  data_parallel:
+    - {remedies: [ddp]}
+    - {remedies: [one_device]}
+  cuda_oom:
+    - {remedies: [expandable_segments]}
+    - {remedies: [expandable_segments, "micro_batch:0.5"]}
+    - {remedies: [expandable_segments, "micro_batch:0.25"]}
+  host_oom:
+    - {remedies: ["loader_workers:0.5"], when: [loader_workers]}
+    - {action: requeue, remedies: ["more_memory:2"]}
+    - {action: requeue, remedies: ["more_memory:4"]}
+  shared_memory:
+    - {remedies: ["loader_workers:0.5"]}
+    - {remedies: ["loader_workers:0"]}
+  attention_kernel:
+    - {remedies: [plain_attention]}
+  device_assert:
+    - {remedies: [launch_blocking]}
+  cuda_error:
+    - {}
+    - {remedies: [cudnn_off], when: [cudnn]}
+    - {remedies: [launch_blocking]}
+  gpu_hardware:
+    - {action: exclude_node, times: 3}
+    - {unless: [excludable]}
+  node_failure:
+    - {action: exclude_node, times: 3}
+    - {action: requeue, times: 3, when: [scheduler]}
+    - {unless: [scheduler]}
+  hang:
+    - {}
+    - {remedies: [find_unused_parameters], when: [in_backward]}
+    - {remedies: [nccl_p2p_off], when: [before_first_step]}
+    - {remedies: ["timeout_scale:3"]}
+    - {action: exclude_node}
+  network:
+    - {action: exclude_node, when: [same_host]}
+    - {times: 5}
+  rendezvous:
+    - {action: exclude_node, when: [same_host]}
+    - {times: 5}
+  io_error:
+    - {action: exclude_node, when: [same_host]}
+    - {times: 5}
+  native_crash:
+    - {action: exclude_node, when: [same_host]}
+    - {times: 3}
+  killed:
+    - {action: exclude_node, when: [same_host]}
+    - {times: 5}
+  preempted:
+    - {action: requeue, times: 8}
+  time_limit:
+    - {action: requeue, times: 2}
+  disk_full:
+    - {action: wait_for_space, times: 3}
+  checkpoint_corrupt:
+    - {action: previous_checkpoint, times: 3}
+  data_error:
+    - {}
+  unknown:
+    - {}
+  index_out_of_range: []
+  user_error: []
+  environment: []
+  cancelled: []

@@ -1,0 +1,4 @@
+# Diagnose, but never restart.
+defaults: [default, _self_]
+
+restart: false

@@ -1,0 +1,36 @@
+"""The entry point: picks the verb, and turns a user's mistake into one message."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+
+from launcher.errors import UsageError, nearest
+
+VERBS = ("diagnose", "status", "logs", "stop", "resume", "report", "recipes")
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run `launch` with these arguments and return its exit status."""
+    arguments = sys.argv[1:] if argv is None else argv
+    try:
+        verb, rest = _verb(arguments)
+        # Imported on demand, so that `status` and `diagnose` never pay for Hydra.
+        return int(import_module(f"launcher.cli.{verb}").main(rest))
+    except UsageError as error:
+        print(f"launch: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # `launch status | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _verb(arguments: list[str]) -> tuple[str, list[str]]:
+    first = arguments[0] if arguments else ""
+    if first in VERBS:
+        return first, arguments[1:]
+    if first.isalpha() and (hint := nearest(first, VERBS)):
+        raise UsageError(f"There is no verb {first!r}.{hint}")
+    return "run", arguments

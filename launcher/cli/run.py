@@ -1,0 +1,117 @@
+"""`launch` with no verb: from a command line to runs under way."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from launcher import provenance, remedies
+from launcher.config import command, preflight
+from launcher.config.launch import Launch
+from launcher.errors import UsageError
+from launcher.executors import local
+from launcher.ledger.file import Ledger, locked, read_run
+from launcher.ledger.records import Ended, Opened
+from launcher.plan import Plan, load_plan
+from launcher.redaction import Redactor
+from launcher.report.recent import remember
+from launcher.report.state import state_of
+from launcher.report.terminal import say
+
+
+def main(argv: list[str]) -> int:
+    from launcher.config.compose import compose
+
+    launch = compose(argv)
+    return 0 if launch is None else execute(launch)
+
+
+def execute(launch: Launch) -> int:
+    preflight.check(launch)
+    for note in launch.notes:
+        say(note)
+    if launch.dry_run:
+        print(_rehearsal(launch))
+        return 0
+
+    plans = [plan for plan in launch.plans if _is_due(plan)]
+    if not plans:
+        return 0
+    launch = dataclasses.replace(launch, plans=[_open(plan) for plan in plans])
+    remember(launch.root)
+    if launch.plans[0].executor == "local":
+        return local.detach(launch) if launch.detach else local.run(launch.plans)
+
+    from launcher.executors import slurm
+
+    try:
+        return slurm.submit(launch)
+    except UsageError as error:
+        for plan in launch.plans:
+            ledger = Ledger(plan.folder)
+            if ledger.run.job_id is None:
+                ledger.write(Ended("failed", Redactor(plan).text(str(error)), exit_code=2))
+        raise
+
+
+def _rehearsal(launch: Launch) -> str:
+    lines = [Redactor(plan).text(line) for plan in launch.plans for line in command.describe(plan)]
+    if launch.plans[0].executor == "slurm":
+        from launcher.executors import slurm
+
+        lines += ["", slurm.describe(launch)]
+    return "\n".join(lines)
+
+
+def _is_due(plan: Plan) -> bool:
+    """Whether there is work left in this run's folder. Refuses one that is being worked on."""
+    run = read_run(plan.folder)
+    if run.opened is None:
+        return True
+    # The user's own batch script runs `launch` again after a requeue, while its job is in the queue.
+    state = "lost" if _is_own_job(run.job_id) else state_of(plan.folder, run)
+    if state == "running" or (state == "pending" and run.job_id):
+        raise UsageError(
+            f"{plan.run_dir} is {state} already. `launch stop` ends it; another run_dir starts a new run."
+        )
+    if run.state != "succeeded":
+        return True
+    before = load_plan(plan.run_dir)
+    if (before.command, before.vars, before.apply) != (plan.command, plan.vars, plan.apply):
+        return True
+    say(f"{plan.run_dir} has finished already. Another run_dir runs it again.")
+    return False
+
+
+def _is_own_job(job_id: str | None) -> bool:
+    element = f"{os.environ.get('SLURM_ARRAY_JOB_ID')}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
+    return job_id is not None and job_id in (os.environ.get("SLURM_JOB_ID"), element)
+
+
+def _open(plan: Plan) -> Plan:
+    """Freeze the plan in its folder, and give the run a fresh budget."""
+    try:
+        Path(plan.run_dir).mkdir(parents=True, exist_ok=True)
+        with locked(plan.folder):
+            ledger = Ledger(plan.folder)
+            if ledger.run.ended is None and _is_own_job(ledger.run.job_id):
+                return load_plan(plan.run_dir)  # a requeue: same plan, same budget
+            if plan.snapshot:
+                plan = provenance.snapshot(plan)
+            plan.save()
+            command.stage(plan)
+            plan.folder.stop.unlink(missing_ok=True)
+            redactor = Redactor(plan)
+            ledger.write(
+                Opened(
+                    name=plan.name,
+                    arguments=redactor.arguments(plan.arguments),
+                    remedies=remedies.parse(plan.apply),
+                    swept={key: redactor.text(value) for key, value in plan.swept.items()},
+                    provenance=provenance.collect(plan),
+                )
+            )
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to {plan.run_dir}: {error.strerror}. Choose another run_dir."
+        ) from error
+    return plan

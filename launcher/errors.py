@@ -1,0 +1,18 @@
+"""The errors that users see as one short message, with no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(Exception):
+    """A wrong call, a bad file or a failed preflight. `launch` prints it and exits 2."""
+
+
+class GiveUp(Exception):
+    """A run cannot go on, whatever its policy would like. It ends as failed, with this reason."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message about a misspelt word; empty when nothing is close."""
+    close = get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]}?" if close else ""

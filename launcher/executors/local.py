@@ -1,0 +1,55 @@
+"""Supervises runs on this machine, in turn: in the foreground, or detached from the terminal."""
+
+import os
+import subprocess
+import sys
+
+from launcher.config.launch import Launch
+from launcher.ledger.file import Ledger
+from launcher.ledger.records import Ended
+from launcher.plan import Plan, load_plan
+from launcher.report.terminal import say
+from launcher.supervisor.loop import supervise
+from launcher.supervisor.site import Site
+
+
+def run(plans: list[Plan]) -> int:
+    """The worst exit status. A signal stops the whole sweep; `launch stop` only the runs that it names."""
+    worst = 0
+    for index, plan in enumerate(plans):
+        code = _supervise(plan)
+        if code > 128 and not plan.folder.stop.exists():
+            for waiting in plans[index + 1 :]:
+                Ledger(waiting.folder).write(Ended("cancelled", "The sweep was stopped before it.", code))
+            return code
+        worst = max(worst, code)
+    return worst
+
+
+def _supervise(plan: Plan) -> int:
+    if "SLURM_JOB_ID" in os.environ:
+        from launcher.executors.slurm import in_allocation
+
+        if (code := in_allocation(plan)) is not None:
+            return code
+    return supervise(plan, Site())
+
+
+def detach(launch: Launch) -> int:
+    log = launch.plans[0].folder.log
+    with open(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", __name__, *(plan.run_dir for plan in launch.plans)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,  # the trainer's output is in the attempts' folders already
+            stderr=output,
+            cwd=launch.root,  # not the user's folder, where `launcher` may be another module
+            start_new_session=True,
+        )
+    say(f"running in the background as process {process.pid}")
+    say(f"`launch status {launch.root}` shows it, and `launch stop {launch.root}` ends it")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run([load_plan(run_dir) for run_dir in sys.argv[1:]]))

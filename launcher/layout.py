@@ -1,0 +1,65 @@
+"""Where things are: in a run's folder, in the package and in the user's settings."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+
+
+def bundled(name: str) -> Path:
+    """`conf` or `recipes`: inside the package in a wheel, beside it in a checkout."""
+    return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
+
+
+def user_folders() -> list[Path]:
+    """The folders of the user's own recipes, policies and settings, the more specific first."""
+    home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    return [Path.cwd() / "conf" / "launcher", home / "launcher"]
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """Readers see the old content or the new, never a part."""
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+        os.replace(temporary, path)
+    except OSError:
+        temporary.unlink(missing_ok=True)
+        raise
+
+
+class AttemptFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings = path / "probe.json"
+        self.losses = path / "losses.bin"
+
+    def rank(self, rank: int, kind: str) -> Path:
+        """`kind` is out, err, events, beat or stack."""
+        return self.path / f"rank-{rank}.{kind}"
+
+    def node(self, node: int, kind: str) -> Path:
+        """What is printed outside the ranks, by torchrun for one. `kind` is out or err."""
+        return self.path / f"node-{node}.{kind}"
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self.plan = self.path / "plan.json"
+        self.ledger = self.path / "ledger.jsonl"
+        self.lock = self.path / "lock"
+        self.progress = self.path / "progress.json"
+        self.stop = self.path / "stop"
+        self.reserve = self.path / "reserve"
+        self.report = self.path / "report.html"
+        self.log = self.path / "supervisor.log"
+        self.attempts = self.path / "attempts"
+        self.kept = self.path / "kept"
+        self.slurm = self.path / "slurm"
+
+    def attempt(self, number: int) -> AttemptFolder:
+        return AttemptFolder(self.attempts / f"{number:03d}")

@@ -1,0 +1,85 @@
+"""Reading and appending to a ledger on disk."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from launcher import jsonlines
+from launcher.errors import UsageError
+from launcher.layout import RunFolder
+from launcher.ledger.records import FORMAT, AnyRecord, Opened
+from launcher.ledger.run import Run
+
+FULL = (errno.ENOSPC, errno.EDQUOT)
+RESERVE_BYTES = 256 * 1024
+_DECODER: msgspec.json.Decoder[AnyRecord] = msgspec.json.Decoder(AnyRecord)
+
+
+def read_run(folder: RunFolder) -> Run:
+    run = Run()
+    try:
+        lines = folder.ledger.read_bytes().splitlines()
+    except FileNotFoundError:
+        return run
+    except OSError as error:
+        raise UsageError(f"Cannot read {folder.ledger}: {error.strerror}.") from error
+    for line in lines:
+        try:
+            record = _DECODER.decode(line)
+        except (msgspec.DecodeError, UnicodeError):  # torn by a crash
+            continue
+        if isinstance(record, Opened) and record.format > FORMAT:
+            raise UsageError(f"{folder.path} was written by a newer launcher (format {record.format}).")
+        run.add(record)
+    return run
+
+
+class Ledger:
+    """Appends records and keeps `run` in step with them."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.run = read_run(folder)
+        self._unwritten: list[bytes] = []
+
+    def write(self, record: AnyRecord) -> None:
+        """On a full disk the record waits in memory, and goes out before the next one."""
+        self.run.add(record)
+        self._unwritten.append(msgspec.json.encode(record))
+        if not self.flush():
+            self.folder.reserve.unlink(missing_ok=True)
+            self.flush()
+
+    def flush(self) -> bool:
+        try:
+            while self._unwritten:
+                jsonlines.append(self.folder.ledger, self._unwritten[0], sync=True)
+                del self._unwritten[0]
+        except OSError as error:
+            if error.errno not in FULL:
+                raise
+        return not self._unwritten
+
+    def reserve(self) -> None:
+        """Set some space aside, so that the ledger can still say that its disk is full."""
+        with suppress(OSError):
+            self.folder.reserve.write_bytes(os.urandom(RESERVE_BYTES))  # zeros would be compressed away
+
+
+@contextmanager
+def locked(folder: RunFolder) -> Iterator[None]:
+    """Keep a second supervisor off the run. The kernel lets go when its holder dies."""
+    with folder.lock.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"{folder.path} is running already. `launch stop` ends it; another run_dir starts a new run."
+            ) from None
+        except OSError:
+            pass  # Lustre without its flock option, for one: `launch` checks the ledger's supervisor too.
+        yield

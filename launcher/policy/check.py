@@ -1,0 +1,40 @@
+"""Finds the mistakes in a user's policy before the run starts, and not at the first failure."""
+
+from collections.abc import Collection
+
+from launcher import remedies
+from launcher.diagnosis.model import CLASSES, Diagnosis
+from launcher.errors import UsageError, nearest
+from launcher.policy.history import Failure
+from launcher.policy.ladder import rung_remedies
+from launcher.policy.model import ACTIONS, FACTS, Policy, Rung
+
+
+def check(policy: Policy) -> None:
+    for name in (*policy.forbid, *policy.allow):
+        remedies.check_name(name)
+    for key in ("failures", "backoff", "max_backoff", "min_lr_scale", "space_wait"):
+        if not getattr(policy, key) >= 0:
+            raise UsageError(f"policy.{key} must be 0 or more.")
+    for cls, ladder in policy.ladders.items():
+        _check_word("failure class", cls, CLASSES)
+        for number, rung in enumerate(ladder, 1):
+            try:
+                _check_rung(rung)
+            except UsageError as error:
+                raise UsageError(f"policy.ladders.{cls}, rung {number}: {error}") from None
+
+
+def _check_rung(rung: Rung) -> None:
+    _check_word("action", rung.action, ACTIONS)
+    for fact in (*rung.when, *rung.unless):
+        _check_word("fact", fact, FACTS)
+    rung_remedies(rung, Failure(Diagnosis("unknown")))
+    if rung.times < 1 or rung.depth < 1:
+        raise UsageError("times and depth must be 1 or more.")
+
+
+def _check_word(kind: str, word: str, choices: Collection[str]) -> None:
+    if word not in choices:
+        hint = nearest(word, choices) or f" Choose from: {', '.join(choices)}."
+        raise UsageError(f"There is no {kind} {word!r}.{hint}")

@@ -1,0 +1,92 @@
+"""Finds the next rung of one class's ladder."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from launcher import remedies
+from launcher.policy.history import Failure
+from launcher.policy.model import Policy, Rung
+from launcher.remedies import CATALOGUE, Remedies
+
+OPT_IN = ("skip_batches",)
+
+
+@dataclass
+class Options:
+    """What the place allows."""
+
+    attempts: int = 100
+    scheduler: bool = False  # the job can be requeued
+    excludable: bool = False  # without the node at fault
+    can_grow: Callable[[float], bool] = lambda scale: False  # with this many times the memory
+
+
+@dataclass
+class Climb:
+    """The state of a search up the ladders, for one failure."""
+
+    policy: Policy
+    options: Options
+    streak: list[Failure]  # since the last progress; the last one is being decided
+    facts: set[str]
+    added: dict[str, Remedies]  # the rung in force for each class, the latest last
+    skipped: list[str] = field(default_factory=list)
+
+    def in_force(self, added: dict[str, Remedies]) -> Remedies:
+        # What was in force at the last progress has earned its place.
+        total = {name: value for name, value in self.streak[0].remedies.items() if not CATALOGUE[name].once}
+        for extra in added.values():
+            total = remedies.combine(total, extra)
+        return total
+
+    def take(self, cls: str) -> int | None:
+        """Put the next rung in place of this class's current one, and return its index."""
+        taken = [past.decision for past in self.streak[:-1] if past.decision and cls in past.decision.rungs]
+        others = {other: extra for other, extra in self.added.items() if other != cls}
+        for index, rung in enumerate(self.policy.ladders.get(cls, [])):
+            if sum(decision.rungs[cls] == index for decision in taken) >= rung.times or not self._fits(rung):
+                continue
+            extra = rung_remedies(rung, self.streak[-1])
+            total = self.in_force(others | {cls: extra})
+            tried = [self.streak[-1].remedies, *(decision.remedies for decision in taken)]
+            if (extra and total in tried) or any(self._is_off(name) for name in extra):
+                continue
+            if obstacle := self._obstacle(rung, extra, total):
+                self.skipped.append(f"{' and '.join(remedies.describe(extra)) or rung.action}: {obstacle}")
+                continue
+            self.added = others | {cls: extra}
+            return index
+        return None
+
+    def _fits(self, rung: Rung) -> bool:
+        if rung.action == "exclude_node" and not self.options.excludable:
+            return False
+        return self.facts.issuperset(rung.when) and self.facts.isdisjoint(rung.unless)
+
+    def _is_off(self, name: str) -> bool:
+        return name in OPT_IN and name not in self.policy.allow
+
+    def _obstacle(self, rung: Rung, extra: Remedies, total: Remedies) -> str | None:
+        for name in extra:
+            if name in self.policy.forbid:
+                return f"{name} is forbidden"
+            if CATALOGUE[name].numerics and not self.policy.numerics:
+                return "the policy keeps the numerics"
+            if reason := self.streak[-1].unavailable.get(name):
+                return reason
+        if rung.action == "requeue" and not self.options.scheduler:
+            return "there is no job to requeue"
+        if "lr_scale" in extra and float(total["lr_scale"]) < self.policy.min_lr_scale:
+            return "that is below policy.min_lr_scale"
+        if "more_memory" in extra and not self.options.can_grow(float(total["more_memory"])):
+            return "the job may not have that much memory"
+        return None
+
+
+def last_good_step(failure: Failure) -> int:
+    return max(0, failure.step - 1 if failure.onset is None else failure.onset)
+
+
+def rung_remedies(rung: Rung, failure: Failure) -> Remedies:
+    spike = f"{last_good_step(failure) + 1}-{failure.step + 1}"
+    return remedies.parse(word.replace("{spike}", spike) for word in rung.remedies)

@@ -1,0 +1,1 @@
+"""The attempt loop, and all that it watches and steers."""

@@ -1,0 +1,45 @@
+"""The one way in which a supervisor says anything: without secrets, to the ledger, then to the audience."""
+
+from typing import Any
+
+import msgspec
+
+from launcher.ledger.file import Ledger
+from launcher.ledger.records import AnyRecord, Ended, Finished, Noted
+from launcher.plan import Plan
+from launcher.redaction import Redactor
+from launcher.report.audience import Audience
+
+
+class Journal:
+    def __init__(self, plan: Plan) -> None:
+        self.ledger = Ledger(plan.folder)
+        self.run = self.ledger.run
+        self.audience = Audience(plan)
+        self._redactor = Redactor(plan)
+        self._said: set[str] = set()
+
+    def write(self, record: AnyRecord) -> None:
+        if isinstance(record, Finished) and (diagnosis := record.diagnosis):
+            record.diagnosis = msgspec.convert(self._redact(msgspec.to_builtins(diagnosis)), type(diagnosis))
+        elif isinstance(record, Noted):
+            record.text = self._redact(record.text)
+        elif isinstance(record, Ended):
+            record.reason = self._redact(record.reason)
+        self.ledger.write(record)
+        self.audience.record(record, self.run)
+
+    def note(self, text: str, warning: bool = False) -> None:
+        """Each thing is said once."""
+        if text not in self._said:
+            self._said.add(text)
+            self.write(Noted(text, warning))
+
+    def _redact(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._redact(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._redact(item) for item in value]
+        if isinstance(value, str):  # a file name need not be valid UTF-8, but JSON must
+            return self._redactor.text(value).encode(errors="replace").decode()
+        return value

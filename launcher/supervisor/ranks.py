@@ -1,0 +1,104 @@
+"""What the ranks on this node show of themselves during an attempt."""
+
+import math
+import os
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+from launcher import jsonlines
+from launcher.layout import AttemptFolder
+from launcher.supervisor.messages import Event, RankPulse
+from launcher.supervisor.tree import is_alive
+from launcher.traces import Beat, read_beat
+
+RANK_FILE = re.compile(r"rank-(\d+)\.")
+BYTES_PER_SECOND_OF_WORK = 10**6
+
+
+@dataclass
+class Rank:
+    number: int
+    folder: AttemptFolder
+    events: list[Event] = field(default_factory=list)
+    beat: Beat | None = None
+    moved: float = field(default_factory=time.monotonic)  # when it last showed anything new
+    pid: int | None = None
+    ending: str | None = None  # "exit" or "failure", once its script is over
+    checkpoint_time: float | None = None
+    notices: list[Event] = field(default_factory=list)
+    work: float = 0.0
+    _read: int = 0
+
+    def refresh(self) -> None:
+        beat = read_beat(self.folder.rank(self.number, "beat"))
+        if beat and (self.beat is None or beat.ticks != self.beat.ticks):
+            self.moved = time.monotonic()
+        self.beat = beat or self.beat
+        with suppress(OSError), self.folder.rank(self.number, "events").open("rb") as file:
+            file.seek(self._read)
+            lines, ending, _ = file.read().rpartition(b"\n")
+            self._read += len(lines) + len(ending)
+            for event in jsonlines.parse(lines):
+                self._note(event)
+
+    def _note(self, event: Event) -> None:
+        self.events.append(event)
+        self.moved = time.monotonic()
+        kind = event.get("kind")
+        if kind == "start":
+            self.pid, self.ending = event["pid"], None
+        elif kind == "saved":
+            self.checkpoint_time = event["time"]
+        elif kind in ("abilities", "warning", "unavailable"):
+            self.notices.append(event)
+        elif event.get("pid") != self.pid:
+            return
+        elif kind == "nonfinite" or (kind == "exception" and event.get("fatal")):
+            self.ending = "failure"
+        elif kind == "exit":
+            self.ending = self.ending or "exit"
+
+    def process(self, among: list[psutil.Process]) -> psutil.Process | None:
+        return next((process for process in among if process.pid == self.pid and is_alive(process)), None)
+
+    def measure(self, among: list[psutil.Process]) -> None:
+        """Its loader workers count; so does the whole attempt where its process is not known."""
+        family = among
+        if process := self.process(among):
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+        self.work = sum(map(_work, family))
+
+    def pulse(self) -> RankPulse:
+        beat = self.beat or Beat()
+        return RankPulse(
+            rank=self.number,
+            step=beat.step,
+            ticks=beat.ticks,
+            saving=beat.saving > 0,
+            training=beat.first_step_time > 0 and self.ending is None,
+            loss=beat.loss if math.isfinite(beat.loss) else None,
+            total=beat.total or None,
+            work=self.work,
+        )
+
+
+def _work(process: psutil.Process) -> float:
+    try:
+        times, traffic = process.cpu_times(), process.io_counters()
+    except (psutil.Error, AttributeError):  # macOS has no I/O counters
+        return 0.0
+    moved = traffic.read_chars + traffic.write_chars
+    return float(times.user + times.system + moved / BYTES_PER_SECOND_OF_WORK)
+
+
+def ranks_in(folder: AttemptFolder) -> list[int]:
+    try:
+        names = os.listdir(folder.path)
+    except OSError:
+        return []
+    return sorted({int(match[1]) for name in names if (match := RANK_FILE.match(name))})

@@ -1,0 +1,209 @@
+"""This machine as a `Node`: starts its part of an attempt, watches it, and gathers the evidence."""
+
+import time
+from contextlib import suppress
+
+import msgspec
+import psutil
+
+from launcher.config import command
+from launcher.diagnosis.live import Scene, advice, examine
+from launcher.diagnosis.model import Diagnosis
+from launcher.layout import write_atomically
+from launcher.ledger.file import FULL
+from launcher.plan import Plan
+from launcher.supervisor import tree
+from launcher.supervisor.bell import Bell
+from launcher.supervisor.memory import MemoryWatch
+from launcher.supervisor.messages import Orders, Outcome, Pulse
+from launcher.supervisor.ranks import Rank, ranks_in
+from launcher.supervisor.tail import Echo, Stream, Tail
+from launcher.supervisor.warmth import Warmth
+from launcher.traces import STACK_SIGNAL
+
+KINDS = ("out", "err")
+DEADLOCK = 20.0  # seconds that a failed rank may take to exit
+STILL = 2.0  # seconds without progress after which the processes themselves are looked at
+CHECKPOINT_SHARE = 0.9  # of limits.bytes; the logs have the rest
+
+
+class Station:
+    def __init__(self, plan: Plan, node: int, host: str, bell: Bell, echo: Echo) -> None:
+        self.plan, self.node, self.host, self.bell, self.echo = plan, node, host, bell, echo
+        self.warmth = Warmth(plan, node)
+        self.tree: tree.Tree | None = None
+        self.tail: Tail | None = None
+
+    def start(self, orders: Orders) -> None:
+        self.folder = self.plan.folder.attempt(orders.number)
+        self.invocation = command.render(self.plan, orders, self.node)
+        self.memory = MemoryWatch()
+        self.ranks: dict[int, Rank] = {}
+        self.tree, self.tail = None, Tail(self.echo)
+        self.exit_code: int | None = None
+        self.refusal: Diagnosis | None = None
+        self.sampled, self.stopped, self.warming = 0.0, False, False
+
+        warm = self.warmth.start(self.invocation)
+        self.why_cold = warm if isinstance(warm, str) else None
+        argv, env = command.enclose(self.plan, self.invocation) if isinstance(warm, str) else warm
+        out, err = (self.folder.node(self.node, kind) for kind in KINDS)
+        try:
+            self._brief_probe(orders)
+            self.tree = tree.Tree(argv, env, self.invocation.cwd, out, err, self.bell.ring)
+        except OSError as error:
+            cls = "disk_full" if error.errno in FULL else "environment"
+            self.refusal = Diagnosis(cls, f"Cannot start: {error}", host=self.host, advice=advice(cls))
+            self.exit_code = 1
+        self._refresh()
+
+    def _brief_probe(self, orders: Orders) -> None:
+        settings = {
+            "number": orders.number,
+            "run_dir": self.plan.run_dir,
+            "remedies": command.for_probe(self.plan, orders.remedies),
+            "checkpoint": orders.checkpoint,
+            "keep": self.plan.rollback.keep,
+            "bytes": int(self.plan.limits.bytes * CHECKPOINT_SHARE),
+            "layout": self.plan.recipe.checkpoints,
+            "nproc": self.plan.nproc,
+        }
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        if not self.folder.settings.exists():  # every node has the same to say
+            write_atomically(self.folder.settings, msgspec.json.encode(settings))
+
+    def pulse(self) -> Pulse:
+        if self.tree:
+            self.exit_code = self.tree.exit_code
+        self._refresh()
+        ranks = [rank for rank in self.ranks.values() if rank.beat]
+        if any(rank.beat and rank.beat.first_step_time for rank in ranks):
+            self._warm_up()
+        now = time.monotonic()
+        if now - self.sampled > STILL:
+            self.sampled = now
+            self._sample(still=all(now - rank.moved > STILL for rank in ranks))
+        return Pulse(
+            exit_code=self.exit_code,
+            failing=bool(self.exit_code) or any(map(self._is_deadlocked, ranks)),
+            stopped=self.stopped,
+            checkpoint_time=max((rank.checkpoint_time or 0.0 for rank in ranks), default=0.0) or None,
+            notices=list(ranks[0].notices) if ranks else [],
+            ranks=[rank.pulse() for rank in ranks],
+        )
+
+    def _refresh(self) -> None:
+        first = self.node * self.plan.nproc
+        # Listing the folder finds the workers that a script spawns, but is too slow on many nodes.
+        for number in (
+            ranks_in(self.folder) if self.plan.nodes == 1 else range(first, first + self.plan.nproc)
+        ):
+            if number not in self.ranks:
+                self.ranks[number] = Rank(number, self.folder)
+            self.ranks[number].refresh()
+        if self.tail:
+            self.tail.streams = self._streams()
+
+    def _streams(self) -> list[Stream]:
+        own: list[Stream] = [(None, kind, self.folder.node(self.node, kind)) for kind in KINDS]
+        return [*((rank, kind, self.folder.rank(rank, kind)) for rank in self.ranks for kind in KINDS), *own]
+
+    def _sample(self, still: bool) -> None:
+        self.memory.sample()
+        self.stopped = False
+        if still:
+            processes = self._processes()
+            for rank in self.ranks.values():
+                rank.measure(processes)
+            with suppress(psutil.Error):
+                self.stopped = any(process.status() == psutil.STATUS_STOPPED for process in processes)
+
+    def _is_deadlocked(self, rank: Rank) -> bool:
+        """A rank that has failed can hang for ever in its process group's destructor."""
+        if rank.ending != "failure" or rank.pulse().saving or time.monotonic() - rank.moved < DEADLOCK:
+            return False
+        return self.plan.torchrun is not None or rank.process(self._processes()) is not None
+
+    def _warm_up(self) -> None:
+        if not self.warming:
+            self.warming = True
+            self._processes()  # so that the tree knows its ranks, should it lose its warden
+            self.warmth.prepare(self.invocation)
+
+    def _processes(self) -> list[psutil.Process]:
+        return [*(self.tree.processes() if self.tree else []), *self.warmth.processes()]
+
+    def signal(self, number: int) -> None:
+        # Straight to the ranks: torchrun dies of some signals, and gives the ranks little time on others.
+        self._refresh()
+        processes = self._processes()
+        ranks = [process for rank in self.ranks.values() if (process := rank.process(processes))]
+        tree.send(ranks or processes[:1], number)
+
+    def dump(self) -> None:
+        for number in self.ranks:
+            with suppress(OSError), self.folder.rank(number, "stack").open("r+b") as file:
+                file.truncate()
+        tree.send(self._processes(), STACK_SIGNAL)
+
+    def stacks(self) -> dict[int, str]:
+        """Empty for a rank that does not answer, as a suspended one cannot."""
+        stacks: dict[int, str] = {}
+        for _ in range(20):
+            time.sleep(0.1)
+            previous, stacks = stacks, {n: self._stack(n) for n, rank in self.ranks.items() if rank.beat}
+            if stacks == previous and all(stacks.values()):
+                break
+        return stacks
+
+    def _stack(self, rank: int) -> str:
+        try:
+            return self.folder.rank(rank, "stack").read_text(errors="replace").strip("\0")
+        except OSError:
+            return ""
+
+    def end(self) -> None:
+        if self.tree:
+            self.exit_code = self.tree.exit_code
+            if self.exit_code != 0:
+                self._warm_up()
+                tree.kill(self._processes())
+            self.tree.end()
+            self.why_cold = self.why_cold or self.warmth.why_cold()
+            self.warmth.end()
+            self.tree = None
+
+    def outcome(self) -> Outcome:
+        self._refresh()
+        events = sorted((e for rank in self.ranks.values() for e in rank.events), key=lambda e: e["time"])
+        beats = [rank.beat for rank in self.ranks.values() if rank.beat]
+        diagnosis = self.refusal
+        failed = any(rank.ending == "failure" for rank in self.ranks.values())
+        if diagnosis is None and (self.exit_code != 0 or failed or not beats):
+            diagnosis = examine(
+                Scene(
+                    host=self.host,
+                    exit_code=self.exit_code,
+                    streams=[(rank, path) for rank, _, path in self._streams() if path.exists()],
+                    events=events,
+                    oom_killed=self.memory.struck(),
+                    signatures=self.plan.signatures,
+                )
+            )
+        if self.tail:
+            self.tail.finish(2.0)
+        return Outcome(
+            exit_code=self.exit_code,
+            diagnosis=diagnosis,
+            events=events,
+            step=max((beat.step for beat in beats if beat.first_step_time), default=None),
+            first_step_time=min((b.first_step_time for b in beats if b.first_step_time), default=None),
+            why_cold=self.why_cold,
+        )
+
+    def close(self) -> None:
+        self.warming = True  # too late for that
+        self.end()
+        self.warmth.close()
+        if self.tail:
+            self.tail.finish(30.0)

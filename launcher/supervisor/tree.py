@@ -1,0 +1,108 @@
+"""A command and all its descendants, none of which outlives the supervisor."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+
+WARDEN = Path(__file__).with_name("warden.py")
+DYING = 30.0  # seconds; a process in the GPU driver or on a dead mount takes its time to die
+
+
+class Tree:
+    def __init__(
+        self,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: Path | str,
+        stdout: Path,
+        stderr: Path,
+        on_exit: Callable[[], None] | None = None,
+    ) -> None:
+        self.exit_code: int | None = None
+        self._line, theirs = socket.socketpair()
+        warden = [sys.executable, "-I", "-S", WARDEN, str(theirs.fileno()), Path(psutil.__file__).parents[1]]
+        with theirs, _log(stdout) as out, _log(stderr) as err:
+            # In its own session, Ctrl-C reaches only the supervisor, which decides what it means.
+            self._warden = subprocess.Popen(
+                [*map(str, warden), *argv],
+                env=env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._root = psutil.Process(self._warden.pid)
+        self._seen: list[psutil.Process] = []
+        self._listener = threading.Thread(target=self._listen, args=[on_exit], daemon=True)
+        self._listener.start()
+
+    def _listen(self, on_exit: Callable[[], None] | None) -> None:
+        self.exit_code = int(self._line.recv(32) or -signal.SIGKILL)
+        if on_exit:
+            on_exit()
+
+    def processes(self) -> list[psutil.Process]:
+        """The command first. Those seen before are remembered, in case the warden itself is killed."""
+        found = []
+        with suppress(psutil.Error):
+            found = self._root.children(recursive=True)
+        self._seen = found + [process for process in self._seen if process not in found and is_alive(process)]
+        return self._seen
+
+    def end(self) -> None:
+        if self.exit_code != 0:
+            kill(self.processes())
+        if self._warden.poll() is not None and self._warden.returncode:
+            # It was killed, so nobody has adopted its descendants. Its pid names their group while they live.
+            with suppress(ProcessLookupError):
+                os.killpg(self._warden.pid, signal.SIGKILL)
+        with suppress(OSError):
+            self._line.shutdown(socket.SHUT_WR)
+        self._warden.send_signal(signal.SIGCONT)
+        # The warden's end closes the line, which is noticed sooner than by polling for it.
+        self._listener.join(DYING)
+        with suppress(OSError, subprocess.TimeoutExpired):
+            self._line.settimeout(DYING)
+            self._line.recv(1)
+            self._warden.wait(1)
+        self._line.close()
+
+
+def _log(path: Path) -> BinaryIO:
+    # What a trainer prints may hold tokens.
+    return open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab")
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):  # psutil refuses a pid that has gone to another process
+            process.send_signal(number)
+
+
+def kill(processes: list[psutil.Process]) -> None:
+    """Returns when they are gone, so that the next attempt finds their memory and devices free."""
+    # Frozen first, or the survivors would report the deaths of the others as failures of their own.
+    send(processes, signal.SIGSTOP)
+    send(processes, signal.SIGKILL)
+    deadline = time.monotonic() + DYING
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.002)

@@ -1,0 +1,81 @@
+"""The parent of a command. Ends all its descendants when it ends, or when the supervisor dies.
+
+Run as `python -I -S warden.py FD PSUTIL_FOLDER COMMAND...`. It is on the restart path, so it imports little.
+"""
+
+import _signal as signal  # type: ignore[import-not-found,unused-ignore]
+import os
+import select
+import sys
+import time
+
+PR_SET_CHILD_SUBREAPER = 36
+LINGER = 3.0  # seconds that helpers get to end by themselves after a clean exit
+
+
+def main(line: int, psutil_folder: str, argv: list[str]) -> None:
+    os.set_inheritable(line, False)
+    wake, waker = os.pipe()
+    os.set_blocking(waker, False)
+    signal.set_wakeup_fd(waker)
+    # A scheduler may signal every process of a job. Handlers, unlike SIG_IGN, are not inherited.
+    for name in ("SIGCHLD", "SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+        signal.signal(getattr(signal, name), lambda *_: None)
+    if sys.platform == "linux":
+        import ctypes
+
+        # Orphans, such as the ranks of a killed torchrun, become our children and not init's.
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    code = _watch(argv, line, wake)
+    try:
+        os.write(line, b"%d\n" % code)
+    except OSError:
+        code = -1  # the supervisor is gone
+    patience = time.monotonic() + (LINGER if code == 0 else 0.005)
+    while _reap() is not None:
+        if time.monotonic() > patience:
+            _kill_descendants(psutil_folder)
+        time.sleep(0.005)
+
+
+def _watch(argv: list[str], line: int, wake: int) -> int:
+    try:
+        child = os.posix_spawnp(argv[0], argv, os.environ, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        print(f"{argv[0]}: {'command not found' if missing else error.strerror}", file=sys.stderr)
+        return 127 if missing else 126
+    while child not in (ended := _reap() or {}):
+        if line in select.select([line, wake], [], [])[0]:  # nothing is ever sent, so this is its end
+            return -signal.SIGKILL
+        os.read(wake, 4096)
+    return ended[child]
+
+
+def _reap() -> dict[int, int] | None:
+    """The exit codes of the children that have ended. None when there were none to wait for."""
+    ended = {}
+    try:
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+    except ChildProcessError:
+        return ended or None
+    return ended
+
+
+def _kill_descendants(psutil_folder: str) -> None:
+    if psutil_folder not in sys.path:
+        sys.path.append(psutil_folder)
+    from contextlib import suppress
+
+    import psutil
+
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2], sys.argv[3:])
+    os._exit(0)

@@ -1,0 +1,47 @@
+"""What passes between the probe in a rank and the supervisor. Both sides import this."""
+
+from __future__ import annotations
+
+import signal
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+ATTEMPT_VARIABLE = "LAUNCHER_ATTEMPT"
+NODE_VARIABLE = "LAUNCHER_NODE"
+
+# Ignored by default, so it is safe to send to a process that the probe never reached.
+STACK_SIGNAL = signal.SIGURG
+
+BEAT = struct.Struct("<qqqddq")
+LOSS = struct.Struct("<qd")
+
+
+class Beat(NamedTuple):
+    """A rank's signs of progress, in a small file that the rank has mapped into memory."""
+
+    step: int = 0  # optimizer steps since the run's start
+    ticks: int = 0  # steps, batches, forward passes and saves of this process
+    saving: int = 0  # saves under way
+    loss: float = float("nan")
+    first_step_time: float = 0.0  # seconds since the epoch; 0 before the first step
+    total: int = 0  # the last step, where the trainer makes it known
+
+
+def read_beat(path: Path) -> Beat | None:
+    try:
+        return Beat(*BEAT.unpack(path.read_bytes()))
+    except (OSError, struct.error):
+        return None
+
+
+def read_losses(path: Path, last: int | None = None) -> list[tuple[int, float]]:
+    """Rank 0's (step, loss) pairs of one attempt, or only the `last` of them."""
+    try:
+        with path.open("rb") as file:
+            count = file.seek(0, 2) // LOSS.size
+            start = 0 if last is None else max(0, count - last)
+            file.seek(start * LOSS.size)
+            return list(LOSS.iter_unpack(file.read((count - start) * LOSS.size)))
+    except OSError:
+        return []

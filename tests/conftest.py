@@ -1,0 +1,14 @@
+import pytest
+from harness import Launch
+from hypothesis import settings
+
+pytest_plugins = ["cluster"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def launch(tmp_path):
+    with Launch(tmp_path) as launch:
+        yield launch

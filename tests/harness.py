@@ -1,0 +1,119 @@
+"""Runs the real `launch` command in a folder and a home of its own."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from launcher.layout import RunFolder
+from launcher.ledger.file import read_run
+
+ROOT = Path(__file__).resolve().parents[1]
+TRAINERS = ROOT / "tests" / "trainers"
+TOY = TRAINERS / "toy.py"
+# The trainer's interpreter, which may be another environment with another torch.
+PYTHON = os.environ.get("LAUNCHER_TEST_PYTHON", sys.executable)
+PATIENCE = 240
+
+
+def wait_for(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return result
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def text(self):
+        return self.out + self.err
+
+
+class Launch:
+    def __init__(self, folder):
+        self.cwd = Path(folder)
+        self.run_dir = self.cwd / "run"
+        self.out = self.cwd / "out"
+        self.log = self.cwd / "launch.log"
+        home = self.cwd / "home"
+        home.mkdir(parents=True, exist_ok=True)
+        self.env = {
+            **{name: value for name, value in os.environ.items() if not name.startswith(("XDG_", "PYTEST_"))},
+            "HOME": str(home),
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "OMP_NUM_THREADS": "1",
+            "STARTED_BY_TEST": str(self.cwd),
+        }
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            process.kill()
+            process.wait()
+
+    def __call__(self, *arguments, check=None, input=None):
+        process = subprocess.run(
+            self._argv(arguments),
+            cwd=self.cwd,
+            env=self.env,
+            input=input or "",
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=PATIENCE + 100,
+        )
+        result = Result(process.returncode, process.stdout, process.stderr)
+        print(result.text[-20000:])  # shown when a test fails
+        assert check is None or result.code == check, f"exit status {result.code}:\n{result.text[-6000:]}"
+        return result
+
+    def training(self, *overrides, command):
+        """The arguments that run `command` in this test's run_dir."""
+        python = [] if sys.executable == PYTHON else [f"python={PYTHON}"]
+        return [f"run_dir={self.run_dir}", "policy.backoff=0.05", *python, *overrides, "--", *command]
+
+    def train(self, *overrides, command, check=None):
+        return self(*self.training(*overrides, command=command), check=check)
+
+    def start(self, *arguments, command=None):
+        """In the background, with its output in `self.log`. With a command, it is like `train`."""
+        argv = self._argv(self.training(*arguments, command=command) if command else arguments)
+        with self.log.open("ab") as log:
+            process = subprocess.Popen(
+                argv, cwd=self.cwd, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        self._started.append(process)
+        return process
+
+    def _argv(self, arguments):
+        return [str(Path(sys.executable).with_name("launch")), *map(str, arguments)]
+
+    def run(self, run_dir=None):
+        return read_run(RunFolder(run_dir or self.run_dir))
+
+    def classes(self, run_dir=None):
+        """Each attempt's class; None for one that has not failed."""
+        return [attempt.diagnosis and attempt.diagnosis.cls for attempt in self.run(run_dir).attempts]
+
+    def processes(self):
+        """All that this test has started and that is still alive, however far it has been orphaned."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("STARTED_BY_TEST") == str(self.cwd):
+                    found.append(process)
+        return found
