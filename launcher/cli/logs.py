@@ -1,0 +1,131 @@
+"""`launch logs`: what a rank printed."""
+
+import argparse
+import os
+import shutil
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.errors import UsageError
+from launcher.layout import AttemptFolder, RunFolder
+from launcher.ledger.file import read_run
+from launcher.ledger.run import Attempt, Run
+from launcher.report import wording
+from launcher.report.logfiles import earlier_part
+from launcher.report.narration import short
+from launcher.report.state import ACTIVE, find_runs, state_of
+from launcher.report.terminal import say
+
+POLL = 0.25
+STATE_INTERVAL = 15.0  # between the checks for a lost run, which may ask the scheduler
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="launch logs", description="Print a rank's output and errors.")
+    parser.add_argument("dir", metavar="DIR")
+    parser.add_argument("-a", "--attempt", type=int, help="default: the latest")
+    parser.add_argument("-r", "--rank", help="a number or `all`; default: the rank at fault, or else rank 0")
+    parser.add_argument(
+        "-f", "--follow", action="store_true", help="go on, across restarts, until the run ends"
+    )
+    options = parser.parse_args(argv)
+    if options.rank not in (None, "all") and not options.rank.isdecimal():
+        raise UsageError(f"--rank takes a number or `all`, not {options.rank!r}.")
+    folder = _only_run(options.dir)
+    if options.follow:
+        _follow(folder, options.attempt, options.rank)
+        return 0
+
+    run = read_run(folder)
+    if not run.attempts and os.path.exists(folder.log):
+        Printer().catch_up([folder.log])
+        return 0
+    attempt = _attempt(run, options.attempt)
+    logs = _logs(folder, attempt, options.rank)
+    if not logs:
+        raise UsageError(f"Attempt {attempt.number} has no readable log of rank {options.rank or 0}.")
+    Printer().catch_up(logs)
+    if options.attempt is None and not attempt.diagnosis and (failures := wording.failures(run)):
+        failed, diagnosis = failures[-1]
+        say(f"Attempt {failed.number} failed with {diagnosis.cls}: --attempt {failed.number} shows its log.")
+    return 0
+
+
+def _only_run(root: str) -> RunFolder:
+    folders = find_runs(root)
+    if not folders:
+        raise UsageError(f"There is no run at or under {root}.")
+    if len(folders) > 1 and folders[0].path != Path(os.path.abspath(root)):
+        raise UsageError(f"{root} holds {len(folders)} runs. Name one, such as {short(folders[0].path)}.")
+    return folders[0]
+
+
+def _attempt(run: Run, number: int | None) -> Attempt:
+    if not run.attempts:
+        raise UsageError("The run has not begun, so it has no logs.")
+    for attempt in reversed(run.attempts):
+        if number in (None, attempt.number):
+            return attempt
+    raise UsageError(f"There is no attempt {number}: the latest is {run.attempts[-1].number}.")
+
+
+def _logs(folder: RunFolder, attempt: Attempt, rank: str | None) -> list[Path]:
+    files: AttemptFolder = folder.attempt(attempt.number)
+    diagnosis = attempt.diagnosis
+
+    def streams(pattern: str) -> list[Path]:
+        found = [log for kind in ("out", "err") for log in files.path.glob(f"{pattern}.{kind}")]
+        return sorted(found, key=lambda log: (len(log.stem), log.stem))
+
+    if rank == "all":
+        return streams("rank-*") + streams("node-*")
+    if rank is None and diagnosis and diagnosis.rank is None:
+        return streams("rank-0") + streams("node-*")
+    number = int(rank or (diagnosis.rank if diagnosis else None) or 0)
+    # A process that torchrun did not start prints to the streams of its node, whose number is its rank.
+    return streams(f"rank-{number}") or streams(f"node-{number}") or ([] if rank else streams("node-*"))
+
+
+class Printer:
+    """Copies to stdout whatever is new in some logs."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[Path, int] = {}
+
+    def catch_up(self, logs: list[Path]) -> None:
+        for log in logs:
+            if log not in self._offsets and os.path.exists(earlier_part(log)):
+                say(f"The byte cap has cut the beginning of {log.name}.")
+                self._copy(earlier_part(log))
+            self._copy(log)
+
+    def _copy(self, log: Path) -> None:
+        with suppress(FileNotFoundError, PermissionError), log.open("rb") as file:
+            offset, size = self._offsets.get(log, 0), file.seek(0, os.SEEK_END)
+            if size and not offset:
+                say(short(log), "dim")
+            file.seek(offset if offset <= size else 0)
+            shutil.copyfileobj(file, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+            self._offsets[log] = file.tell()
+
+
+def _follow(folder: RunFolder, only: int | None, rank: str | None) -> None:
+    printer, run = Printer(), read_run(folder)
+    first = _attempt(run, only).number if run.attempts or only else 0
+    checked = -STATE_INTERVAL
+    while True:
+        run = read_run(folder)
+        over = run.ended is not None
+        if not over and time.monotonic() - checked >= STATE_INTERVAL:
+            over, checked = state_of(folder, run) not in ACTIVE, time.monotonic()
+        for attempt in run.attempts:
+            if attempt.number >= first and only in (None, attempt.number):
+                printer.catch_up(_logs(folder, attempt, rank))
+                over = over or (only is not None and attempt.finished is not None)
+                first = attempt.number
+        if over:
+            return
+        time.sleep(POLL)

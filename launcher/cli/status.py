@@ -1,0 +1,50 @@
+"""`launch status`: where runs stand."""
+
+import argparse
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+
+from launcher.report import recent, screen
+from launcher.report.state import ACTIVE, Status, find_runs, survey, survey_under
+from launcher.report.summary import summary
+from launcher.report.terminal import STDOUT, is_terminal
+
+REFRESH = 2.0
+REFRESH_WITH_JOBS = 15.0  # a cluster's scheduler is shared by all its users
+CLEAR = "\x1b[H\x1b[J"
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="launch status", description="Show every run at or under a folder.")
+    parser.add_argument("dir", nargs="?", metavar="DIR", help="default: your recent runs")
+    parser.add_argument("--json", action="store_true", help="one line per run")
+    parser.add_argument("--watch", action="store_true", help="refresh until every run has ended")
+    parser.add_argument("--all", action="store_true", help="list every run, even beyond one screen")
+    options = parser.parse_args(argv)
+    while True:
+        statuses = survey_under(options.dir) if options.dir else _recent()
+        if options.json:
+            lines = [json.dumps(summary(status)) for status in statuses]
+        else:
+            lines = _screen(statuses, options.dir, fit=is_terminal(STDOUT) and not options.all)
+        clear = CLEAR if options.watch and not options.json and is_terminal(STDOUT) else ""
+        print(clear + "".join(f"{line}\n" for line in lines), end="", flush=True)
+        active = [status for status in statuses if status.state in ACTIVE]
+        if not (options.watch and active):
+            return 0
+        time.sleep(REFRESH_WITH_JOBS if any(status.run.job_id for status in active) else REFRESH)
+
+
+def _recent() -> list[Status]:
+    return survey({folder.path: folder for root in recent.roots() for folder in find_runs(root)}.values())
+
+
+def _screen(statuses: list[Status], root: str | None, fit: bool) -> list[str]:
+    if not statuses:
+        return ["No recent runs. `launch status DIR` shows those under a folder."]
+    if len(statuses) == 1:
+        return screen.detail(statuses[0])
+    return screen.table(statuses, Path(root or os.curdir), shutil.get_terminal_size() if fit else None)

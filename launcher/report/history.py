@@ -1,0 +1,107 @@
+"""What a ledger implies: which steps survive, under which remedies, and where the time went."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from launcher.ledger.records import Began, Ended, Finished, Opened, Started
+from launcher.ledger.run import Attempt, Run
+from launcher.remedies import Remedies, Value
+
+
+@dataclass
+class Stretch:
+    """The steps that one attempt trained."""
+
+    attempt: Attempt
+    start: int
+    end: int
+    kept: int  # the steps after this one were abandoned: a later attempt went back behind them
+
+
+@dataclass
+class Change:
+    """A remedy that some of the surviving steps were trained with."""
+
+    name: str
+    value: Value
+    start: int
+    end: int | None  # None: to the end
+    confirmed: bool
+
+
+def stretches(run: Run, latest_step: int | None = None) -> list[Stretch]:
+    """`latest_step` is how far an attempt that has not finished has come."""
+    found = []
+    branch_point = math.inf
+    for attempt in reversed(run.attempts):
+        finished, checkpoint = attempt.finished, attempt.began.checkpoint
+        start = checkpoint.step if checkpoint and not (finished and finished.resumed is False) else 0
+        end = max(start, (finished.step if finished else latest_step) or 0)
+        found.append(Stretch(attempt, start, end, int(max(start, min(end, branch_point)))))
+        if end > start or not attempt.diagnosis:  # one that failed before its first step abandons nothing
+            branch_point = min(branch_point, start)
+    return found[::-1]
+
+
+def _in_effect(attempt: Attempt) -> Remedies:
+    refused = attempt.finished.unavailable if attempt.finished else {}
+    return {name: value for name, value in attempt.began.remedies.items() if name not in refused}
+
+
+def changes(run: Run) -> list[Change]:
+    every = stretches(run)
+    found: list[Change] = []
+    for stretch in [stretch for stretch in every[:-1] if stretch.kept > stretch.start] + every[-1:]:
+        remedies, finished = _in_effect(stretch.attempt), stretch.attempt.finished
+        for change in found:
+            if change.end is None and remedies.get(change.name) != change.value:
+                change.end = stretch.start
+        continuing = {change.name: change for change in found if change.end is None}
+        for name, value in remedies.items():
+            if name not in continuing:
+                continuing[name] = Change(name, value, stretch.start, None, confirmed=False)
+                found.append(continuing[name])
+            continuing[name].confirmed |= finished is None or name in finished.applied
+    return found
+
+
+def time_spent(run: Run, last_steps: Mapping[int, float], latest_step: int | None = None) -> dict[str, float]:
+    """Seconds by purpose. `last_steps` holds the time of each attempt's last step, where that is known.
+
+    The hours between a run's end and its next launch count for nothing.
+    """
+    spent = dict.fromkeys(("training", "lost work", "start-up and restarts", "queue"), 0.0)
+    by_number = {stretch.attempt.number: stretch for stretch in stretches(run, latest_step)}
+
+    def count_attempt(began: Began, until: float | None) -> float:
+        stretch = by_number[began.number]
+        finished, failed = stretch.attempt.finished, stretch.attempt.diagnosis is not None
+        until = max(began.time, until or last_steps.get(began.number, began.time))
+        first = finished.first_step_time if finished else None
+        first = min(until, max(began.time, first or (until if failed else began.time)))
+        last = max(first, min(until, last_steps.get(began.number, until))) if failed else until
+        steps = stretch.end - stretch.start
+        useful = (last - first) * ((stretch.kept - stretch.start) / steps if steps else not failed)
+        spent["start-up and restarts"] += first - began.time
+        spent["training"] += useful
+        spent["lost work"] += until - first - useful
+        return until
+
+    since: float | None = None  # the start of the time that is not counted yet
+    under_way: Began | None = None
+    for record in run.records:
+        if under_way and isinstance(record, Finished | Opened | Started | Ended):
+            # Anything but `Finished` means that the supervisor vanished, at a time that nobody wrote down.
+            since = count_attempt(under_way, record.time if isinstance(record, Finished) else None)
+            under_way = None
+        if since is not None and isinstance(record, Started | Began):
+            purpose = "queue" if isinstance(record, Started) else "start-up and restarts"
+            spent[purpose] += max(0.0, record.time - since)
+        if isinstance(record, Opened | Started):
+            since = record.time
+        elif isinstance(record, Began):
+            under_way = record
+    if under_way:
+        count_attempt(under_way, None)
+    return spent

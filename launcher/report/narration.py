@@ -1,0 +1,146 @@
+"""What the terminal says about each record, while training goes on, and at the end."""
+
+import os
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from launcher import remedies
+from launcher.diagnosis.model import Diagnosis
+from launcher.layout import RunFolder
+from launcher.ledger.records import AnyRecord, Began, Decided, Finished, Noted, Progress, Requeued
+from launcher.ledger.run import Run
+from launcher.report import wording
+from launcher.units import format_duration
+
+STATE_COLOURS = {
+    "succeeded": "green",
+    "failed": "red",
+    "lost": "red",
+    "cancelled": "yellow",
+    "running": "cyan",
+}
+LISTED_FAILURES = 5
+
+
+class Remark(NamedTuple):
+    text: str
+    colour: str | None = None
+
+
+def short(path: Path | str) -> str:
+    """Relative, when it lies under the working folder."""
+    try:
+        return str(Path(path).relative_to(os.getcwd()))
+    except (ValueError, OSError):
+        return str(path)
+
+
+def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
+    """`run` already includes `record`."""
+    match record:
+        case Began():
+            yield from _beginning(record, run)
+        case Finished(diagnosis=Diagnosis() as diagnosis) if diagnosis.cls != "cancelled":
+            place = wording.place(run.attempts[-1], with_host=bool(run.started and run.started.hosts[1:]))
+            yield Remark(f"Attempt {record.number} failed{place}: {wording.cause(diagnosis)}", "red")
+            yield from (Remark(f"  {line}") for line in (diagnosis.summary, diagnosis.where) if line)
+        case Decided(decision=decision):
+            yield from (Remark(f"  Skipped: {skipped}") for skipped in decision.skipped)
+            if decision.action != "stop":
+                yield Remark(wording.response(decision), "yellow")
+        case Requeued(excluded=excluded):
+            yield Remark(
+                f"The job is back in the queue{', without ' if excluded else ''}{', '.join(excluded)}."
+            )
+        case Noted(text=text, warning=warning):
+            yield Remark(f"Warning: {text}", "yellow") if warning else Remark(text)
+
+
+def _beginning(began: Began, run: Run) -> Iterator[Remark]:
+    if len(run.attempts) > 1 or began.remedies:
+        origin = "the beginning"
+        if began.checkpoint:
+            origin = f"step {began.checkpoint.step:,} ({short(began.checkpoint.path)})"
+        in_force = f" Remedies: {', '.join(remedies.spell(began.remedies))}." if began.remedies else ""
+        yield Remark(f"Attempt {began.number} starts from {origin}.{in_force}")
+    if began.moved:
+        more = f" and {len(began.moved) - 3} more" if began.moved[3:] else ""
+        yield Remark(f"  Moved aside and kept: {', '.join(map(short, began.moved[:3]))}{more}")
+    for earlier, later in wording.code_changes(run):
+        if later == began.number:
+            yield Remark(f"Warning: {wording.CODE_CHANGED.format(earlier, later)}", "yellow")
+
+
+def pace(progress: Progress) -> list[str]:
+    """Step, loss, speed and the time left, as far as they are known."""
+    parts = []
+    if progress.step:
+        parts.append(f"step {progress.step:,}" + (f"/{progress.total:,}" if progress.total else ""))
+    if progress.loss is not None:
+        parts.append(f"loss {progress.loss:.4g}")
+    if speed := progress.speed:
+        parts.append(f"{speed:,.1f} steps/s" if speed >= 1 else f"{1 / speed:,.1f} s/step")
+        if progress.step and progress.total and progress.total > progress.step:
+            parts.append(f"ETA {format_duration((progress.total - progress.step) / speed)}")
+    return parts
+
+
+def live_line(progress: Progress, in_force: remedies.Remedies) -> str:
+    parts = [f"attempt {progress.attempt}", *pace(progress), ", ".join(remedies.spell(in_force))]
+    return " | ".join(filter(None, parts))
+
+
+def account(run: Run, state: str) -> list[tuple[str, str]]:
+    """What failed, what was changed and what to do now, as labelled lines."""
+    lines = []
+    failures = wording.failures(run)
+    if earlier := Counter(diagnosis.cls for _, diagnosis in failures[:-LISTED_FAILURES]):
+        lines.append(("Earlier", ", ".join(f"{cls} ×{count}" for cls, count in earlier.items())))
+    for attempt, diagnosis in failures[-LISTED_FAILURES:]:
+        place = wording.place(attempt, with_host=bool(run.started and run.started.hosts[1:]))
+        lines.append(("Failed", f"attempt {attempt.number}{place}: {wording.cause(diagnosis)}"))
+    if state == "failed" and run.attempts and (last := run.attempts[-1].diagnosis):
+        lines += [("Error", last.summary), ("Where", last.where or ""), ("Advice", last.advice)]
+    numerical, others = wording.differences(run)
+    lines += [("Changed", f"{text}. This changes the numerics.") for text in numerical]
+    lines += [("Changed", f"{text}. The numerics are the same.") for text in others]
+    if failures and state == "succeeded" and not numerical and not others:
+        lines.append(("Changed", "nothing: no remedy is behind the result."))
+    lines += [("Warning", wording.CODE_CHANGED.format(*pair)) for pair in wording.code_changes(run)[-1:]]
+    if wording.unverified(run):
+        lines.append(("Warning", f"This run is unverified. {wording.UNVERIFIED}"))
+    return [(label, text) for label, text in lines if text]
+
+
+def pointers(folder: RunFolder, run: Run, state: str) -> list[tuple[str, str]]:
+    """Where the results are, and the commands that go on from here."""
+    lines, name = [], shlex.quote(short(folder.path))
+    finished = run.attempts[-1].finished if run.attempts else None
+    if finished and finished.checkpoint:
+        lines.append(("Checkpoint", f"{short(finished.checkpoint.path)} (step {finished.checkpoint.step:,})"))
+    if run.ended and os.path.exists(folder.report):
+        lines.append(("Report", short(folder.report)))
+    if run.attempts:
+        lines.append(("Logs", f"launch logs {name}"))
+    if state in ("failed", "cancelled", "lost"):
+        lines.append(("Continue", f"launch resume {name}"))
+    elif state == "succeeded" and wording.failures(run) and (command := wording.next_command(run)):
+        lines.append(("Next time", command))
+    return lines
+
+
+def labelled(lines: list[tuple[str, str]]) -> list[str]:
+    return [f"  {label + ':':<12}{text}".replace("\n", "\n" + " " * 14) for label, text in lines]
+
+
+def verdict(run: Run, state: str) -> str:
+    reason = wording.sentence(run.ended.reason) if run.ended and state != "succeeded" else ""
+    return f"{wording.headline(run, state)} {reason}".strip()
+
+
+def closing(folder: RunFolder, run: Run) -> Iterator[Remark]:
+    yield Remark(verdict(run, run.state), STATE_COLOURS.get(run.state))
+    yield from map(Remark, labelled(account(run, run.state) + pointers(folder, run, run.state)))

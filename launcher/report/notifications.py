@@ -1,0 +1,91 @@
+"""Which records are worth waking someone for, and their dispatch."""
+
+import json
+import subprocess
+import sys
+import threading
+from typing import Any
+
+from launcher import remedies
+from launcher.layout import PACKAGE
+from launcher.ledger.records import AnyRecord, Began, Decided, Ended
+from launcher.ledger.run import Run
+from launcher.plan import Plan
+from launcher.redaction import Redactor
+from launcher.report import narration, wording
+from launcher.report.state import Status
+from launcher.report.summary import summary
+from launcher.report.terminal import say, visible
+
+PATIENCE = 20  # seconds for one event to reach all its endpoints
+
+
+def occasion(record: AnyRecord, run: Run) -> tuple[str, str] | None:
+    """The event's name and its news. A cancelled run is none: whoever stopped it knows."""
+    match record:
+        case Ended(state="succeeded" | "failed"):
+            return record.state, narration.verdict(run, record.state)
+        case Decided(decision=decision) if decision.action == "wait_for_space":
+            return "waiting_for_space", "The disk is full. The run goes on when there is room."
+        case Began() if len(run.attempts) > run.budget_start + 1:
+            before, now = (remedies.numerical(attempt.began.remedies) for attempt in run.attempts[-2:])
+            if now != before:
+                return "numerics_changed", f"Attempt {record.number} changes the numerics."
+    return None
+
+
+def event_for(plan: Plan, record: AnyRecord, run: Run) -> dict[str, Any] | None:
+    if not (found := occasion(record, run)):
+        return None
+    name, news = found
+    lines = [*narration.account(run, run.state), ("Folder", plan.run_dir)]
+    event = {
+        "event": name,
+        "time": record.time,
+        "title": visible(f"{plan.name}: {wording.VERDICTS.get(name, name.replace('_', ' ')).lower()}"),
+        "text": visible("\n".join([news, *(f"{label}: {text}" for label, text in lines)])),
+        **summary(Status(plan.folder, run, run.state)),
+    }
+    return dict(Redactor(plan).data(event))
+
+
+class Notifier:
+    """Each event leaves in a process of its own, which ends itself when an endpoint takes too long."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._deliveries: list[threading.Thread] = []
+
+    def record(self, record: AnyRecord, run: Run) -> None:
+        if (self._plan.notify or self._plan.hook) and (event := event_for(self._plan, record, run)):
+            self._deliveries.append(threading.Thread(target=self._deliver, args=(event,), daemon=True))
+            self._deliveries[-1].start()
+
+    def close(self) -> None:
+        for delivery in self._deliveries:
+            delivery.join()
+
+    def _deliver(self, event: dict[str, Any]) -> None:
+        plan = self._plan
+        # On standard input, as a command line is open to every user of the machine.
+        parcel = {
+            "event": event,
+            "urls": plan.notify,
+            "hook": plan.hook,
+            "cwd": plan.launched_in or plan.cwd,
+            "seconds": PATIENCE,
+        }
+        try:
+            problems = subprocess.run(
+                [sys.executable, "-m", "launcher.report.courier"],
+                input=json.dumps(parcel),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                text=True,
+                cwd=PACKAGE.parent,
+                start_new_session=True,
+            ).stdout.splitlines()
+        except OSError as error:
+            problems = [f"was not sent: {error}"]
+        for problem in problems:
+            say(f"Warning: the notification `{event['event']}` {Redactor(plan).text(problem)}", "yellow")

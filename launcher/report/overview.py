@@ -1,0 +1,92 @@
+"""Many runs at a glance: the rows and totals that `launch status` and a sweep's page share."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from launcher import remedies
+from launcher.diagnosis.model import Diagnosis
+from launcher.report import wording
+from launcher.report.state import Status
+from launcher.report.summary import checkpoint_time, step_and_loss
+
+BY_URGENCY = ("lost", "failed", "running", "cancelled", "pending", "succeeded")
+
+
+@dataclass
+class Row:
+    name: str
+    state: str
+    job_id: str
+    swept: dict[str, str]
+    attempts: int
+    step: str
+    loss: str
+    checkpoint_time: float | None
+    numerics: str
+    note: str
+
+
+@dataclass
+class Cause:
+    example: Diagnosis
+    ended: list[str] = field(default_factory=list)  # the runs that gave up on it
+    others: list[str] = field(default_factory=list)  # those that met it and went on
+
+
+def _note(status: Status) -> str:
+    run = status.run
+    last = run.attempts[-1].diagnosis if run.attempts else None
+    if status.state == "failed" and run.ended:
+        return f"{last.cls}: {last.summary}".removesuffix(": ") if last else run.ended.reason
+    met = ", ".join(dict.fromkeys(diagnosis.cls for _, diagnosis in wording.failures(run)))
+    notes = (status.why, "unverified" if wording.unverified(run) else "", met and f"after {met}")
+    return "; ".join(filter(None, notes))
+
+
+def row(status: Status, root: Path) -> Row:
+    run = status.run
+    step, loss = step_and_loss(status)
+    total = status.progress.total if status.state == "running" and status.progress else None
+    latest = remedies.numerical(run.attempts[-1].began.remedies) if run.attempts else {}
+    return Row(
+        name=os.path.relpath(status.folder.path, root),
+        state=status.state,
+        job_id=run.job_id or "",
+        swept=run.opened.swept if run.opened else {},
+        attempts=len(run.attempts),
+        step=(f"{step:,}" + (f"/{total:,}" if total else "")) if step else "",
+        loss="" if loss is None else f"{loss:.4g}",
+        checkpoint_time=checkpoint_time(status),
+        numerics=",".join(remedies.spell(latest)) or ("changed earlier" if run.numerics_changed else ""),
+        note=_note(status),
+    )
+
+
+def swept_keys(statuses: list[Status]) -> list[str]:
+    return list({key: None for status in statuses if status.run.opened for key in status.run.opened.swept})
+
+
+def tally(statuses: list[Status]) -> str:
+    """`2 failed, 10 succeeded; numerics changed in 3`"""
+    counts = Counter(status.state for status in statuses)
+    text = ", ".join(f"{counts[state]:,} {state}" for state in BY_URGENCY if counts[state])
+    changed = sum(status.run.numerics_changed for status in statuses)
+    return f"{text}; numerics changed in {changed:,}" if changed else text
+
+
+def causes(statuses: list[Status], root: Path) -> list[Cause]:
+    """Failures by class, the class that ended the most runs first."""
+    found: dict[str, Cause] = {}
+    for status in statuses:
+        fatal = (
+            status.run.attempts[-1].diagnosis if status.state == "failed" and status.run.attempts else None
+        )
+        for cls, diagnosis in {
+            diagnosis.cls: diagnosis for _, diagnosis in wording.failures(status.run)
+        }.items():
+            cause = found.setdefault(cls, Cause(diagnosis))
+            names = cause.ended if diagnosis is fatal else cause.others
+            names.append(os.path.relpath(status.folder.path, root))
+    return sorted(found.values(), key=lambda cause: (-len(cause.ended), -len(cause.others)))

@@ -1,0 +1,108 @@
+"""The report: one self-contained HTML file for a run, and one for a sweep.
+
+It is made from the losses and the ledger, which was cleared of secrets by the process that knew them.
+"""
+
+import json
+import os
+import shlex
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
+from markupsafe import Markup
+
+from launcher import remedies, units
+from launcher.layout import RunFolder, write_atomically
+from launcher.ledger.file import read_run
+from launcher.ledger.records import Noted
+from launcher.report import chart, history, overview, wording
+from launcher.report.state import Status, find_runs
+from launcher.report.summary import step_and_loss
+from launcher.report.terminal import visible
+
+
+def _as_text(value: Any) -> Any:
+    return visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"wording": wording, "colours": chart.COLOURS}
+    environment.filters |= {
+        "duration": units.format_duration,
+        "counted": units.counted,
+        "spelt": lambda chosen: ", ".join(remedies.spell(chosen)),
+        "command": shlex.join,
+        "clock": lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds)),
+        "indented": lambda data: json.dumps(data, indent=2, ensure_ascii=False),
+    }
+    environment.get_template("base.html")
+    return environment
+
+
+def template(name: str) -> Template:
+    return _environment().get_template(name)
+
+
+def _last_steps(status: Status) -> dict[int, float]:
+    """An attempt's losses are flushed as it trains, so their file tells when it last did."""
+    times = {}
+    for attempt in status.run.attempts:
+        with suppress(OSError):
+            times[attempt.number] = status.folder.attempt(attempt.number).losses.stat().st_mtime
+    return times
+
+
+def write_run(status: Status) -> Path:
+    run = status.run
+    step, loss = step_and_loss(status)
+    stretches = history.stretches(run, step)
+    svg = chart.loss_chart(status.folder, stretches)
+    page = template("run.html").render(
+        status=status,
+        run=run,
+        name=run.opened.name if run.opened else status.folder.path.name,
+        loss=loss,
+        stretches=stretches,
+        chart=svg and Markup(svg),
+        spent=history.time_spent(run, _last_steps(status), step),
+        notes=[record for record in run.records if isinstance(record, Noted)],
+    )
+    write_atomically(status.folder.report, page.encode())
+    return status.folder.report
+
+
+def write_sweep(root: Path, statuses: list[Status]) -> Path:
+    page = template("sweep.html").render(
+        name=root.name,
+        tally=overview.tally(statuses),
+        rows=[overview.row(status, root) for status in statuses],
+        keys=overview.swept_keys(statuses),
+        causes=overview.causes(statuses, root),
+    )
+    write_atomically(RunFolder(root).report, page.encode())
+    return RunFolder(root).report
+
+
+def write_sweep_if_over(root: Path) -> None:
+    """For each element to call at its end: on a cluster, nothing else is left running."""
+    statuses: list[Status] = []
+    for folder in reversed(find_runs(root)):  # the last elements are the likeliest to be waiting
+        run = read_run(folder)
+        if not run.ended:
+            return
+        statuses.insert(0, Status(folder, run, run.state))
+    if not os.path.exists(RunFolder(root).ledger):
+        write_sweep(root, statuses)

@@ -1,0 +1,111 @@
+"""The text of `launch status`: one run in full, or many in a table."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from launcher import remedies
+from launcher.checkpoints.space import spare_bytes
+from launcher.report import narration, overview
+from launcher.report.logfiles import logs_of, size_of
+from launcher.report.state import ACTIVE, Status
+from launcher.report.summary import checkpoint_time
+from launcher.report.terminal import STDOUT, paint, visible
+from launcher.units import counted, format_bytes, format_duration
+
+LISTED_CAUSES = 4
+
+
+def _ago(moment: float | None) -> str:
+    return f"{format_duration(time.time() - moment)} ago" if moment else ""
+
+
+def _freeable(statuses: list[Status]) -> str:
+    spare = logs = 0
+    for status in statuses:
+        if status.state not in ACTIVE:
+            with suppress(OSError):  # another user's, for one
+                spare += spare_bytes(status.folder)
+                logs += sum(map(size_of, logs_of(status.folder)))
+    parts = [
+        f"{format_bytes(size)} of {what}"
+        for size, what in ((spare, "spare checkpoints"), (logs, "logs"))
+        if size
+    ]
+    return f"{' and '.join(parts)} could be freed" if parts else ""
+
+
+def detail(status: Status) -> list[str]:
+    run, row = status.run, overview.row(status, status.folder.path)
+    pace = [f"step {row.step}" if row.step else "", row.loss and f"loss {row.loss}"]
+    if status.state == "running" and status.progress and not run.attempts[-1].finished:
+        pace = narration.pace(status.progress)
+    lines = [
+        ("Reason", status.why or (run.ended.reason if run.ended and status.state != "succeeded" else "")),
+        ("Job", row.job_id),
+        ("Swept", " ".join(f"{key}={value}" for key, value in row.swept.items())),
+        ("Progress", ", ".join(filter(None, [f"attempt {row.attempts}" if row.attempts else "", *pace]))),
+        ("Saved", _ago(checkpoint_time(status))),
+        ("Ended", _ago(run.ended.time) if run.ended else ""),
+        ("Remedies", ", ".join(remedies.spell(run.remedies))),
+        *narration.account(run, status.state),
+        *narration.pointers(status.folder, run, status.state),
+        ("Space", _freeable([status])),
+    ]
+    state = paint(status.state, narration.STATE_COLOURS.get(status.state), STDOUT)
+    body = narration.labelled([(label, text) for label, text in lines if text])
+    return [f"{visible(narration.short(status.folder.path))}: {state}", *map(visible, body)]
+
+
+def _cells(row: overview.Row) -> dict[str, str]:
+    return {
+        "RUN": row.name,
+        "STATE": row.state,
+        "JOB": row.job_id,
+        "SWEPT": " ".join(f"{key}={value}" for key, value in row.swept.items()),
+        "TRIES": str(row.attempts),
+        "STEP": row.step,
+        "LOSS": row.loss,
+        "SAVED": _ago(row.checkpoint_time),
+        "NUMERICS": row.numerics,
+        "NOTE": row.note,
+    }
+
+
+def _aligned(rows: Sequence[overview.Row], width: int | None) -> list[str]:
+    """Without the columns that are empty in every row."""
+    table = [{title: " ".join(visible(cell).split()) for title, cell in _cells(row).items()} for row in rows]
+    titles = [title for title in table[0] if any(cells[title] for cells in table)]
+    table.insert(0, {title: title for title in titles})
+    widths = {title: max(len(cells[title]) for cells in table) for title in titles}
+    # Only the note is cut to fit: a change to the numerics must never fall off the screen.
+    if width and "NOTE" in widths:
+        widths["NOTE"] = max(24, width - sum(widths[title] + 2 for title in titles[:-1]))
+    lines = []
+    for cells in table:
+        fitted = {title: cells[title][:size].ljust(size) for title, size in widths.items()}
+        fitted["STATE"] = paint(fitted["STATE"], narration.STATE_COLOURS.get(cells["STATE"]), STDOUT)
+        lines.append("  ".join(fitted.values()).rstrip())
+    return lines
+
+
+def table(statuses: list[Status], root: Path, size: os.terminal_size | None) -> list[str]:
+    """Fits in `size`, if one is given, by leaving out the runs that least need attention."""
+    footer = ["", f"{counted(len(statuses), 'run')}: {overview.tally(statuses)}."]
+    fatal = [cause for cause in overview.causes(statuses, root) if cause.ended][:LISTED_CAUSES]
+    if fatal:
+        footer.append(
+            f"Gave up on: {', '.join(f'{cause.example.cls} ×{len(cause.ended)}' for cause in fatal)}."
+        )
+    if space := _freeable(statuses):
+        footer.append(f"{space}.")
+    shown = statuses
+    if size and len(statuses) > (room := max(5, size.lines - len(footer) - 3)):
+        urgency = {state: index for index, state in enumerate(overview.BY_URGENCY)}
+        shown = sorted(statuses, key=lambda status: (urgency[status.state], not status.run.numerics_changed))[
+            :room
+        ]
+        footer.insert(0, f"… and {len(statuses) - room:,} more, which --all shows.")
+    return _aligned([overview.row(status, root) for status in shown], size.columns if size else None) + footer

@@ -1,0 +1,65 @@
+"""A run as plain data: a line of `launch status --json`, and the body of a hook's event."""
+
+import math
+from typing import Any
+
+from launcher import remedies
+from launcher.ledger.run import Attempt
+from launcher.report import wording
+from launcher.report.state import Status
+
+
+def step_and_loss(status: Status) -> tuple[int | None, float | None]:
+    """The latest that are known."""
+    step, loss = wording.last_step(status.run), wording.last_loss(status.run)
+    if status.progress and not status.run.attempts[-1].finished and status.progress.step:
+        step, loss = status.progress.step, status.progress.loss
+    return step, loss if loss is not None and math.isfinite(loss) else None
+
+
+def checkpoint_time(status: Status) -> float | None:
+    if not status.run.attempts:
+        return None
+    attempt = status.run.attempts[-1]
+    if not attempt.finished and status.progress and status.progress.checkpoint_time:
+        return status.progress.checkpoint_time
+    checkpoint = attempt.finished.checkpoint if attempt.finished else attempt.began.checkpoint
+    return (checkpoint.time or None) if checkpoint else None
+
+
+def _attempt(attempt: Attempt, status: Status) -> dict[str, Any]:
+    finished, diagnosis = attempt.finished, attempt.diagnosis
+    under_way = status.progress if attempt is status.run.attempts[-1] else None
+    latest = finished or under_way
+    return {
+        "number": attempt.number,
+        "class": diagnosis.cls if diagnosis else None,
+        "rank": diagnosis.rank if diagnosis else None,
+        "host": diagnosis.host if diagnosis else None,
+        "step": latest.step if latest else None,
+        "remedies": remedies.spell(attempt.began.remedies),
+        "from_step": attempt.began.checkpoint.step if attempt.began.checkpoint else None,
+        "start": finished.start if finished else None,
+        "error": diagnosis.summary if diagnosis else None,
+        "action": attempt.decision.action if attempt.decision else None,
+    }
+
+
+def summary(status: Status) -> dict[str, Any]:
+    run = status.run
+    step, loss = step_and_loss(status)
+    return {
+        "run_dir": str(status.folder.path),
+        "name": run.opened.name if run.opened else None,
+        "state": status.state,
+        "reason": (run.ended.reason if run.ended else status.why) or None,
+        "job_id": run.job_id,
+        "swept": run.opened.swept if run.opened else {},
+        "step": step,
+        "loss": loss,
+        "checkpoint_time": checkpoint_time(status),
+        "numerics_changed": run.numerics_changed,
+        "unverified": wording.unverified(run),
+        "remedies": remedies.spell(run.remedies),
+        "attempts": [_attempt(attempt, status) for attempt in run.attempts],
+    }

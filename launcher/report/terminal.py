@@ -1,0 +1,136 @@
+"""The supervisor's standard streams: the trainer's output, our own lines, and a live line below them."""
+
+import os
+import re
+import select
+import threading
+from collections import deque
+from contextlib import suppress
+
+STDOUT, STDERR = 1, 2
+BACKLOG_BYTES = 4 << 20
+PATIENCE = 10.0  # seconds that a reader may stall before output is dropped; the logs still have it
+PIECE_BYTES = 1 << 16
+COLOURS = {"red": 31, "green": 32, "yellow": 33, "cyan": 36, "dim": 2}
+
+# The live line is one row below the cursor, so that it leaves the trainer's progress bar alone.
+# ESC D and ESC M go down and up in the same column; ESC 7 and ESC 8 save and restore the cursor.
+_DRAW = "\x1bD\x1bM\x1b7\x1bD\r{}\x1b[K\x1b8"
+_ERASE = b"\x1b7\x1bD\x1b[2K\x1b8"
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: str) -> str:
+    """Control characters spelt out, so that a log's text cannot act on a terminal or hide in a page."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def is_terminal(descriptor: int) -> bool:
+    return os.isatty(descriptor) and os.environ.get("TERM") != "dumb"
+
+
+def paint(text: str, colour: str | None, descriptor: int) -> str:
+    if colour is None or os.environ.get("NO_COLOR") or not is_terminal(descriptor):
+        return text
+    return f"\x1b[{COLOURS[colour]}m{text}\x1b[0m"
+
+
+def say(text: str, colour: str | None = None) -> None:
+    """Our own words, on stderr. Never fails, and never waits while a `Terminal` is open."""
+    lines = (f"[launch] {paint(line, colour, STDERR)}\n" for line in visible(text).split("\n"))
+    data = "".join(lines).encode()
+    if Terminal.current:
+        Terminal.current.interject(data)
+    else:
+        _write(STDERR, data)
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    """Unbuffered, so that a closed terminal or pipe leaves nothing for Python to trip over at exit."""
+    with suppress(OSError):
+        while data:
+            try:
+                data = data[os.write(descriptor, data) :]
+            except BlockingIOError:
+                select.select([], [descriptor], [])
+
+
+class Terminal:
+    """Writes from a thread of its own, so that a frozen SSH session or a full pipe holds up no restart."""
+
+    current: "Terminal | None" = None
+
+    def __init__(self) -> None:
+        self.live = is_terminal(STDOUT) and is_terminal(STDERR)
+        self._shared = False
+        with suppress(OSError):
+            self._shared = os.path.sameopenfile(STDOUT, STDERR)
+        self._changed = threading.Condition()
+        self._queue: deque[tuple[int, bytes]] = deque()
+        self._backlog = 0
+        self._stalled = self._mid_line = self._drawn = self._closed = False
+        self._live_line = ""
+        threading.Thread(target=self._drain, name="terminal", daemon=True).start()
+        Terminal.current = self
+
+    def output(self, rank: int | None, kind: str, data: bytes) -> None:
+        """Pass on what the trainer printed, byte for byte. Waits for a slow reader, but not a stalled one."""
+        with self._changed:
+            if self._wait_until_below(BACKLOG_BYTES):
+                self._add(STDOUT if kind == "out" else STDERR, data)
+
+    def interject(self, lines: bytes) -> None:
+        with self._changed:
+            self._add(STDERR, b"\n" * self._mid_line + lines)
+
+    def show(self, live_line: str) -> None:
+        with self._changed:
+            if self.live and live_line != self._live_line:
+                self._live_line = live_line
+                self._add(STDERR, b"")
+
+    def close(self) -> None:
+        self.show("")
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            if self._wait_until_below(1):  # otherwise `say` must go on avoiding the stalled stream
+                Terminal.current = None
+
+    def _add(self, descriptor: int, data: bytes) -> None:
+        if data and (descriptor == STDERR or self._shared):
+            self._mid_line = not data.endswith(b"\n")
+        for start in range(0, len(data) or 1, PIECE_BYTES):
+            piece = data[start : start + PIECE_BYTES]
+            self._queue.append((descriptor, piece))
+            self._backlog += len(piece) + 1  # an empty piece, which redraws the live line, counts too
+        self._changed.notify_all()
+
+    def _wait_until_below(self, limit: int) -> bool:
+        while self._backlog >= limit and not self._stalled:
+            self._stalled = not self._changed.wait(PATIENCE)
+        return self._backlog < limit
+
+    def _drain(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._closed)
+                if not self._queue:
+                    return
+                descriptor, piece = self._queue.popleft()
+            if self._drawn:
+                _write(STDERR, _ERASE)
+            _write(descriptor, piece)
+            self._drawn = not self._queue and self._draw()
+            with self._changed:
+                self._backlog -= len(piece) + 1
+                self._stalled = False
+                self._changed.notify_all()
+
+    def _draw(self) -> bool:
+        with suppress(OSError):
+            if self._live_line and os.tcgetpgrp(STDERR) == os.getpgrp():  # not as a background job
+                width = os.get_terminal_size(STDERR).columns or 80
+                _write(STDERR, _DRAW.format(paint(self._live_line[: width - 1], "cyan", STDERR)).encode())
+                return True
+        return False

@@ -1,0 +1,134 @@
+"""The sentences that the terminal, the page and the notifications share."""
+
+import shlex
+from itertools import pairwise
+
+from launcher import remedies
+from launcher.diagnosis.model import CLASSES, Diagnosis
+from launcher.ledger.records import Opened
+from launcher.ledger.run import Attempt, Run
+from launcher.policy.model import Decision
+from launcher.report.history import Change, changes
+from launcher.units import counted, format_duration
+
+VERDICTS = {
+    "pending": "Waiting to start",
+    "running": "Running",
+    "succeeded": "Finished",
+    "failed": "Gave up",
+    "cancelled": "Stopped",
+    "lost": "Lost",
+}
+ACTIONS = {
+    "restart": "Restarting",
+    "rollback": "Rolling back",
+    "previous_checkpoint": "Going back to the previous checkpoint",
+    "wait_for_space": "Waiting for disk space",
+    "requeue": "Going back to the queue",
+    "exclude_node": "Leaving out a node",
+    "stop": "Stopping",
+}
+UNVERIFIED = "The probe could not watch the weights, so the exit status is the only sign of success."
+CODE_CHANGED = "The code was modified between attempts {} and {}. snapshot=true prevents that."
+
+
+def sentence(text: str) -> str:
+    return text if not text or text.endswith((".", "!", "?")) else f"{text}."
+
+
+def last_step(run: Run) -> int | None:
+    steps = (attempt.finished.step for attempt in reversed(run.attempts) if attempt.finished)
+    return next(filter(None, steps), None)
+
+
+def last_loss(run: Run) -> float | None:
+    losses = (attempt.finished.loss for attempt in reversed(run.attempts) if attempt.finished)
+    return next((loss for loss in losses if loss is not None), None)
+
+
+def headline(run: Run, state: str) -> str:
+    """`Finished at step 600, after 2 attempts.`"""
+    if not run.ended or not run.attempts:
+        return f"{VERDICTS[state]}."
+    where = f" at step {step:,}," if (step := last_step(run)) else ""
+    return f"{VERDICTS[state]}{where} after {counted(len(run.attempts), 'attempt')}."
+
+
+def failures(run: Run) -> list[tuple[Attempt, Diagnosis]]:
+    """A cancelled attempt did not fail."""
+    diagnosed = [(attempt, attempt.diagnosis) for attempt in run.attempts if attempt.diagnosis]
+    return [(attempt, diagnosis) for attempt, diagnosis in diagnosed if diagnosis.cls != "cancelled"]
+
+
+def cause(diagnosis: Diagnosis) -> str:
+    return f"{diagnosis.cls} ({CLASSES[diagnosis.cls]})" if diagnosis.cls in CLASSES else diagnosis.cls
+
+
+def place(attempt: Attempt, with_host: bool = True) -> str:
+    """` at step 84 on rank 1 of node7`, or as much of that as is known."""
+    step, diagnosis = attempt.finished.step if attempt.finished else None, attempt.diagnosis
+    parts = []
+    if diagnosis and diagnosis.rank is not None:
+        parts.append(f"rank {diagnosis.rank}")
+    if diagnosis and diagnosis.host and with_host:
+        parts.append(diagnosis.host)
+    return (f" at step {step:,}" if step else "") + (f" on {' of '.join(parts)}" if parts else "")
+
+
+def response(decision: Decision) -> str:
+    """`Rolling back, with learning rate ×0.5.`"""
+    text = f"Leaving out {decision.exclude}" if decision.exclude else ACTIONS[decision.action]
+    if decision.delay:
+        text += f" in {format_duration(decision.delay)}"
+    if decision.remedies and decision.action != "stop":
+        text += f", with {' and '.join(remedies.describe(decision.remedies))}"
+    return f"{text}."
+
+
+def _change(change: Change, asked: remedies.Remedies) -> str:
+    [text] = remedies.describe({change.name: change.value})
+    if change.end is not None:
+        text += f", from step {change.start:,} to step {change.end:,}"
+    else:
+        text += f", from step {change.start:,} on" if change.start else ", from the start"
+    if asked.get(change.name) == change.value:
+        text += ", as asked for with apply="
+    return text if change.confirmed else f"{text} (not confirmed to have taken effect)"
+
+
+def differences(run: Run) -> tuple[list[str], list[str]]:
+    """The remedies behind the result: those that change the numerics, and the others."""
+    asked: remedies.Remedies = {}
+    for record in run.records:
+        if isinstance(record, Opened):
+            asked |= record.remedies
+    described = [
+        (remedies.CATALOGUE[change.name].numerics, _change(change, asked)) for change in changes(run)
+    ]
+    return [text for numerics, text in described if numerics], [
+        text for numerics, text in described if not numerics
+    ]
+
+
+def unverified(run: Run) -> bool:
+    finished = run.attempts[-1].finished if run.attempts else None
+    return run.state == "succeeded" and not (finished and finished.watched)
+
+
+def code_changes(run: Run) -> list[tuple[int, int]]:
+    """Pairs of attempts between which the user's code was modified."""
+    known = [attempt.began for attempt in run.attempts if attempt.began.code]
+    return [
+        (earlier.number, later.number) for earlier, later in pairwise(known) if earlier.code != later.code
+    ]
+
+
+def next_command(run: Run) -> str | None:
+    """Starts a new run with the remedies that this one ended with. None when there are none."""
+    lasting = {name: value for name, value in run.remedies.items() if not remedies.CATALOGUE[name].once}
+    if not run.opened or not lasting:
+        return None
+    words = run.opened.arguments
+    split = words.index("--") if "--" in words else len(words)
+    keys = [word for word in words[:split] if word.lstrip("+").partition("=")[0] not in ("apply", "run_dir")]
+    return shlex.join(["launch", f"apply=[{','.join(remedies.spell(lasting))}]", *keys, *words[split:]])
