@@ -33,10 +33,11 @@ DATA_FOLDER_ENTRIES = 1000  # a folder with more is taken for data
 def collect(plan: Plan) -> dict[str, Any]:
     """Free of secrets. `opener` is this process: while it lives, a run that waits its turn is not lost."""
     opener = psutil.Process()
+    config = {key: value for key, value in msgspec.to_builtins(plan).items() if key != "source"}
     return {
         "versions": {"launcher": __version__, **_versions(plan.python)},
         **_commit(_code_root(plan)),
-        "config": Redactor(plan).data(msgspec.to_builtins(plan)),
+        "config": Redactor(plan).data(config),
         "opener": [socket.gethostname(), opener.pid, opener.create_time()],
     }
 

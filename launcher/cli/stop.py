@@ -58,7 +58,9 @@ def _withdraw_if_pending(status: Status) -> None:
     if status.state == "pending":
         if status.submitted and status.run.job_id:
             queue.cancel(status.run.job_id)
-        Ledger(status.folder).write(Ended("cancelled", "Stopped while it was waiting.", 128 + signal.SIGTERM))
+        Ledger(status.folder).write(
+            Ended("cancelled", "it was stopped while it waited", 128 + signal.SIGTERM)
+        )
 
 
 def _wait(statuses: list[Status], patience: float) -> list[Status]:

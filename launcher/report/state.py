@@ -21,6 +21,7 @@ from launcher.slurm import queue
 
 ACTIVE = ("pending", "running")
 SILENCE = 300.0  # seconds without a word after which a supervisor that we cannot see counts as lost
+SILENCE_BETWEEN_ATTEMPTS = 3900.0  # it may wait an hour for disk space
 CLOCK_SLACK = 5.0  # a process's start time moves when the system's clock is set
 OWN_FOLDERS = {"attempts", "kept", "slurm", "code", "probe"}
 ON_ITS_NODES = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT")
@@ -117,7 +118,8 @@ def _verdict(status: Status, jobs: dict[str, queue.Job] | None) -> tuple[str, st
         alive = _alive(run.started.hosts[0], run.started.pid, run.started.process_start)
         if alive is None:
             heard = max(run.records[-1].time, status.progress.time if status.progress else 0)
-            alive = time.time() - heard < SILENCE
+            between_attempts = bool(run.attempts and run.attempts[-1].decision)
+            alive = time.time() - heard < (SILENCE_BETWEEN_ATTEMPTS if between_attempts else SILENCE)
         return ("running", "") if alive else ("lost", f"its supervisor on {run.started.hosts[0]} is gone")
     if run.job_id:
         return "pending", "the scheduler does not answer"

@@ -33,6 +33,9 @@ CODE_CHANGED = "The code was modified between attempts {} and {}. snapshot=true 
 
 
 def sentence(text: str) -> str:
+    """Capitalises a plain word only, and not a name such as `nan_loss` or `limits.attempts`."""
+    if text.partition(" ")[0].isalpha():
+        text = text[0].upper() + text[1:]
     return text if not text or text.endswith((".", "!", "?")) else f"{text}."
 
 

@@ -1,0 +1,75 @@
+"""`launch resume`: continue runs that did not finish, with their remedies and a fresh budget."""
+
+import argparse
+import os
+
+from launcher.cli.run import execute
+from launcher.config.compose import recompose
+from launcher.config.launch import Launch
+from launcher.errors import UsageError
+from launcher.plan import load_plan
+from launcher.report.narration import short
+from launcher.report.overview import tally
+from launcher.report.state import ACTIVE, Status, survey_under
+from launcher.report.terminal import say
+from launcher.units import counted
+
+RESUMABLE = ("failed", "lost", "cancelled")
+OF_THE_CALL = ("dry_run", "wait", "detach")  # keys that say how to launch, and are no part of a plan
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="launch resume", description="Continue a failed, lost or stopped run, or those of a sweep."
+    )
+    parser.add_argument("dir", metavar="DIR")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE")
+    if "--" in argv:
+        raise UsageError("A resumed run keeps its command. To change it, launch into the same run_dir.")
+    options = parser.parse_args(argv)
+    root = os.path.abspath(options.dir)
+    manner, overrides = _split(options.overrides)
+    statuses = _one_run_or_sweep(root)
+    chosen = [status for status in statuses if status.state in RESUMABLE]
+    if not chosen:
+        if any(status.state in ACTIVE for status in statuses):
+            raise UsageError(f"There is nothing to resume in {short(root)} yet: {tally(statuses)}.")
+        say(f"{short(root)} has finished already.")
+        return 0
+
+    plans = [recompose(load_plan(status.folder.path), overrides) for status in chosen]
+    for status, plan in zip(chosen, plans, strict=True):
+        if os.path.realpath(plan.run_dir) != os.path.realpath(status.folder.path):
+            raise UsageError(
+                f"{short(status.folder.path)} was moved or copied from {plan.run_dir}. Move it back."
+            )
+    if len({plan.executor for plan in plans}) > 1:
+        raise UsageError("These runs have different executors. Choose one, as in executor=local.")
+    sweep = str(chosen[0].folder.path) != root
+    notes = [f"Resuming {len(chosen)} of {counted(len(statuses), 'run')}: {tally(chosen)}."] if sweep else []
+    return execute(Launch(plans, root, sweep, notes=notes, **manner))
+
+
+def _split(words: list[str]) -> tuple[dict[str, bool], list[str]]:
+    manner, overrides = {}, []
+    for word in words:
+        key, _, value = word.partition("=")
+        if key not in OF_THE_CALL:
+            overrides.append(word)
+        elif value.lower() in ("true", "false"):
+            manner[key] = value.lower() == "true"
+        else:
+            raise UsageError(f"{key} is true or false, not {value!r}.")
+    return manner, overrides
+
+
+def _one_run_or_sweep(root: str) -> list[Status]:
+    """`launch resume runs` must not bring back every run that ever failed."""
+    statuses = survey_under(root)
+    if str(statuses[0].folder.path) == root:
+        return statuses[:1]
+    elements = all(status.run.opened and status.run.opened.swept for status in statuses)
+    if len(statuses) > 1 and not (elements and len({status.folder.path.parent for status in statuses}) == 1):
+        example = short(statuses[-1].folder.path)
+        raise UsageError(f"{short(root)} holds runs that are not one sweep. Name one, such as {example}.")
+    return statuses
