@@ -99,6 +99,11 @@ class Launch:
         self._started.append(process)
         return process
 
+    def wait_for(self, condition):
+        """Gives up as soon as the latest `start` has ended."""
+        wait_for(lambda: self._started[-1].poll() is not None or condition())
+        assert condition(), self.log.read_text()
+
     def _argv(self, arguments):
         return [str(Path(sys.executable).with_name("launch")), *map(str, arguments)]
 

@@ -44,7 +44,7 @@ ladders:
     - {remedies: [launch_blocking]}
   gpu_hardware:
     - {action: exclude_node, times: 3}
-    - {unless: [excludable]}
+    - {}
   node_failure:
     - {action: exclude_node, times: 3}
     - {action: requeue, times: 3, when: [scheduler]}

@@ -16,6 +16,7 @@ from launcher.redaction import Redactor
 from launcher.report.recent import remember
 from launcher.report.state import state_of
 from launcher.report.terminal import say
+from launcher.supervisor.journal import banner
 
 
 def main(argv: list[str]) -> int:
@@ -54,7 +55,7 @@ def execute(launch: Launch) -> int:
 
 
 def _rehearsal(launch: Launch) -> str:
-    lines = [Redactor(plan).text(line) for plan in launch.plans for line in command.describe(plan)]
+    lines = [line for plan in launch.plans for line in banner(plan)]
     if launch.plans[0].executor == "slurm":
         from launcher.executors import slurm
 
@@ -99,6 +100,7 @@ def _open(plan: Plan) -> Plan:
                 plan = provenance.snapshot(plan)
             plan.save()
             command.stage(plan)
+            plan.folder.attempts.mkdir(mode=0o700, exist_ok=True)  # what a trainer prints may hold tokens
             plan.folder.stop.unlink(missing_ok=True)
             redactor = Redactor(plan)
             ledger.write(
@@ -106,7 +108,7 @@ def _open(plan: Plan) -> Plan:
                     name=plan.name,
                     arguments=redactor.arguments(plan.arguments),
                     remedies=remedies.parse(plan.apply),
-                    swept={key: redactor.text(value) for key, value in plan.swept.items()},
+                    swept=redactor.data(plan.swept),
                     provenance=provenance.collect(plan),
                 )
             )

@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 
+import psutil
+
 from launcher.config.launch import Launch
 from launcher.ledger.file import Ledger
-from launcher.ledger.records import Ended
+from launcher.ledger.records import Detached, Ended
 from launcher.plan import Plan, load_plan
 from launcher.report.terminal import say
 from launcher.supervisor.loop import supervise
@@ -46,6 +48,8 @@ def detach(launch: Launch) -> int:
             cwd=launch.root,  # not the user's folder, where `launcher` may be another module
             start_new_session=True,
         )
+    for plan in launch.plans:
+        Ledger(plan.folder).write(Detached(process.pid, psutil.Process(process.pid).create_time()))
     say(f"running in the background as process {process.pid}")
     say(f"`launch status {launch.root}` shows it, and `launch stop {launch.root}` ends it")
     return 0

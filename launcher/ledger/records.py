@@ -32,6 +32,13 @@ class Submitted(Record):
     job_id: str
 
 
+class Detached(Record):
+    """The process that will supervise the run, where that is not the one that opened it."""
+
+    pid: int
+    process_start: float
+
+
 class Started(Record):
     """A supervisor took the run over: once locally, once per allocation on SLURM."""
 
@@ -90,7 +97,7 @@ class Ended(Record):
     exit_code: int
 
 
-AnyRecord = Opened | Submitted | Started | Began | Finished | Decided | Requeued | Noted | Ended
+AnyRecord = Opened | Submitted | Detached | Started | Began | Finished | Decided | Requeued | Noted | Ended
 
 
 class Progress(Struct):

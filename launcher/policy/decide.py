@@ -85,6 +85,5 @@ def _facts(history: list[Failure], streak: list[Failure], options: Options) -> s
         "same_host": any((past.diagnosis.cls, past.diagnosis.host) == (cls, host) for past in streak[:-1]),
         "before_first_step": failure.step <= failure.start,
         "scheduler": options.scheduler,
-        "excludable": options.excludable,
     }
     return facts | {name for name, holds in derived.items() if holds}

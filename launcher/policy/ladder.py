@@ -17,8 +17,8 @@ class Options:
 
     attempts: int = 100
     scheduler: bool = False  # the job can be requeued
-    excludable: bool = False  # without the node at fault
-    can_grow: Callable[[float], bool] = lambda scale: False  # with this many times the memory
+    excludable: Callable[[], bool] = lambda: False  # without the node at fault; slow, so asked last
+    obstacle: Callable[[Remedies], str | None] = lambda remedies: None  # why this set cannot be carried out
 
 
 @dataclass
@@ -59,9 +59,8 @@ class Climb:
         return None
 
     def _fits(self, rung: Rung) -> bool:
-        if rung.action == "exclude_node" and not self.options.excludable:
-            return False
-        return self.facts.issuperset(rung.when) and self.facts.isdisjoint(rung.unless)
+        fits = self.facts.issuperset(rung.when) and self.facts.isdisjoint(rung.unless)
+        return fits and (rung.action != "exclude_node" or self.options.excludable())
 
     def _is_off(self, name: str) -> bool:
         return name in OPT_IN and name not in self.policy.allow
@@ -78,9 +77,7 @@ class Climb:
             return "there is no job to requeue"
         if "lr_scale" in extra and float(total["lr_scale"]) < self.policy.min_lr_scale:
             return "that is below policy.min_lr_scale"
-        if "more_memory" in extra and not self.options.can_grow(float(total["more_memory"])):
-            return "the job may not have that much memory"
-        return None
+        return self.options.obstacle(total) if extra else None
 
 
 def last_good_step(failure: Failure) -> int:

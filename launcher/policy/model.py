@@ -20,7 +20,6 @@ FACTS = {
     "before_first_step": "the attempt made no step",
     "same_host": "this class has failed on this node before, with no progress since",
     "scheduler": "the job can be requeued",
-    "excludable": "the job can start without the node at fault",
 }
 
 

@@ -1,14 +1,23 @@
 """The one way in which a supervisor says anything: without secrets, to the ledger, then to the audience."""
 
+import dataclasses
 from typing import Any
 
 import msgspec
 
+from launcher.config import command
 from launcher.ledger.file import Ledger
 from launcher.ledger.records import AnyRecord, Ended, Finished, Noted
 from launcher.plan import Plan
 from launcher.redaction import Redactor
 from launcher.report.audience import Audience
+
+
+def banner(plan: Plan) -> list[str]:
+    """The ranks, devices, folders and command."""
+    redactor = Redactor(plan)
+    masked = dataclasses.replace(plan, command=redactor.arguments(plan.command))
+    return [redactor.text(line) for line in command.describe(masked)]
 
 
 class Journal:

@@ -8,8 +8,7 @@ import psutil
 
 from launcher import provenance
 from launcher.checkpoints.model import Checkpoint
-from launcher.config import command
-from launcher.diagnosis.model import Diagnosis
+from launcher.config import switches
 from launcher.errors import GiveUp
 from launcher.ledger.file import locked
 from launcher.ledger.records import Began, Decided, Ended, Requeued, Started
@@ -18,14 +17,14 @@ from launcher.plan import Plan
 from launcher.policy.decide import decide
 from launcher.policy.ladder import Options
 from launcher.policy.model import Decision
-from launcher.redaction import Redactor
+from launcher.remedies import Remedies
 from launcher.report.terminal import say
 from launcher.supervisor import quota, trackers
 from launcher.supervisor.alarm import Alarm
 from launcher.supervisor.attempt import Team, free_port, interrupted
 from launcher.supervisor.bell import Bell
 from launcher.supervisor.bulletin import Bulletin
-from launcher.supervisor.journal import Journal
+from launcher.supervisor.journal import Journal, banner
 from launcher.supervisor.keeper import Keeper
 from launcher.supervisor.messages import Orders
 from launcher.supervisor.review import Reviewer, remains
@@ -75,7 +74,9 @@ class Supervisor:
             while True:
                 last = self.run.last
                 if last and last.diagnosis and not last.decision:
-                    self.journal.write(Decided(self._decide(last.diagnosis)))
+                    self.journal.write(
+                        Decided(self._decide(last.diagnosis.host if last.number > inherited else None))
+                    )
                 # The user has overruled what an earlier launch decided, and an earlier job has had its wait.
                 if last and last.launch == self.run.launch and (ended := self._ending(last)):
                     return ended
@@ -89,9 +90,8 @@ class Supervisor:
             return self._leave(interruption) if interruption else Ended("failed", str(reason), 1)
 
     def _take_over(self) -> None:
-        redactor = Redactor(self.plan)
-        for line in command.describe(self.plan):
-            say(redactor.text(line))
+        for line in banner(self.plan):
+            say(line)
         last = self.run.last
         end = self.site.last_end(self.run) if last and not last.finished else None
         hosts = [node.host for node in self.team.nodes]
@@ -124,14 +124,24 @@ class Supervisor:
                 raise GiveUp(f"going on would lose {lost} steps, and rollback.max_lost is {most}")
         return target, self.keeper.restore(target, rollback=decision.before is not None)
 
-    def _decide(self, diagnosis: Diagnosis) -> Decision:
+    def _decide(self, suspect: str | None) -> Decision:
         options = Options(
             attempts=self.plan.limits.attempts,
             scheduler=self.site.can_requeue,
-            excludable=diagnosis.host is not None and self.site.can_exclude(diagnosis.host),
-            can_grow=self.site.can_grow,
+            excludable=lambda: suspect is not None and self.site.can_exclude(suspect),
+            obstacle=self._obstacle,
         )
         return decide(self.plan.policy, self.run.failures(), options)
+
+    def _obstacle(self, remedies: Remedies) -> str | None:
+        memory = remedies.get("more_memory")
+        if (
+            memory
+            and memory != self.run.remedies.get("more_memory")
+            and not self.site.can_grow(float(memory))
+        ):
+            return "the job may not have that much memory"
+        return switches.obstacle(self.plan, remedies)
 
     def _ending(self, last: Attempt) -> Ended | None:
         if last.diagnosis is None:

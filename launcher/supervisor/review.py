@@ -1,5 +1,6 @@
 """Closes an attempt in the ledger: its verdict, its checkpoints, and what the user should hear of it."""
 
+import signal
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -20,7 +21,6 @@ from launcher.supervisor.verdict import conclude
 from launcher.traces import read_beat, read_losses
 
 CURVE = 2000  # steps of the loss curve in which the onset of a divergence is looked for
-SIGNAL_LAG = 2.0  # seconds by which the scheduler's signal may reach the ranks before it reaches us
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Reviewer:
     def _blame_interruption(self, finished: Finished) -> None:
         """During an interruption, a failure is its echo, and only the probe can prove a finish."""
         if finished.diagnosis and finished.diagnosis.cls == "cancelled" and self.alarm.site.job_id:
-            self.alarm.pause(SIGNAL_LAG)
+            self.alarm.bell.signals.append(signal.SIGTERM)  # the scheduler's can reach the ranks first
         if (finished.diagnosis or not finished.watched) and (interruption := self.alarm.interruption()):
             finished.diagnosis = interrupted(interruption)
 

@@ -44,7 +44,7 @@ class Tail:
             descriptor = self._open[path]
             size, position = os.fstat(descriptor).st_size, os.lseek(descriptor, 0, os.SEEK_CUR)
             if size < position:  # trimmed to fit the cap on logs
-                position = os.lseek(descriptor, 0, os.SEEK_END)
+                position = os.lseek(descriptor, 0, os.SEEK_SET)
             data = os.read(descriptor, min(CHUNK, max(0, size - position)))
         except OSError:
             return 0

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 import psutil
 
@@ -31,7 +30,7 @@ class Tree:
         self.exit_code: int | None = None
         self._line, theirs = socket.socketpair()
         warden = [sys.executable, "-I", "-S", WARDEN, str(theirs.fileno()), Path(psutil.__file__).parents[1]]
-        with theirs, _log(stdout) as out, _log(stderr) as err:
+        with theirs, stdout.open("ab") as out, stderr.open("ab") as err:
             # In its own session, Ctrl-C reaches only the supervisor, which decides what it means.
             self._warden = subprocess.Popen(
                 [*map(str, warden), *argv],
@@ -64,25 +63,19 @@ class Tree:
     def end(self) -> None:
         if self.exit_code != 0:
             kill(self.processes())
-        if self._warden.poll() is not None and self._warden.returncode:
-            # It was killed, so nobody has adopted its descendants. Its pid names their group while they live.
-            with suppress(ProcessLookupError):
-                os.killpg(self._warden.pid, signal.SIGKILL)
         with suppress(OSError):
             self._line.shutdown(socket.SHUT_WR)
-        self._warden.send_signal(signal.SIGCONT)
+        send([self._root], signal.SIGCONT)
         # The warden's end closes the line, which is noticed sooner than by polling for it.
         self._listener.join(DYING)
-        with suppress(OSError, subprocess.TimeoutExpired):
+        with suppress(OSError):
             self._line.settimeout(DYING)
             self._line.recv(1)
+            # For what a killed warden left behind. Until it is reaped, its pid can name no other group.
+            os.killpg(self._warden.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
             self._warden.wait(1)
         self._line.close()
-
-
-def _log(path: Path) -> BinaryIO:
-    # What a trainer prints may hold tokens.
-    return open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab")
 
 
 def is_alive(process: psutil.Process) -> bool:

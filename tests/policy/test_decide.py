@@ -15,7 +15,9 @@ from launcher.policy.model import Rung
 from launcher.policy.onset import find_onset
 from launcher.remedies import spell
 
-CLUSTER = Options(scheduler=True, excludable=True, can_grow=lambda scale: scale <= 2)
+CLUSTER = Options(
+    scheduler=True, excludable=lambda: True, obstacle=lambda total: "too much" * (total["more_memory"] > 2)
+)
 
 
 def failure(cls, *facts, related=(), **fields):

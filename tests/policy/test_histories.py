@@ -41,7 +41,7 @@ class Histories(RuleBasedStateMachine):
         self.policy = dataclasses.replace(
             default_policy(), forbid=forbid, numerics=numerics, failures=failures
         )
-        self.options = Options(attempts, scheduler, scheduler, lambda scale: scheduler)
+        self.options = Options(attempts, scheduler, lambda: scheduler)
         self.folder = tempfile.TemporaryDirectory()
         self.ledger = Ledger(RunFolder(self.folder.name))
         self.ledger.write(Opened("run", []))

@@ -54,7 +54,7 @@ def test_a_rank_that_loops_and_prints_for_ever(launch, undisturbed):
 
 def test_a_killed_supervisor_and_a_truncated_checkpoint(launch, undisturbed):
     supervisor = launch.start(command=toy(launch, "--fault=wait@22"))
-    wait_for((launch.out / "waiting-22").exists)
+    launch.wait_for((launch.out / "waiting-22").exists)
     supervisor.kill()
     supervisor.wait()
     wait_for(lambda: not launch.processes())
@@ -89,10 +89,10 @@ def small_disk(tmp_path):
 def test_a_full_disk_under_checkpoints_and_ledger_is_waited_out(small_disk, launch, undisturbed):
     launch.run_dir, launch.out = small_disk / "run", small_disk / "out"
     supervisor = launch.start(command=toy(launch, "--fault=wait@22"))
-    wait_for((launch.out / "waiting-22").exists)
+    launch.wait_for((launch.out / "waiting-22").exists)
     subprocess.run(["dd", "if=/dev/zero", f"of={small_disk / 'filler'}", "bs=4096"], capture_output=True)
     (launch.out / "go-22").touch()
-    wait_for(lambda: "waiting for space" in launch.log.read_text() or supervisor.poll() is not None)
+    launch.wait_for(lambda: "waiting for space" in launch.log.read_text())
     (small_disk / "filler").unlink()
     assert supervisor.wait() == 0, launch.log.read_text()
     assert launch.classes() == ["disk_full", None]

@@ -17,7 +17,7 @@ FLAKY = "raise OSError(5, 'Input/output error')"
 
 def started(launch, *overrides, script=STUBBORN):
     supervisor = launch.start("grace=1", *overrides, command=["sh", "-c", script])
-    wait_for((launch.cwd / "started").exists)
+    launch.wait_for((launch.cwd / "started").exists)
     return supervisor
 
 
