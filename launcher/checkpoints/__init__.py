@@ -1,0 +1,1 @@
+"""Finding, keeping, moving aside and restoring checkpoints. The probe shares this package."""

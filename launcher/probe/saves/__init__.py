@@ -1,0 +1,16 @@
+"""Watches the trainer save and load, and keeps what it is about to destroy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..state import Probe
+from . import audit, loading, saving
+from .recorder import Recorder
+
+
+def install(torch: Any, probe: Probe) -> None:
+    recorder = Recorder(probe)
+    saving.install(torch, recorder)
+    loading.install(torch, recorder)
+    audit.install(recorder)
