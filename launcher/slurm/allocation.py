@@ -1,7 +1,6 @@
 """What the environment says about the allocation that this process is in."""
 
 import os
-from typing import Any
 
 
 def job_id() -> str | None:
@@ -24,9 +23,14 @@ def on_a_node() -> bool:
     return "SLURMD_NODENAME" in os.environ
 
 
-def defaults() -> dict[str, Any]:
-    """`nodes`, and in an array a `suffix` that keeps its elements' default run folders apart."""
-    job = job_id()
-    if job is None:
-        return {}
-    return {"nodes": node_count()} | ({"suffix": job} if "_" in job else {})
+def variables() -> list[str]:
+    """Those that describe this allocation, and would mislead a job that is submitted from it."""
+    ours = (name for name in os.environ if name.startswith(("SLURM_", "SLURMD_")))
+    return (
+        sorted(name for name in ours if not name.startswith(("SLURM_CONF", "SLURM_JWT"))) if job_id() else []
+    )
+
+
+def defaults() -> dict[str, int]:
+    """The settings that this allocation implies; none outside one."""
+    return {"nodes": node_count()} if job_id() else {}

@@ -1,5 +1,6 @@
 """The preflight for SLURM: what would keep a plan from starting there."""
 
+import math
 import os
 import re
 import shutil
@@ -7,9 +8,8 @@ from collections.abc import Iterator
 
 from launcher.plan import Plan
 from launcher.slurm import allocation
-from launcher.slurm.settings import GPU_FLAGS, Slurm, megabytes
+from launcher.slurm.settings import GPU_FLAGS, Slurm, megabytes, seconds
 
-_TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|infinite|unlimited", re.IGNORECASE)
 _OURS = {
     "array": "`launch -m` makes the array",
     "nodes": "set `nodes`",
@@ -35,7 +35,7 @@ def missing(plan: Plan, dry_run: bool = False) -> list[str]:
 
 
 def _settings(slurm: Slurm) -> Iterator[str]:
-    if slurm.time is not None and not _TIME.fullmatch(slurm.time):
+    if slurm.time is not None and seconds(slurm.time) is None:
         yield f"slurm.time={slurm.time} is not a time limit. Write minutes, H:MM:SS or DAYS-HOURS."
     for key, size in (("mem", slurm.mem), ("max_mem", slurm.max_mem)):
         if size is not None and megabytes(size) is None:
@@ -49,6 +49,10 @@ def _settings(slurm: Slurm) -> Iterator[str]:
             yield f"slurm.{key} must be at least 1."
     if slurm.warning is not None and not 0 <= slurm.warning <= 65535:
         yield "slurm.warning must be from 0 to 65535 seconds."
+    elif slurm.warning and slurm.warning >= (seconds(slurm.time or "") or math.inf):
+        yield "slurm.warning is not shorter than slurm.time, so the job would be told to stop as it starts."
+    if not slurm.silence >= 3:
+        yield "slurm.silence must be at least 3 seconds: heartbeats come once a second."
     for key, value in slurm.options.items():
         name = key.replace("_", "-")
         if not re.fullmatch(r"[a-z][a-z0-9-]+", name):

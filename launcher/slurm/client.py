@@ -22,6 +22,7 @@ def ask(*argv: str, timeout: float = TIMEOUT) -> str:
             capture_output=True,
             errors="replace",
             timeout=timeout,
+            start_new_session=True,  # out of reach of a signal that is sent to our process group
         )
     except OSError as error:
         raise SlurmError(f"cannot run {argv[0]}: {error.strerror}") from error

@@ -36,10 +36,7 @@ def ends(job_ids: Iterable[str]) -> dict[str, str]:
         states = {job_id: job.state for job_id, job in _remembered(wanted).items()}
     if forgotten := wanted - set(states):
         with suppress(SlurmError):
-            argv = ("sacct", "-nXP", "--array", "--format=JobID,State", f"--jobs={_arrays(forgotten)}")
-            for job_id, state in table(*argv, columns=2, timeout=_PATIENCE):
-                if job_id in forgotten:
-                    states[job_id] = state.partition(" ")[0]  # "CANCELLED by 1000"
+            states |= _accounted(forgotten)
     return {job_id: state for job_id, state in states.items() if state in FINAL}
 
 
@@ -70,3 +67,13 @@ def _remembered(job_ids: set[str]) -> dict[str, Job]:
         for job_id, state, reason in rows
         if job_id in job_ids
     }
+
+
+def _accounted(job_ids: set[str]) -> dict[str, str]:
+    argv = ("sacct", "-nXP", "--format=JobID,State", f"--jobs={_arrays(job_ids)}")
+    # Elements that never started share one row, `123_[4-9]`. A state may read `CANCELLED by 1000`.
+    rows = {
+        job_id.partition("[")[0]: state.partition(" ")[0]
+        for job_id, state in table(*argv, columns=2, timeout=_PATIENCE)
+    }
+    return {job_id: rows.get(job_id) or rows.get(job_id.partition("_")[0] + "_", "") for job_id in job_ids}

@@ -1,5 +1,6 @@
 """The `slurm.*` keys. What is left at None is left to the cluster."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ class Slurm:
     exclude: str | None = None  # a host list
     parallel: int | None = None  # how many elements of a sweep may run at once
     warning: int | None = None  # seconds before the time limit at which to save; None: grace + 30
+    silence: float = 60.0  # seconds after which a node that does not answer counts as lost
     scratch: str | None = None  # the folder for runs that are given no run_dir
     options: dict[str, Any] = field(default_factory=dict)  # any other sbatch option; true for a bare flag
     srun: list[str] = field(default_factory=list)  # further options for srun
@@ -36,3 +38,16 @@ def megabytes(text: str) -> int | None:
     """A size as SLURM spells it; None if it is not one."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)(?:([KMGT])B?)?", text.strip().upper())
     return int(float(match[1]) * 1024.0 ** ("KMGT".index(match[2] or "M") - 1)) if match else None
+
+
+def seconds(text: str) -> float | None:
+    """A time limit as sbatch spells it; None if it is not one."""
+    if text.lower() in ("infinite", "unlimited"):
+        return math.inf
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)
+    if not match:
+        return None
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    total = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return total or math.inf

@@ -1,0 +1,174 @@
+"""The leader's place in a SLURM job."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from launcher.diagnosis.model import Diagnosis
+from launcher.ledger.run import Run
+from launcher.plan import Plan
+from launcher.report.terminal import say
+from launcher.slurm import allocation, causes, job, memory, request
+from launcher.slurm.client import SlurmError, ask
+from launcher.slurm.settings import megabytes
+from launcher.supervisor.bell import Bell
+from launcher.supervisor.crew import remote
+from launcher.supervisor.crew.meeting import Meeting
+from launcher.supervisor.messages import Node
+from launcher.supervisor.site import Interruption, Site
+
+_RECHECK = 5.0  # seconds; SLURM sends no second SIGTERM when a job is cancelled during its grace time
+
+
+def meeting(plan: Plan) -> Meeting:
+    step = (allocation.job_id(), allocation.number("SLURM_RESTART_COUNT"), os.environ.get("SLURM_STEP_ID"))
+    return Meeting(plan.folder.slurm / "secret-{}-{}-{}.json".format(*step), plan.slurm.silence)
+
+
+class SlurmSite(Site):
+    signals = (*Site.signals, *causes.WARNINGS)
+    job_id: str
+
+    def __init__(self, plan: Plan, hosts: list[str], early: Bell | None = None) -> None:
+        """`early` has the signals that came before the supervisor listened."""
+        self.plan, self.hosts, self.host = plan, hosts, hosts[0]
+        self.job_id = allocation.job_id() or ""
+        if len(hosts) > 1:
+            self.master_addr = _address(self.host)
+        # The user's own job would run the whole of their script again, so that one is not ours to requeue.
+        self._may_requeue = plan.executor == "slurm" and "requeue" in request.resources(plan)
+        self._restarts = allocation.number("SLURM_RESTART_COUNT")
+        self.can_requeue = self._may_requeue or self._restarts > 0  # or SLURM does so by itself
+        self._early = early.signals if early else []
+        self._crew: list[remote.Remote] | None = None
+        self._verdict: Interruption | None = None
+        self._judged = (0, 0.0)  # how many signals, and when
+        self._deadline: float | None = None
+
+    def followers(self, bell: Bell) -> list[Node]:
+        bell.signals[:0] = self._early
+        self._crew = self._muster(meeting(self.plan), bell)
+        return list(self._crew)
+
+    def interruption(self, signals: list[int]) -> Interruption | None:
+        if not signals:
+            return None
+        if by_hand := [number for number in signals if number in (signal.SIGINT, signal.SIGHUP)]:
+            return Interruption("cancelled", by_hand[0])
+        # Every follower passes on the signal that it gets: one question a second does for them all.
+        count, when = self._judged
+        if time.monotonic() - when >= (_RECHECK if count == len(signals) else 1.0) or not self._verdict:
+            self._verdict = self._judge(signal.SIGTERM if signal.SIGTERM in signals else signals[0])
+            self._judged = (len(signals), time.monotonic())
+        return self._verdict
+
+    def last_end(self, run: Run) -> Diagnosis:
+        if (last := run.started) is None or last.job_id is None:
+            return super().last_end(run)
+        requeued = last.job_id == self.job_id and self._restarts > 0
+        cause = causes.past_end(job.past_state(last.job_id, last.time), requeued, last.hosts[0])
+        return cause or super().last_end(run)
+
+    def can_exclude(self, host: str) -> bool:
+        """SLURM itself says whether the nodes that are up could still serve this request."""
+        if not self._may_requeue:
+            return False
+        try:
+            unusable = [name for name, machine in job.machines().items() if not machine.usable]
+            without = ",".join([*job.excluded(self.job_id), *unusable, host])
+            options = request.resources(self.plan) | {"exclude": without}
+            options.pop("dependency", None)  # met long ago, and perhaps forgotten
+            ask("sbatch", "--test-only", *request.flags(options), "--wrap=true")
+        except SlurmError:
+            return False
+        return True
+
+    def can_grow(self, memory_scale: float) -> bool:
+        if not self._may_requeue:
+            return False
+        try:
+            caps = [machine.megabytes for name, machine in job.machines().items() if name in self.hosts]
+        except SlurmError:
+            return False
+        if self.plan.slurm.max_mem:
+            caps.append(megabytes(self.plan.slurm.max_mem) or 0)
+        return 0 < memory.granted() < memory.original(self.plan) * memory_scale <= min(caps, default=0)
+
+    def requeue(self, exclude: str | None, memory_scale: float) -> str | None:
+        try:
+            refusal = self._requeue()
+        except SlurmError as error:
+            refusal = str(error)
+        if refusal:
+            self._verdict = None  # it may have been cancelled meanwhile
+            return refusal
+        # Only a waiting job can be changed. It cannot start again before this process has ended.
+        try:
+            if exclude:
+                job.update(self.job_id, "ExcNodeList=" + ",".join([*job.excluded(self.job_id), exclude]))
+            if (
+                memory_scale > 1
+                and (wanted := int(memory.original(self.plan) * memory_scale)) > memory.granted()
+            ):
+                job.update(self.job_id, f"MinMemoryNode={wanted}")
+        except SlurmError as error:
+            say(f"warning: the job is requeued as it was, since SLURM refused to change it: {error}")
+        return None
+
+    def close(self, exit_code: int) -> None:
+        if self._crew is None:  # we end before we began, and the followers are still looking for us
+            with suppress(OSError):
+                self._crew = self._muster(replace(meeting(self.plan), patience=remote.FAREWELL), Bell())
+        remote.dismiss(self._crew or [])
+
+    def _muster(self, meeting: Meeting, bell: Bell) -> list[remote.Remote]:
+        others = self.hosts[1:]
+        links = meeting.host(self.master_addr, len(others), bell.signals) if others else ()
+        return remote.muster(others, links, bell)
+
+    def _judge(self, number: int) -> Interruption:
+        condition, down = None, None
+        with suppress(SlurmError):
+            condition = job.condition(self.job_id)
+            if not condition.running and not condition.preempted and len(self.hosts) > 1:
+                machines = job.machines()
+                down = next(
+                    (host for host in self.hosts[1:] if host in machines and machines[host].down), None
+                )
+        if condition is None and self._verdict:
+            return self._verdict
+        verdict = causes.interruption(number, condition, self._restarts, down, self._deadline, time.time())
+        if condition and condition.running:
+            self._deadline = condition.end
+        if condition and condition.restarts > self._restarts:
+            self.can_requeue = True
+        return verdict
+
+    def _requeue(self) -> str | None:
+        before = job.condition(self.job_id)
+        if before.restarts > self._restarts:
+            return None
+        if not self._may_requeue:
+            return f"job {self.job_id} is not the launcher's to requeue"
+        timed_out = not before.running and before.reason == "TimeLimit"
+        try:
+            job.requeue(self.job_id, even_if_ended=timed_out)
+        except SlurmError:
+            if job.condition(self.job_id).restarts == self._restarts:  # or SLURM was quicker
+                raise
+        with suppress(SlurmError):
+            if job.condition(self.job_id).restarts == self._restarts:
+                return f"SLURM has ended job {self.job_id}"
+        return None
+
+
+def _address(name: str) -> str:
+    """SLURM's name for a node need not be one that the network knows."""
+    try:
+        socket.getaddrinfo(name, None)
+    except OSError:
+        return socket.gethostname()
+    return name

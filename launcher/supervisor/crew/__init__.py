@@ -1,0 +1,1 @@
+"""Several nodes: the leader commands one follower on each of the others."""

@@ -1,0 +1,73 @@
+"""The messages between the leader and a follower, as JSON."""
+
+import json
+
+import msgspec
+from msgspec import Struct
+
+from launcher.supervisor.messages import Orders, Outcome, Pulse
+
+
+class _Message(Struct, tag=True):
+    pass
+
+
+class Hello(_Message):
+    """The first message each way. The leader is node 0."""
+
+    node: int
+
+
+class Alive(_Message):
+    """Sent when there is nothing else to say, as a machine without power closes no connections."""
+
+
+class Start(_Message):
+    orders: Orders
+
+
+class Signal(_Message):
+    """From the leader: pass this to the trainer. From a follower: I have received this."""
+
+    number: int
+
+
+class Dump(_Message):
+    pass
+
+
+class End(_Message):
+    pass
+
+
+class Dismiss(_Message):
+    pass
+
+
+class Pulsed(_Message):
+    pulse: Pulse
+
+
+class Dumped(_Message):
+    stacks: dict[int, str]
+
+
+class Ended(_Message):
+    outcome: Outcome
+
+
+Message = Hello | Alive | Start | Signal | Dump | End | Dismiss | Pulsed | Dumped | Ended
+
+
+def encode(message: Message) -> bytes:
+    # The standard codec, as msgspec's refuses the lone surrogates that a file name in an event may hold.
+    return json.dumps(msgspec.to_builtins(message, str_keys=True)).encode()
+
+
+def decode(data: bytes) -> Message:
+    """Raises ValueError for anything else."""
+    try:
+        message: Message = msgspec.convert(json.loads(data), Message, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from error
+    return message
