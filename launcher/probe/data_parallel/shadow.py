@@ -1,0 +1,186 @@
+"""Turns a process's writes aside into a folder of its own, where it can still read them back.
+
+Dropping them would not do: a script that saves `best.pt` and loads it again would race with rank 0.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import os
+import pathlib
+import shutil
+import threading
+from typing import Any, Callable, Iterator, Sequence
+
+from ..patching import around_everywhere
+
+READERS = ("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr")
+CHANGERS = ("remove", "unlink", "rmdir", "chmod", "chown", "utime", "truncate", "setxattr")
+Function = Callable[..., Any]
+
+
+class Shadow:
+    def __init__(self, root: str, shared: list[str]) -> None:
+        self.root = os.path.abspath(root)
+        self.shared = tuple(os.path.join(os.path.abspath(folder), "") for folder in shared)
+        self._thread = threading.local()
+
+    def install(self) -> None:
+        patches: list[tuple[Any, Sequence[str], Function]] = [
+            (builtins, ["open"], self._open),
+            (os, ["open"], self._open_descriptor),
+            (os, READERS, self._read),
+            (os, CHANGERS, self._change),
+            (shutil, ["rmtree"], self._change),
+            (os, ["mkdir"], self._mkdir),
+            (os, ["rename", "replace"], self._rename),
+            (os, ["link", "symlink"], self._link),
+            (os, ["listdir"], self._listdir),
+            (os, ["scandir"], self._scandir),
+        ]
+        accessor = getattr(pathlib, "_NormalAccessor", None)  # up to Python 3.10, with its own references
+        for module, names, advice in patches:
+            for name in names:
+                original = getattr(module, name, None)
+                around_everywhere(module, name, self.outermost(advice))
+                if original and getattr(accessor, name, None) is original:
+                    setattr(accessor, name, staticmethod(getattr(module, name)))
+
+    def empty(self) -> None:
+        self.outermost(lambda remove: remove(self.root, ignore_errors=True))(shutil.rmtree)
+
+    def outermost(self, advice: Function) -> Function:
+        """Advice for the script's own call, and not for the calls that it leads to."""
+
+        def guarded(original: Function, *args: Any, **kwargs: Any) -> Any:
+            if getattr(self._thread, "busy", False):
+                return original(*args, **kwargs)
+            self._thread.busy = True
+            try:
+                return advice(original, *args, **kwargs)
+            finally:
+                self._thread.busy = False
+
+        return guarded
+
+    def twin(self, path: Any) -> str | None:
+        """Where `path` lies in the shadow. None for what all ranks share, and for what is not a path."""
+        if not isinstance(path, (str, bytes, os.PathLike)):
+            return None
+        real = self._real(path)
+        if (real + os.sep).startswith(self.shared) or "__pycache__" in real:
+            return None
+        return self.root + real
+
+    def to_read(self, path: Any) -> Any:
+        twin = self.twin(path)
+        if twin is None:
+            return path
+        real = self._real(path)
+        if os.path.lexists(twin) and not (os.path.isdir(twin) and os.path.isdir(real)):
+            return twin
+        return real if os.path.abspath(os.fsdecode(path)) != real else path
+
+    def to_write(self, path: Any, keep_content: bool = False) -> Any:
+        twin = self.twin(path)
+        if twin is None:
+            return path
+        os.makedirs(os.path.dirname(twin), exist_ok=True)
+        if keep_content and not os.path.lexists(twin):
+            with contextlib.suppress(OSError):
+                shutil.copyfile(self._real(path), twin)
+        return twin
+
+    def _real(self, path: Any) -> str:
+        """The script holds a path inside the shadow once it has entered or listed a folder there."""
+        whole = os.path.abspath(os.fsdecode(path))
+        return whole[len(self.root) :] if whole.startswith(self.root + os.sep) else whole
+
+    def _open(self, original: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("opener"):  # it chooses the path itself, and comes back through os.open
+            self._thread.busy = False
+        elif set(mode) & set("wxa+"):
+            file = self.to_write(file, keep_content=not set(mode) & set("wx"))
+        else:
+            file = self.to_read(file)
+        return original(file, mode, *args, **kwargs)
+
+    def _open_descriptor(self, original: Function, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+        path = _anchored(path, kwargs)
+        if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+            path = self.to_write(path, keep_content=not flags & (os.O_TRUNC | os.O_EXCL))
+        else:
+            path = self.to_read(path)
+        return original(path, flags, *args, **kwargs)
+
+    def _read(self, original: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self.to_read(_anchored(path, kwargs)), *args, **kwargs)
+
+    def _change(self, original: Function, path: Any, *args: Any, **kwargs: Any) -> None:
+        path = _anchored(path, kwargs)
+        twin = self.twin(path)
+        if twin is None or os.path.lexists(twin):
+            original(twin or path, *args, **kwargs)
+        elif original.__name__ == "utime":  # Path.touch() creates the file only if this fails
+            os.stat(path)
+
+    def _mkdir(self, original: Function, path: Any, *args: Any, **kwargs: Any) -> None:
+        path = _anchored(path, kwargs)
+        twin = self.twin(path)
+        if twin is None:
+            original(path, *args, **kwargs)
+        else:
+            os.makedirs(twin, exist_ok=True)
+
+    def _rename(self, original: Function, src: Any, dst: Any, **kwargs: Any) -> None:
+        source = self.to_write(_anchored(src, kwargs, "src_dir_fd"), keep_content=True)
+        target = self.to_write(_anchored(dst, kwargs, "dst_dir_fd"))
+        if self.twin(source) is None and self.twin(target) is None:
+            original(source, target)
+        elif os.path.lexists(source):
+            shutil.move(source, target)
+
+    def _link(self, original: Function, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+        if self.twin(dst) is None:
+            original(self.to_read(src), dst, *args, **kwargs)
+            return
+        # Never a hard link, nor a link to a real file: a write through either would leave the shadow.
+        start = os.path.dirname(self._real(dst)) if original.__name__ == "symlink" else ""
+        source = self.to_write(os.path.join(start, os.fsdecode(src)), keep_content=True)
+        if os.path.exists(source):
+            (os.symlink if start else shutil.copyfile)(source, self.to_write(dst))
+
+    def _listdir(self, original: Function, path: Any = ".") -> list[Any]:
+        return [entry.name for entry in self._scandir(os.scandir, path)]
+
+    def _scandir(self, original: Function, path: Any = ".") -> Any:
+        twin, source = self.twin(path), self.to_read(path)
+        if twin is None or source == twin or isinstance(path, bytes) or not os.path.isdir(twin):
+            return original(source)
+        return Listing({entry.name: entry for folder in (source, twin) for entry in original(folder)})
+
+
+class Listing(contextlib.nullcontext):
+    """Entries in the shape that `os.scandir` gives them."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        super().__init__(self)
+        self._entries: Iterator[Any] = iter(entries.values())
+
+    def close(self) -> None:
+        self._entries = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+
+def _anchored(path: Any, options: dict[str, Any], key: str = "dir_fd") -> Any:
+    """`path` without the need for the folder descriptor, which is taken out of `options`."""
+    descriptor = options.pop(key, None)
+    if descriptor is None:
+        return path
+    return os.path.join(os.readlink(f"/proc/self/fd/{descriptor}"), os.fsdecode(path))
