@@ -7,7 +7,6 @@ import atexit
 import builtins
 import ctypes
 import gc
-import importlib
 import io
 import os
 import resource
@@ -22,7 +21,7 @@ from types import ModuleType
 from typing import Any, Callable, NoReturn
 
 from ..probe.install import activate
-from . import client
+from . import agent, client
 from .importer import Importer, update
 from .witness import NOTES_VARIABLE, changes
 
@@ -32,13 +31,14 @@ def become(request: dict[str, Any], streams: list[int], importer: Importer) -> C
     is_module, words = client.parse(request["arguments"]) or (False, [])
     folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(words[0]))
     sys.path[:] = importer.path if getattr(sys.flags, "safe_path", False) else [folder, *importer.path]
-    sys.path_importer_cache.clear()  # it holds listings of the user's folders
+    for entry in [entry for entry, finder in sys.path_importer_cache.items() if finder is None]:
+        del sys.path_importer_cache[entry]  # the folder may exist by now
     sys.argv[:] = words
     if hasattr(sys, "orig_argv"):
         sys.orig_argv[:] = [sys.executable, *request["arguments"]]
     update(os.environ, changes(dict(os.environ), request["env"]))
     if request["role"] == "agent":
-        return partial(_run, partial(_agent, words[0], importer.address), request["blocked"], hurry=True)
+        return partial(_run, partial(agent.run, words[0], importer.address), request["blocked"], hurry=True)
     update(os.environ, {**importer.written, NOTES_VARIABLE: None})
     _reseed()
     activate()
@@ -72,21 +72,6 @@ def _reseed() -> None:
     sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
-
-
-def _agent(module: str, address: str) -> None:
-    """The real torchrun, except that it starts a client where it would start Python."""
-    run: Any = importlib.import_module("torch.distributed.run")
-    config_from_args = run.config_from_args
-
-    def with_clients(options: object) -> tuple:
-        config, program, arguments = config_from_args(options)
-        if program == sys.executable and client.parse(arguments):
-            arguments = [*client.options(address, "rank"), *arguments]
-        return config, program, arguments
-
-    run.config_from_args = with_clients
-    importlib.import_module(module).main()
 
 
 def _module(name: str) -> None:

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, Iterator
 
 from .preload import Preload, Step
 from .witness import changes, is_users, source_of
@@ -19,8 +19,6 @@ from .witness import changes, is_users, source_of
 SLICE = 0.05  # seconds of CPU time between two looks at the competition
 SHARE = 0.03  # of a core, while others want it
 
-# What the agent and an optimizer would import on their way to the first step.
-AGENT = ("torch.distributed.run",)
 # Without it, asking whether there is a GPU starts the driver, which does not survive a fork.
 GENTLE_CUDA_CHECK = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 CUDA_ERROR_NOT_INITIALIZED = 3
@@ -76,8 +74,6 @@ class Importer:
             file = source_of(sys.modules[name])
             if file and is_users(name, file):
                 raise Unfit(f"a library imports {file}, which may be edited")
-        for name in AGENT:
-            importlib.import_module(name)
 
     def _import(self, step: Step) -> None:
         if step.module in sys.modules:
@@ -99,18 +95,22 @@ class Importer:
         self.path += [entry for entry in sys.path if entry not in step.path]
 
     def _watched(self, plain: Any) -> Any:
+        # Whoever goes through all names makes a copy for a subprocess, or searches by prefix. That does
+        # not make every variable matter. Such a look-up is known by its very string object.
+        listed: dict[int, str] = {}
+
+        def list_names(environ: Any) -> Iterator[str]:
+            for name in plain.__iter__(environ):
+                yield listed.setdefault(id(name), name)
+
         def look_up(environ: Any, name: str) -> str:
-            self.read.add(name)
-            if name in self._personal:
-                self._divide()
+            if id(name) not in listed:
+                self.read.add(name)
+                if name in self._personal:
+                    self._divide()
             return plain.__getitem__(environ, name)
 
-        # A copy is for a subprocess or a search by prefix. It does not make every variable matter.
-        def copy(environ: Any) -> dict[str, str]:
-            return {name: plain.__getitem__(environ, name) for name in environ}
-
-        methods = {"__getitem__": look_up, "copy": copy, "items": lambda environ: copy(environ).items()}
-        return type(plain.__name__, (plain,), methods)
+        return type(plain.__name__, (plain,), {"__iter__": list_names, "__getitem__": look_up})
 
     def _divide(self) -> None:
         if len(self.listeners) == 1:

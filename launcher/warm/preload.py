@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Iterable, NamedTuple
 
-from ..traces import ATTEMPT_VARIABLE
 from .witness import changes, stamp
 
 # These change from one attempt to the next, and no native library reads them when it is loaded.
 PER_ATTEMPT = ("LAUNCHER_", "MASTER_", "TORCHELASTIC_", "WANDB_")
+# A restart loads a checkpoint on its way to the first step, which the first attempt may not have done.
+FOR_LOADING = "torch.utils.serialization"
 
 
 class Step(NamedTuple):
@@ -43,14 +44,18 @@ def from_notes(notes: list[dict[str, Any]], slots: int) -> Preload | None:
     if set(starts) != everyone or set(libraries.get("torch", ())) != everyone:
         return None
     steps = [
-        Step(name, [seen[slot]["changes"] for slot in range(slots)], seen[0]["path"])
+        Step(name, [_without_ours(seen[slot]["changes"]) for slot in range(slots)], seen[0]["path"])
         for name, seen in libraries.items()
         if set(seen) == everyone
     ]
-    envs = [dict(starts[slot]["env"]) for slot in range(slots)]
-    for env in envs:
-        env.pop(ATTEMPT_VARIABLE, None)  # or the probe would take the server for a rank
+    steps.append(steps[-1]._replace(module=FOR_LOADING))
+    envs = [_without_ours(starts[slot]["env"]) for slot in range(slots)]
     return Preload(starts[0]["python"], starts[0]["cwd"], envs, steps, files)
+
+
+def _without_ours(variables: dict[str, Any]) -> dict[str, Any]:
+    """With ours the probe would take the server for a rank, and no two ranks would look alike."""
+    return {name: value for name, value in variables.items() if not name.startswith("LAUNCHER_")}
 
 
 def edited(preload: Preload) -> str | None:

@@ -9,13 +9,14 @@ import selectors
 import signal
 import socket
 import sys
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable
 
 from .. import jsonlines
 from ..probe.install import prepare
-from . import client
+from . import agent, client
 from .fork import become
 from .importer import Importer, Unfit, check_fit
 from .preload import Preload, Step, stale_variable
@@ -128,6 +129,15 @@ def _listen(address: str, slot: int) -> socket.socket:
     return listener
 
 
+def _settle() -> None:
+    """Have forks leave the server's objects alone: each page that one of them touches is copied."""
+    gc.freeze()
+    gc.enable()
+    # At its exit a fork would take every operator out of torch again, and delete folders that all share.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+
+
 def main(address: str, notes: str) -> Callable[[], None]:
     """Returns only in a fork, with what that is to run."""
     # A scheduler signals every process of a job. The ranks' time to save must not end with the server.
@@ -142,9 +152,8 @@ def main(address: str, notes: str) -> Callable[[], None]:
         gc.disable()
         prepare()
         importer.run()
-        # A collection in a fork would otherwise touch, and so copy, nearly every page.
-        gc.freeze()
-        gc.enable()
+        agent.rehearse()
+        _settle()
         return Server(importer).serve()
     except Unfit as reason:
         note(notes, "unfit", value=str(reason))
