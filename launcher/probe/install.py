@@ -14,17 +14,20 @@ from typing import Any
 
 from ..layout import AttemptFolder
 from ..traces import ATTEMPT_VARIABLE
-from . import ranks
+from . import ranks, signals
+from .endings import Endings
 from .state import Probe
 
 # These patch torch in every run, and look up settings and remedies only when they are called.
-_OBSERVERS = ("ranks", "saves")
+_OBSERVERS = ("ranks", "steps", "precision", "ddp", "loaders", "ticker", "frameworks", "saves")
 # These patch nothing unless one of their remedies is in force.
 _ON_REQUEST = {
+    "kernels": ("cudnn_off", "plain_attention"),
     "data_parallel": ("ddp", "one_device"),
 }
 
 probe = Probe()
+_endings = Endings(probe)
 _prepared = False
 
 
@@ -35,6 +38,7 @@ def prepare() -> None:
         _prepared = True
         os.register_at_fork(after_in_child=probe.forked)
         probe.after_import("torch", _observe)
+        probe.after_import("torch.distributed.distributed_c10d", _endings.patch_torch)
 
 
 def activate() -> None:
@@ -48,6 +52,9 @@ def activate() -> None:
         probe.remedies = probe.settings.get("remedies") or {}
     with probe.guard("finding its rank"):
         ranks.claim_at_start(probe)
+    with probe.guard("watching how the script ends"):
+        _endings.install()
+        signals.install(probe)
     prepare()
     probe.after_import("torch", _remedy)
     with probe.guard("watching for warm restarts"):

@@ -31,6 +31,10 @@ class Losses:
         if tensor is not None:
             self._parts.append(tensor.clone())
 
+    def under_way(self) -> float:
+        """The loss of the step that has not been taken yet."""
+        return sum(part.item() for part in self._parts)
+
     def close_step(self, step: int) -> None:
         if self._parts:
             self._unread.append((step, list(self._parts)))

@@ -10,15 +10,23 @@ from typing import Any, Callable
 def around(owner: Any, name: str, advice: Callable[..., Any]) -> bool:
     """Make `owner.name(...)` call `advice(original, ...)`. False if there is no such function."""
     original = getattr(owner, name, None)
-    if original is None:
+    if owner is None or original is None:
         return False
+    setattr(owner, name, _wrap(original, advice))
+    return True
 
+
+def _wrap(original: Any, advice: Callable[..., Any]) -> Any:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return advice(original, *args, **kwargs)
 
-    setattr(owner, name, wrapper)
-    return True
+    return wrapper
+
+
+def wrapper_code() -> Any:
+    """The code object that all our wrappers share."""
+    return _wrap(print, print).__code__
 
 
 def around_everywhere(module: Any, name: str, advice: Callable[..., Any]) -> bool:

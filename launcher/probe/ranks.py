@@ -51,7 +51,9 @@ def claim_to_train(probe: Probe) -> None:
 
 def claim_if_vacant(probe: Probe) -> None:
     """For a lone process that ends before its first step, with something to tell."""
-    if probe.has_news and not probe.claimed and not probe.folder.rank(probe.rank, "beat").exists():
+    if probe.claimed or probe.is_fork or not probe.has_news:
+        return
+    if not probe.folder.rank(probe.rank, "beat").exists():
         _claim(probe, NAMED, probe.rank, probe.world, own_streams=False)
 
 

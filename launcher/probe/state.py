@@ -29,6 +29,8 @@ class Probe:
     def __init__(self) -> None:
         self.active = False
         self.claimed = False
+        self.is_fork = False  # of a process of this attempt
+        self.failed = False  # the rank's failure is on record
         self.settings: dict[str, Any] = {}
         self.remedies: dict[str, Any] = {}
         self.folder = AttemptFolder(Path())
@@ -126,7 +128,7 @@ class Probe:
                 with suppress(OSError):
                     print(f"[launch] warning: {text}", file=sys.stderr)
 
-    def after_import(self, name: str, callback: Callable[[Any], None]) -> None:
+    def after_import(self, name: str, callback: Callable[[Any], object]) -> None:
         def guarded(module: Any) -> None:
             with self.guard(f"patching {name}"):
                 callback(module)
@@ -134,8 +136,11 @@ class Probe:
         imports.after_import(name, guarded)
 
     def on(self, moment: str, callback: Callback) -> None:
-        """The moments are `claim`, `batch`, `compile` (torch.compile is in use) and `end` (a clean one)."""
+        """The moments are `claim` (now, if that is past), `batch`, `compile` (torch.compile is first
+        used), `pause` (twice a second, on another thread) and `end` (a clean one)."""
         self._listeners.setdefault(moment, []).append(callback)
+        if moment == "claim" and self.claimed:
+            callback()
 
     def announce(self, moment: str) -> None:
         for callback in self._listeners.get(moment, ()):
@@ -148,6 +153,7 @@ class Probe:
             self._unsent.clear()
             self._said.clear()
         self.claimed = False
+        self.is_fork = self.active
         self.beat.close()
         self.losses.forget()
         self.weights.forget()

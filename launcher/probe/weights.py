@@ -22,6 +22,7 @@ class Weights:
 
     def track(self, optimizer: Any) -> None:
         """Called before each update."""
+        self._departed = None
         key = id(optimizer)
         new = key not in self._groups
         self._groups[key] = optimizer.param_groups  # load_state_dict replaces the list
@@ -30,6 +31,9 @@ class Weights:
             # What holds infinities before any update does so by design: a CRF's forbidden moves, say.
             ranges = _ranges(self._trainable(key))
             self._unbounded[key] = {id(p) for p, low, high in ranges if math.isinf(low) or math.isinf(high)}
+
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for groups in list(self._groups.values()) for group in groups]
 
     def parameters(self) -> Iterator[Any]:
         for key in list(self._groups):

@@ -33,7 +33,10 @@ def _start() -> None:
             except Exception as error:
                 _warn(error)
 
-        if "RANK" in os.environ and "LOCAL_RANK" in os.environ and "LAUNCHER_OWNER" not in os.environ:
+        owner = os.environ.get("LAUNCHER_OWNER", f":{os.getpid()}")  # it is ourselves after an exec
+        is_rank = "RANK" in os.environ and "LOCAL_RANK" in os.environ and owner.endswith(f":{os.getpid()}")
+        # Warm restarts need to know what the command's own process does before it imports torch.
+        if is_rank or os.environ.get("LAUNCHER_WARM", "").startswith("command:"):
             activate()
         else:
             import_module(f"{_PACKAGE}.probe.imports").after_import("torch", activate)

@@ -1,0 +1,22 @@
+"""Says at the first step what the probe can do for this trainer, so that nobody finds out later."""
+
+from __future__ import annotations
+
+from .state import Probe
+
+_NAMES = ("nan_watch", "lr_scale", "fp32")
+
+
+def report(probe: Probe) -> None:
+    unable = dict(probe.unable)
+    if probe.weights_finite() is None:
+        unable["nan_watch"] = "the optimizer's parameters cannot be read"
+    if all(group.get("lr") is None for group in probe.weights.groups()):
+        unable["lr_scale"] = "the optimizer has no learning rate"
+    if any(str(p.dtype) in ("torch.float16", "torch.bfloat16") for p in probe.weights.parameters()):
+        probe.fact("half_precision")
+        unable.setdefault("fp32", "the model itself is cast to half precision")
+    probe.emit("abilities", available=[name for name in _NAMES if name not in unable], unavailable=unable)
+    for name, reason in unable.items():
+        if name in probe.remedies:
+            probe.unavailable(name, reason)

@@ -1,0 +1,85 @@
+"""Notes and overrides DDP's flags, the kind of activation checkpointing, and time-outs."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from .patching import around
+from .state import Probe
+
+
+def install(torch: Any, probe: Probe) -> None:
+    probe.after_import("torch.utils.checkpoint", lambda module: _checkpointing(module, probe))
+    if torch.distributed.is_available():
+        _flags(torch.nn.parallel.DistributedDataParallel, probe)
+        _timeouts(torch.distributed.distributed_c10d, probe)
+
+
+def _flags(ddp: Any, probe: Probe) -> None:
+    signature = inspect.signature(ddp.__init__)
+
+    def construct(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            call = signature.bind(model, *args, **kwargs)
+        except TypeError:  # torch's own message is the one to show
+            return original(model, *args, **kwargs)
+        for flag in ("find_unused_parameters", "static_graph"):
+            if call.arguments.get(flag):
+                probe.fact(flag)
+            if flag in probe.remedies and flag in signature.parameters:
+                call.arguments[flag] = probe.remedies[flag]
+        original(*call.args, **call.kwargs)
+        if probe.remedies.get("static_graph") and not model.static_graph:
+            model._set_static_graph()  # torch 1.10 has no argument for it
+        for flag in ("find_unused_parameters", "static_graph"):
+            if flag in probe.remedies and getattr(model, flag, None) == probe.remedies[flag]:
+                probe.applied(flag)
+
+    def set_static_graph(original: Any, model: Any) -> None:
+        remedy = probe.remedies.get("static_graph")
+        if not remedy:  # else the call may be our own doing
+            probe.fact("static_graph")
+        if remedy is not False:
+            original(model)
+
+    def no_sync(original: Any, model: Any) -> Any:
+        probe.fact("accumulates")
+        return original(model)
+
+    around(ddp, "__init__", construct)
+    around(ddp, "_set_static_graph", set_static_graph)
+    around(ddp, "no_sync", no_sync)
+
+
+def _checkpointing(module: Any, probe: Probe) -> None:
+    """Only the reentrant kind goes through CheckpointFunction, however `checkpoint` was imported."""
+    function = module.CheckpointFunction
+    has_choice = "use_reentrant" in inspect.signature(module.checkpoint).parameters
+
+    def apply(cls: Any, *args: Any) -> Any:
+        if cls is function:  # a library's subclass has arguments of its own
+            probe.fact("checkpointing")
+            if probe.remedies.get("non_reentrant") and has_choice:
+                probe.applied("non_reentrant")
+                run, preserve, *inputs = args
+                return module.checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=preserve)
+            if probe.remedies.get("non_reentrant"):
+                probe.unavailable("non_reentrant", "it needs torch 1.11 or later")
+        return super(function, cls).apply(*args)
+
+    function.apply = classmethod(apply)
+
+
+def _timeouts(c10d: Any, probe: Probe) -> None:
+    def new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
+        # Here the backend's default has been filled in, for the first group and all later ones.
+        scaled = "timeout_scale" in probe.remedies and kwargs.get("timeout") is not None
+        if scaled:
+            kwargs["timeout"] *= probe.remedies["timeout_scale"]
+        group = original(*args, **kwargs)
+        if scaled:
+            probe.applied("timeout_scale")
+        return group
+
+    around(c10d, "_new_process_group_helper", new_group)

@@ -1,0 +1,185 @@
+"""Records how a rank's script ends, before anything can hang or abort on the way out."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+from . import nan_watch, ranks
+from .patching import around, around_everywhere
+from .state import Probe
+
+# Seconds in destroy_process_group, with an exception on its way, after which the rank has failed
+# whether or not the script would have caught it.
+_PATIENCE = 10.0
+
+
+class Endings:
+    """An `exception` event is `fatal` once it is certain that the script does not catch it."""
+
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self._seen: dict[str, Any] | None = None
+        self._seen_as = (0, 0)  # the exception's id, and the ticks then
+        self._exiting = False
+        self._destroying_since = math.inf
+        self._ended = False
+
+    def install(self) -> None:
+        around(sys, "excepthook", self._excepthook)
+        around(sys, "exit", self._exit)
+        around(os, "_exit", self._hard_exit)
+        # Python calls this before it joins threads, which may never end. So does a child of
+        # multiprocessing, which runs no atexit handlers.
+        around(threading, "_shutdown", self._shutdown)
+        self.probe.on("pause", self._check_deadlock)
+        self.probe.after_import(
+            "multiprocessing.process", lambda module: around(module.BaseProcess, "run", self._run)
+        )
+
+    def patch_torch(self, c10d: Any) -> None:
+        around_everywhere(c10d, "destroy_process_group", self._destroy)
+
+    def _excepthook(self, original: Any, kind: Any, error: BaseException, frames: Any) -> None:
+        if _on_main_thread():  # GUI and plotting libraries also call it, and carry on
+            self._note(error, fatal=True)
+        original(kind, error, frames)
+
+    def _exit(self, original: Any, code: Any = None) -> None:
+        if _on_main_thread():
+            self._exiting = code not in (None, 0)
+            if self._exiting:
+                self._note_exit(code, fatal=False)
+        original(code)
+
+    def _hard_exit(self, original: Any, status: int) -> None:
+        try:
+            if status == 0:
+                self._end()
+            else:
+                self._note_exit(status, fatal=True)
+        finally:
+            original(status)
+
+    def _run(self, original: Any, process: Any) -> None:
+        try:
+            original(process)
+        except BaseException as error:
+            self._note(error, fatal=True)
+            raise
+
+    def _destroy(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        # Under `finally`, the other ranks fail on this call before our traceback is printed.
+        if self._note(sys.exc_info()[1], fatal=False):
+            self._destroying_since = time.monotonic()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._destroying_since = math.inf
+
+    def _shutdown(self, original: Any) -> None:
+        if self._exiting and self._seen_as[1] == self.probe.beat.ticks:
+            self._confirm()
+        # Python sets this whatever hook the script has put in place of ours.
+        self._note(getattr(sys, "last_value", None), fatal=True)
+        original()
+        self._end()
+
+    def _check_deadlock(self) -> None:
+        if time.monotonic() - self._destroying_since > _PATIENCE:
+            self._confirm()
+
+    def _end(self) -> None:
+        probe = self.probe
+        if self._ended or probe.failed:
+            return
+        with probe.guard("recording its end"):
+            if probe.step:  # it has resumed a run that was complete
+                ranks.claim_if_vacant(probe)
+        if not probe.claimed:
+            return
+        self._ended = True
+        finite = None
+        with probe.guard("checking the weights"):
+            finite = probe.weights.ended_finite()
+        if finite is False:
+            nan_watch.stop(probe, nan_watch.BAD_WEIGHTS)
+        probe.announce("end")
+        probe.write_losses()
+        probe.emit("exit", step=probe.step, finite=finite)
+
+    def _note_exit(self, code: Any, fatal: bool) -> None:
+        # Hydra and mp.spawn exit from the handler of the exception that matters.
+        cause = sys.exc_info()[1]
+        self._note(cause if isinstance(cause, Exception) else SystemExit(code), fatal)
+
+    def _note(self, error: BaseException | None, fatal: bool) -> bool:
+        """False if `error` is no failure."""
+        if isinstance(error, SystemExit):
+            if error.code in (None, 0):
+                return False
+            if self._exiting and self._seen is not None and error.__traceback__ is not None:
+                return self._confirm() if fatal else True  # noted in sys.exit, with its cause
+        if error is None or self.probe.failed:
+            return False
+        with self.probe.guard("recording an exception"):
+            ranks.claim_if_vacant(self.probe)
+            if not self.probe.claimed:
+                return False
+            new = self._seen_as != (id(error), self.probe.beat.ticks)
+            if new:
+                self._seen, self._seen_as = _describe(error), (id(error), self.probe.beat.ticks)
+            if fatal:
+                self._confirm()
+            elif new:
+                self.probe.emit("exception", **(self._seen or {}), fatal=False)
+            if new:
+                self._look_for_nan()
+        return True
+
+    def _confirm(self) -> bool:
+        if self._seen is not None and not self.probe.failed:
+            self.probe.failed = True
+            self.probe.emit("exception", **self._seen, fatal=True)
+        return True
+
+    def _look_for_nan(self) -> None:
+        """After the event: this waits for the device, which may be what has failed."""
+        probe = self.probe
+        try:
+            probe.losses.read()
+            recent = [*probe.losses.latest, probe.losses.under_way()]
+            if not all(map(math.isfinite, recent)) or probe.weights.ended_finite() is False:
+                probe.fact("nonfinite_loss")
+        except RuntimeError:
+            pass  # after a CUDA error, every later call raises it again
+        probe.losses.write()
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _describe(error: BaseException) -> dict[str, Any]:
+    kind = type(error)
+    if error.__traceback__ is None:  # an exit that is yet to be raised
+        stack = [frame for frame in traceback.extract_stack() if not _ours(frame.filename)]
+        lines = ["Traceback (most recent call last):\n", *traceback.format_list(stack)]
+        lines += traceback.format_exception_only(kind, error)
+    else:
+        lines = traceback.format_exception(kind, error, error.__traceback__)
+    return {
+        "time": time.time(),
+        "type": kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}",
+        "message": str(error),
+        "traceback": "".join(lines),
+    }
+
+
+def _ours(path: str) -> bool:
+    return os.path.dirname(path) == os.path.dirname(__file__)

@@ -1,0 +1,158 @@
+"""Follows backward passes and optimizer steps, whichever framework makes them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import time
+from typing import Any, Callable
+
+from . import abilities, ranks
+from .nan_watch import NanWatch
+from .patching import around
+from .rates import Rates
+from .state import Probe
+
+
+def install(torch: Any, probe: Probe) -> None:
+    steps = Steps(probe)
+
+    def backward(original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        # A tensor subclass or a torch function mode sends the call through here a second time.
+        if not probe.active or steps.in_backward:
+            return original(loss, *args, **kwargs)
+        steps.before_backward(loss)
+        steps.in_backward = True
+        try:
+            return original(loss, *args, **kwargs)
+        finally:
+            steps.in_backward = False
+
+    def scale(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        scaled = original(scaler, *args, **kwargs)
+        steps.note_scaling(args[0] if args else kwargs.get("outputs"), scaled)
+        return scaled
+
+    def scaler_step(original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        # A step that the scaler skips counts, as it does for the script.
+        steps.watch.scaler = scaler
+        return steps.take(optimizer, functools.partial(original, scaler, optimizer, *args, **kwargs))
+
+    def hook_class(original: Any, optimizer: Any) -> None:
+        with probe.guard("following an optimizer"):
+            steps.follow(type(optimizer))
+        original(optimizer)
+
+    around(torch.Tensor, "backward", backward)
+    # Every optimizer calls this as it is made or unpickled. Torch's global step hooks would not do:
+    # they fire twice for a subclass that calls `super().step()`, and not at all after an exception.
+    if not around(torch.optim.Optimizer, "_patch_step_function", hook_class):
+        around(torch.optim.Optimizer, "_hook_for_profile", hook_class)
+    scaler = getattr(torch.amp if hasattr(torch, "amp") else None, "GradScaler", torch.cuda.amp.GradScaler)
+    around(scaler, "scale", scale)
+    around(scaler, "step", scaler_step)
+    probe.after_import(
+        "torch.distributed.fsdp.sharded_grad_scaler",
+        lambda fsdp: around(fsdp.ShardedGradScaler, "scale", scale),
+    )
+    probe.on("compile", lambda: steps.hide_from(torch._dynamo, backward, scale, scaler_step))
+
+
+class Steps:
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self.watch = NanWatch(probe)
+        self.rates = Rates(probe)
+        self.in_backward = False
+        self._in_step = False
+        self._training = False
+        self._backwards = 0
+        self._scaling: tuple[int, Any] | None = None
+        self._round: set[int] = set()  # the optimizers that have had their turn in the latest step
+        self._number = 0  # of the step under way
+
+    def follow(self, cls: Any) -> None:
+        def ours(function: Any) -> bool:
+            return getattr(function, "__code__", None) is step.__code__
+
+        def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            return self.take(optimizer, functools.partial(self._update, original, optimizer, args, kwargs))
+
+        original = cls.step
+        if not ours(inspect.unwrap(original, stop=ours)):
+            cls.step = functools.wraps(original)(step)
+
+    def note_scaling(self, loss: Any, scaled: Any) -> None:
+        if scaled is not loss and hasattr(loss, "detach"):
+            self._scaling = (id(scaled), loss.detach())
+
+    def before_backward(self, loss: Any) -> None:
+        with self.probe.guard("recording the loss"):
+            self._start()
+            scaling, self._scaling = self._scaling, None
+            self._backwards += 1
+            if self._backwards == 2:
+                self.probe.fact("accumulates")
+            self.probe.beat.tick()
+            if self.probe.claimed and loss.numel() == 1 and loss.is_floating_point():
+                self.probe.losses.add(scaling[1] if scaling and scaling[0] == id(loss) else loss)
+
+    def take(self, optimizer: Any, update: Callable[[], Any]) -> Any:
+        """Scalers, wrappers and subclasses nest their steps. The outermost is the one that counts."""
+        if not self.probe.active or self._in_step:
+            return update()
+        self.before_step(optimizer)
+        self._in_step = True
+        try:
+            result = update()
+        finally:
+            self._in_step = False
+        self.after_step()
+        return result
+
+    def before_step(self, optimizer: Any) -> None:
+        with self.probe.guard("counting steps"):
+            self._start()
+            # Known by a parameter, so that an optimizer which replaces another takes its place.
+            name = next((id(p) for group in optimizer.param_groups for p in group["params"]), 0)
+            if name in self._round:
+                self._round.clear()
+            self._number = self.probe.step + (not self._round)
+            self._round.add(name)
+            if self.probe.claimed:
+                self.probe.weights.track(optimizer)
+
+    def after_step(self) -> None:
+        probe = self.probe
+        self._backwards = 0
+        if not probe.claimed or self._number <= probe.step:
+            return
+        with probe.guard("counting steps"):
+            first = not probe.beat.first_step_time
+            if first:
+                probe.beat.first_step_time = time.time()
+            probe.beat.step = self._number
+            probe.beat.tick()
+            probe.losses.close_step(self._number)
+            if first:
+                abilities.report(probe)
+        self.watch.after_step()
+
+    def _update(self, original: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        # In a helper, such as an evaluation with a classifier of its own, the remedies do not apply.
+        if not self.probe.claimed:
+            return original(optimizer, *args, **kwargs)
+        return self.rates.step(self._number, original, optimizer, args, kwargs)
+
+    def _start(self) -> None:
+        if not (self._training and self.probe.claimed):
+            self._training = True
+            ranks.claim_to_train(self.probe)
+
+    def hide_from(self, dynamo: Any, *functions: Any) -> None:
+        """torch.compile is to compile what lies within our wrappers, and nothing of ours."""
+        for function in (*functions, self.take, self._update, self.rates.step):
+            dynamo.eval_frame.skip_code(function.__code__)
+        for name in ("note_scaling", "before_backward", "before_step", "after_step"):
+            setattr(self, name, dynamo.disable(getattr(self, name)))
+        self.rates.hide_from(dynamo)

@@ -1,0 +1,81 @@
+"""A rank's background chores: writing out what waits in memory, and noticing forward passes.
+
+A hook on every module call would tax each step. So one is set only when nothing else has moved for
+a moment, as in an evaluation without a DataLoader, and the first call removes it again.
+"""
+
+from __future__ import annotations
+
+import _thread
+import time
+from typing import Any
+
+from .patching import around, wrapper_code
+from .state import Probe
+
+_PERIOD = 0.5
+
+
+def install(torch: Any, probe: Probe) -> None:
+    tripwire = _Tripwire(torch.nn.Module, probe)
+
+    def run() -> None:
+        ticks = -1
+        while True:
+            time.sleep(_PERIOD)
+            with probe.guard("its background work"):
+                probe.send()
+                probe.losses.write()
+                probe.announce("pause")
+                # Before the first step, libraries that are still being imported note `__call__`.
+                if probe.beat.ticks == ticks and probe.beat.first_step_time:
+                    tripwire.arm()
+                ticks = probe.beat.ticks
+
+    def compile_context(original: Any, *args: Any, **kwargs: Any) -> None:
+        if not tripwire.retired:
+            # What torch.compile makes of a module must not depend on a timer.
+            tripwire.retire()
+            with probe.guard("staying out of torch.compile"):
+                torch._dynamo.eval_frame.skip_code(wrapper_code())
+            probe.announce("compile")
+        original(*args, **kwargs)
+
+    def start() -> None:
+        # Not a threading.Thread, which a script that joins or counts its threads would find.
+        _thread.start_new_thread(run, ())
+
+    probe.on("claim", start)
+    probe.after_import(
+        "torch._dynamo.eval_frame",
+        lambda module: around(getattr(module, "OptimizeContext", None), "__init__", compile_context),
+    )
+
+
+class _Tripwire:
+    def __init__(self, module: Any, probe: Probe) -> None:
+        self.retired = False
+        self._module = module
+        self._plain = plain = module.__call__
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._disarm()
+            probe.beat.tick()
+            return plain(*args, **kwargs)
+
+        self._call = call
+
+    def arm(self) -> None:
+        # A tracer may have put its own there.
+        if not self.retired and self._module.__call__ is self._plain:
+            self._module.__call__ = self._call
+        if self.retired:
+            self._disarm()
+
+    def retire(self) -> None:
+        self.retired = True
+        self._disarm()
+
+    def _disarm(self) -> None:
+        if self._module.__call__ is self._call:
+            self._module.__call__ = self._plain

@@ -1,0 +1,106 @@
+"""torch.compile, Lightning, transformers' Trainer and accelerate, with no recipe."""
+
+import os
+
+import pytest
+
+needs_our_environment = pytest.mark.skipif(
+    "LAUNCHER_TEST_PYTHON" in os.environ, reason="the other interpreter need have nothing but torch"
+)
+
+
+def test_torch_compile_sees_nothing_of_the_probe(probed):
+    attempt = probed(
+        """
+        graphs, w = [], nn.Parameter(torch.zeros(1, 1))
+        optimizer = torch.optim.SGD([w], lr=1.0)
+        def backend(graph, inputs):
+            graphs.append(graph.code)
+            return graph
+
+        @torch.compile(backend=backend, fullgraph=True)
+        def forward(x):
+            with torch.autocast("cpu"):
+                y = x @ w
+            return y
+
+        @torch.compile(backend=backend)
+        def update(loss):
+            loss.backward()
+            optimizer.step()
+
+        for _ in range(6):
+            optimizer.zero_grad()
+            y = forward(torch.ones(1, 1))
+            update(y.sum())
+        answer([w.item(), str(y.dtype), [g for g in graphs if "aminmax" in g or "clone" in g]])
+        """,
+        lr_scale=0.5,
+        fp32=True,
+    )
+    assert attempt.answer == [-3, "torch.float32", []]
+    assert attempt.beat().step == len(attempt.losses) == 6
+    assert "_launcher" not in attempt.stderr and "launcher/probe" not in attempt.stderr
+
+
+@needs_our_environment
+def test_lightning(probed):
+    attempt = probed(
+        """
+        import lightning, signal
+        from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.w = nn.Parameter(torch.zeros(1, 1))
+            def training_step(self, batch, index):
+                y = torch.ones(1, 1) @ self.w
+                answer([self.w.item(), str(y.dtype), SLURMEnvironment().auto_requeue])
+                if index == 4:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                return y.sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=1.0)
+
+        trainer = lightning.Trainer(max_epochs=2, precision="bf16-mixed", accelerator="cpu", barebones=True)
+        trainer.fit(Model(), torch.utils.data.DataLoader(range(10)))
+        """,
+        lr_scale=0.25,
+        fp32=True,
+    )
+    assert attempt.answer == [-1, "torch.float32", False]
+    assert (attempt.beat().step, attempt.beat().total) == (5, 20)
+    assert [event["number"] for event in attempt.events("signal")] == [15]  # and yet it has exited 0
+
+
+@needs_our_environment
+def test_transformers_trainer_on_accelerate(probed):
+    attempt = probed(
+        """
+        from transformers import Trainer, TrainingArguments
+
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.w = nn.Parameter(torch.zeros(1, 1))
+            def forward(self, x):
+                y = x @ self.w
+                if y.isfinite():
+                    answer([self.w.item(), str(y.dtype)])
+                return {"loss": y.sum() * (float("nan") if self.w <= -1 else 1)}
+
+        arguments = TrainingArguments(
+            "out", max_steps=50, optim="sgd", learning_rate=1.0, lr_scheduler_type="constant",
+            per_device_train_batch_size=1, max_grad_norm=0, bf16=True, use_cpu=True, save_strategy="no",
+        )
+        Trainer(Model(), arguments, train_dataset=[{"x": torch.ones(1)}] * 50).train()
+        """,
+        code=1,
+        lr_scale=0.25,
+        fp32=True,
+    )
+    assert attempt.answer == [-1, "torch.float32"]
+    assert attempt.names("applied") == {"lr_scale", "fp32"}
+    assert [event["step"] for event in attempt.events("nonfinite")] == [7]
+    assert attempt.beat().total == 50
