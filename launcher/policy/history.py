@@ -32,7 +32,9 @@ def since_progress(history: list[Failure]) -> list[Failure]:
     for failure in history:
         # The scheduler's interruptions say nothing about the step that they fell on.
         hurdles = (past.step for past in streak if past.diagnosis.cls not in SCHEDULER_CLASSES)
-        if failure.checkpoint > max(failure.start, *hurdles, 0):
+        # One that was saved during a divergence is about to be rolled back.
+        sound = failure.checkpoint if failure.onset is None else min(failure.checkpoint, failure.onset)
+        if sound > max(failure.start, *hurdles, 0):
             streak = []
         streak.append(failure)
     return streak

@@ -5,7 +5,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from launcher.diagnosis.live import advice, blame
 from launcher.diagnosis.model import CLASSES, Diagnosis
@@ -31,6 +31,7 @@ class Team:
     journal: Journal
     bulletin: Bulletin
     watchdog: Watchdog
+    _chores: float = field(default_factory=time.monotonic)
 
     def attempt(self, orders: Orders) -> tuple[list[Outcome], Diagnosis | None]:
         """Each node's outcome, and the reason if it was the supervisor that ended the attempt."""
@@ -45,7 +46,6 @@ class Team:
 
     def _watch(self, number: int) -> Diagnosis | None:
         self.watchdog.reset(time.monotonic())
-        chores = time.monotonic()
         next_look = 0.0
         while True:
             pulses, now = self._pulses(), time.monotonic()
@@ -69,8 +69,8 @@ class Team:
                 if hang := self._hang():
                     return hang
                 next_look = now + CHORES
-            if now - chores > CHORES:
-                chores = now
+            if now - self._chores > CHORES:
+                self._chores = now
                 quota.enforce(self.plan, number)
                 self.journal.ledger.flush()
             self.alarm.bell.wait(PULSE)

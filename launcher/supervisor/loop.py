@@ -19,7 +19,7 @@ from launcher.policy.ladder import Options
 from launcher.policy.model import Decision
 from launcher.remedies import Remedies
 from launcher.report.terminal import say
-from launcher.supervisor import quota, trackers
+from launcher.supervisor import trackers
 from launcher.supervisor.alarm import Alarm
 from launcher.supervisor.attempt import Team, free_port, interrupted
 from launcher.supervisor.bell import Bell
@@ -110,7 +110,6 @@ class Supervisor:
             orders = Orders(number, self.site.master_addr, port, began.remedies, checkpoint, env)
             outcomes, reason = self.team.attempt(orders)
         self.reviewer.close(began, outcomes, reason)
-        quota.enforce(self.plan, number)
 
     def _restore(self, last: Attempt | None) -> tuple[Checkpoint | None, list[str]]:
         decision = last.decision if last and last.decision else Decision("restart", "")

@@ -12,7 +12,7 @@ import psutil
 from launcher import jsonlines
 from launcher.layout import AttemptFolder
 from launcher.supervisor.messages import Event, RankPulse
-from launcher.supervisor.tree import is_alive
+from launcher.supervisor.tree import descendants, is_alive
 from launcher.traces import Beat, read_beat
 
 RANK_FILE = re.compile(r"rank-(\d+)\.")
@@ -32,6 +32,7 @@ class Rank:
     notices: list[Event] = field(default_factory=list)
     work: float = 0.0
     _read: int = 0
+    _ticks_at_exception: int | None = None
 
     def refresh(self) -> None:
         beat = read_beat(self.folder.rank(self.number, "beat"))
@@ -49,6 +50,7 @@ class Rank:
         self.events.append(event)
         self.moved = time.monotonic()
         kind = event.get("kind")
+        self._ticks_at_exception = self.pulse().ticks if kind == "exception" else None
         if kind == "start":
             self.pid, self.ending = event["pid"], None
         elif kind == "saved":
@@ -62,15 +64,18 @@ class Rank:
         elif kind == "exit":
             self.ending = self.ending or "exit"
 
+    @property
+    def is_unwinding(self) -> bool:
+        """The last that it showed was an exception, which the script might still catch."""
+        return self._ticks_at_exception is not None and self._ticks_at_exception == self.pulse().ticks
+
     def process(self, among: list[psutil.Process]) -> psutil.Process | None:
         return next((process for process in among if process.pid == self.pid and is_alive(process)), None)
 
     def measure(self, among: list[psutil.Process]) -> None:
         """Its loader workers count; so does the whole attempt where its process is not known."""
-        family = among
-        if process := self.process(among):
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
+        process = self.process(among)
+        family = [process, *descendants(process)] if process else among
         self.work = sum(map(_work, family))
 
     def pulse(self) -> RankPulse:

@@ -1,5 +1,6 @@
 """This machine as a `Node`: starts its part of an attempt, watches it, and gathers the evidence."""
 
+import math
 import time
 from contextlib import suppress
 
@@ -42,7 +43,7 @@ class Station:
         self.tree, self.tail = None, Tail(self.echo)
         self.exit_code: int | None = None
         self.refusal: Diagnosis | None = None
-        self.sampled, self.stopped, self.warming = 0.0, False, False
+        self.sampled, self.stopped, self.warming = time.monotonic(), False, False
 
         warm = self.warmth.start(self.invocation)
         self.why_cold = warm if isinstance(warm, str) else None
@@ -120,7 +121,8 @@ class Station:
 
     def _is_deadlocked(self, rank: Rank) -> bool:
         """A rank that has failed can hang for ever in its process group's destructor."""
-        if rank.ending != "failure" or rank.pulse().saving or time.monotonic() - rank.moved < DEADLOCK:
+        patience = DEADLOCK if rank.ending == "failure" else 6 * DEADLOCK if rank.is_unwinding else math.inf
+        if rank.pulse().saving or time.monotonic() - rank.moved < patience:
             return False
         return self.plan.torchrun is not None or rank.process(self._processes()) is not None
 

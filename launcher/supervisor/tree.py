@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 WARDEN = Path(__file__).with_name("warden.py")
+KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 DYING = 30.0  # seconds; a process in the GPU driver or on a dead mount takes its time to die
 
 
@@ -54,9 +55,7 @@ class Tree:
 
     def processes(self) -> list[psutil.Process]:
         """The command first. Those seen before are remembered, in case the warden itself is killed."""
-        found = []
-        with suppress(psutil.Error):
-            found = self._root.children(recursive=True)
+        found = descendants(self._root)
         self._seen = found + [process for process in self._seen if process not in found and is_alive(process)]
         return self._seen
 
@@ -76,6 +75,28 @@ class Tree:
         with suppress(subprocess.TimeoutExpired):
             self._warden.wait(1)
         self._line.close()
+
+
+def descendants(root: psutil.Process) -> list[psutil.Process]:
+    """Parents before their children."""
+    family = [root] if root.is_running() else []
+    for parent in family:  # grows as it goes
+        with suppress(OSError, psutil.Error):
+            family += _children(parent)
+    return family[1:]
+
+
+def _children(parent: psutil.Process) -> list[psutil.Process]:
+    # psutil reads the whole process table for this, which on a busy node is slower than a warm restart.
+    if not KERNEL_LISTS_CHILDREN:
+        return parent.children()
+    children = []
+    for task in os.listdir(f"/proc/{parent.pid}/task"):
+        with suppress(OSError), open(f"/proc/{parent.pid}/task/{task}/children") as file:
+            for pid in file.read().split():
+                with suppress(psutil.Error):
+                    children.append(psutil.Process(int(pid)))
+    return children
 
 
 def is_alive(process: psutil.Process) -> bool:

@@ -43,6 +43,10 @@ def conclude(
     if "nan_loss" in (diagnosis.cls, *diagnosis.related) and (onset := find_onset(losses)):
         finished.onset = onset.step
         facts |= {"sudden"} if onset.sudden else set()
+    # A loss scaler that skips every update keeps the weights finite, and the checkpoints worthless.
+    if stalls := [event["since"] for event in _of(events, "nonfinite") if event.get("since") is not None]:
+        finished.onset = min(stalls) if finished.onset is None else min(finished.onset, *stalls)
+        facts.add("sudden")
     own_advice = plan.recipe.advice.get(diagnosis.cls, diagnosis.advice)
     finished.diagnosis = dataclasses.replace(diagnosis, facts=sorted(facts), advice=own_advice)
     return finished

@@ -5,7 +5,7 @@ import json
 import pytest
 from harness import TOY
 
-DIVERGING = ["--lr", "12", "--warmup", "60", "--steps", "90"]
+DIVERGING = ["--lr", "1.8", "--warmup", "60", "--steps", "300"]
 
 
 def train(launch, *flags, overrides=(), check=0):

@@ -35,6 +35,8 @@ parser.add_argument("--starve", action="store_true", help="use the head only whe
 parser.add_argument("--static-graph", action="store_true")
 parser.add_argument("--noisy", action="store_true", help="print what looks like trouble")
 parser.add_argument("--numbered", action="store_true", help="save OUT/step-N.pt, and resume from the latest")
+parser.add_argument("--ballast", type=int, default=0, help="numbers that make a checkpoint larger")
+parser.add_argument("--history", type=Path, help="a file in which to note each start, save and NaN")
 parser.add_argument("--no-resume", action="store_true")
 parser.add_argument("--exit-0-on-term", action="store_true", help="save, then exit 0")
 parser.add_argument(
@@ -63,8 +65,8 @@ class Model(nn.Module):
             scale = 1.4**step
             hidden = (hidden * scale).float() / scale
         for _ in range(2 if args.twice else 0):
-            hidden = hidden + 0.1 * checkpoint(self.block, hidden, use_reentrant=True)
-        output = (hidden + 0.1 * self.block(hidden)).sum(1, keepdim=True)
+            hidden = hidden + 0.01 * checkpoint(self.block, hidden, use_reentrant=True).tanh()
+        output = (hidden + 0.01 * self.block(inputs).tanh()).sum(1, keepdim=True)
         if (args.unused and step % 3 == 2) or (args.starve and not output.isfinite().all()):
             return output
         return output + 0.1 * self.head(inputs)
@@ -73,6 +75,12 @@ class Model(nn.Module):
 class Killer:
     def __reduce__(self):
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def note(text):
+    if args.history:
+        with args.history.open("a") as file:
+            print(text, file=file)
 
 
 def due(kind, step):
@@ -113,9 +121,11 @@ def batch(step):
 def save(step, model, optimizer, scheduler):
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
     state["scheduler"] = scheduler.state_dict()
+    state["ballast"] = torch.zeros(args.ballast)
     if due("kill-in-save", step):
         state["killer"] = Killer()
     torch.save(state, args.out / (f"step-{step:05d}.pt" if args.numbered else "last.pt"))
+    note(f"saved {step}")
 
 
 def train():
@@ -138,6 +148,8 @@ def train():
         scheduler.load_state_dict(state["scheduler"])
         start = state["step"]
         print(f"resumed from step {start}")
+    if rank == 0:
+        note(f"start {start}")
     wrapped = model
     if dist.is_initialized():
         wrapped = nn.parallel.DistributedDataParallel(model, static_graph=args.static_graph)
@@ -146,6 +158,7 @@ def train():
         strike(step)
         inputs, targets = batch(step)
         if due("nan", step):
+            note("nan")
             inputs = inputs / 0
         with torch.autocast("cpu", dtype=torch.float16 if args.half else torch.bfloat16, enabled=args.half):
             loss = nn.functional.mse_loss(wrapped(inputs, step).float(), targets)
