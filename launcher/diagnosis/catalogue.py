@@ -1,11 +1,10 @@
 """Signatures: what libraries print, as data, and the matching of text against them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
-import msgspec
 import re2
 import yaml
 
@@ -23,12 +22,15 @@ OPTIONS.encoding = re2.Options.Encoding.LATIN1  # match bytes, valid UTF-8 or no
 OPTIONS.log_errors = False
 OPTIONS.max_mem = 24 << 20
 
+ROLES = ("cause", "verdict", "symptom", "echo", "exit", "noise")
+KEYS = ("name", "library", "class", "role", "match", "type", "within", "raised_in", "explains", "advice")
 
-class Signature(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+
+class Signature(NamedTuple):
     name: str
     library: str = ""
-    cls: str = msgspec.field(name="class", default="none")
-    role: Literal["cause", "verdict", "symptom", "echo", "exit", "noise"] = "cause"
+    cls: str = "none"
+    role: str = "cause"
     match: str | None = None
     type: str | None = None
     within: str | None = None
@@ -91,25 +93,18 @@ def user_folders() -> list[Path]:
 
 def load(places: Iterable[str | Path] = ()) -> Catalogue:
     """The signatures in the given YAML files or folders of them, ahead of the built-in ones."""
-    own = [
-        _checked(signature, file) for place in places for file in _files(place) for signature in _read(file)
-    ]
-    return _catalogue(tuple(own))
+    return _catalogue(tuple(own for place in places for file in _files(place) for own in _read(file)))
 
 
 @cache
 def _catalogue(own: tuple[Signature, ...]) -> Catalogue:
-    try:
-        return Catalogue([*own, *_built_in()])
-    except re2.error:
-        raise UsageError("Your signatures are too large to compile. Shorten their counted repeats.") from None
-
-
-def _built_in() -> list[Signature]:
-    # The loader for users' files explains mistakes well, but would take a third of the command's time.
+    # The reader for users' files explains mistakes well, but would take a third of the command's time.
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     entries = [entry for file in _files(BUILT_IN) for entry in yaml.load(file.read_bytes(), loader)]
-    return msgspec.convert(entries, list[Signature])
+    try:
+        return Catalogue([*own, *map(_signature, entries)])
+    except re2.error:
+        raise UsageError("Your signatures are too large to compile. Shorten their counted repeats.") from None
 
 
 def _files(place: str | Path) -> list[Path]:
@@ -117,28 +112,43 @@ def _files(place: str | Path) -> list[Path]:
     return [path] if path.is_file() else sorted([*path.glob("*.yaml"), *path.glob("*.yml")])
 
 
+def _signature(entry: dict[str, Any]) -> Signature:
+    fields = {"cls" if key == "class" else key: value for key, value in entry.items()}
+    return Signature(**fields)._replace(explains=tuple(entry.get("explains", ())))
+
+
 def _read(file: Path) -> list[Signature]:
-    try:
-        return msgspec.convert(yamlfile.read(file) or [], list[Signature])
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{file} is not a list of signatures: {error}") from None
+    entries = yamlfile.read(file) or []
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise UsageError(f"{file} is not a list of signatures. Each begins with `- name:`.")
+    for number, entry in enumerate(entries, 1):
+        if mistake := next(_mistakes(entry), None):
+            raise UsageError(f"{file}, signature {entry.get('name', number)}: {mistake}")
+    return [_signature(entry) for entry in entries]
 
 
-def _checked(signature: Signature, file: Path) -> Signature:
-    start = f"{file}: signature {signature.name}"
-    if signature.cls not in CLASSES:
-        raise UsageError(f"{start}: there is no class {signature.cls}.{nearest(signature.cls, CLASSES)}")
-    if signature.cls == "none" and signature.role != "noise":
-        raise UsageError(f"{start} needs a class, or `role: noise` if the text is harmless.")
-    patterns = [p for p in (signature.match, signature.type, signature.within, signature.raised_in) if p]
+def _mistakes(entry: dict[Any, Any]) -> Iterator[str]:
+    for key, value in entry.items():
+        if key not in KEYS:
+            yield f"there is no key {key}.{nearest(str(key), KEYS)}"
+        elif key == "explains":
+            if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+                yield "explains must be a list of names."
+        elif not isinstance(value, str):
+            yield f"{key} must be text. Put it in single quotes."
+    for key, choices in (("class", tuple(CLASSES)), ("role", ROLES)):
+        if key in entry and entry[key] not in choices:
+            yield f"there is no {key} {entry[key]}.{nearest(entry[key], choices)}"
+    if "name" not in entry:
+        yield "it needs a name."
+    if entry.get("class", "none") == "none" and entry.get("role") != "noise":
+        yield "it needs a class, or `role: noise` if the text is harmless."
+    patterns = [entry[key] for key in ("match", "type", "within", "raised_in") if entry.get(key)]
     if not patterns:
-        raise UsageError(f"{start} needs one of match, type, within and raised_in.")
+        yield "it needs one of match, type, within and raised_in."
     for pattern in patterns:
         try:
-            matches_nothing = compiled(pattern).search(b"")
+            if compiled(pattern).search(b""):
+                yield f"the pattern {pattern} matches every line."
         except re2.error as error:
-            reason = error.args[0].decode(errors="replace")
-            raise UsageError(f"{start}: not an RE2 pattern ({reason}).") from None
-        if matches_nothing:
-            raise UsageError(f"{start}: the pattern {pattern} matches every line.")
-    return signature
+            yield f"{pattern} is not an RE2 pattern ({error.args[0].decode(errors='replace')})."

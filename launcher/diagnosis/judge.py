@@ -14,6 +14,7 @@ WIDTH = 400
 NAN_STEPS = 3  # steps with a NaN loss, and none without, at the end of a log that shows no error
 # Failures that say nothing themselves, and that a NaN loss just before accounts for.
 AFTER_NAN = {"unknown", "bare-assertion", "loss-keys-differ", "device_assert"}
+OWN_CHECK = ("assert ", "raise RuntimeError", "raise ValueError", "raise Exception")
 # A rank that reports one of these is waiting for the one at fault.
 BYSTANDERS = {"hang", "network", "cancelled", "preempted", "time_limit", "node_failure"}
 PATH = re.compile(r"""(?:: |file )['"]([^'"\n]{1,1000})['"]\W{0,2}$""")
@@ -48,12 +49,20 @@ def judge(endings: list[Ending], nan_seen: bool = False) -> Diagnosis:
     )
     if (nan or nan_seen) and answer.cls != "nan_loss":
         answer.evidence[:0] = nan[:1]
-        if AFTER_NAN & {root.cls, root.signature.name}:
+        if AFTER_NAN & {root.cls, root.signature.name} or (nan_seen and _is_own_check(root)):
             answer.cls, answer.advice = "nan_loss", advice("nan_loss")
         else:
             answer.related = list(dict.fromkeys([*answer.related, "nan_loss"]))
             answer.advice = BEHIND_NAN.get(answer.cls, answer.advice)
     return answer
+
+
+def _is_own_check(finding: Finding) -> bool:
+    """Whether the script stopped itself, in words that we do not know."""
+    if finding.signature.name != "exception" or not (finding.raised and finding.raised.frames):
+        return False
+    frame = finding.raised.frames[-1]
+    return frame.is_users and frame.source.startswith(OWN_CHECK)
 
 
 def _is_final(finding: Finding) -> bool:

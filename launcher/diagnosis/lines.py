@@ -28,6 +28,7 @@ BREAK = re.compile(
     |\[rank\d{1,6}\]:|slurmstepd|During\ handling\ of\ the|The\ above\ exception\ was|Call\ stack:
     |Exception\ ignored\ |--\ Process\ \d|terminate\ called|Root\ Cause\ \(|srun:\ |(?:WARNING|ERROR):torch
     |(?<=\s)(?:(?:rank|host|exitcode)\ {1,9}:\ |[WE]\d{4}\ \d\d:|\[\d{4}-\d\d-\d\d\ |\[[EW]\d{0,4}\ )
+    |(?<=\s)(?:[Ss]tep|[Ee]poch|[Ii]ter)\W{1,3}\d
     |(?<=\s)(?<!raise\ )(?<!except\ )(?<!Caught\ )
       (?:[\w.]{0,80}(?:Error|Exception):|(?:AssertionError|KeyboardInterrupt|StopIteration)(?:\s|$)))""",
     re.VERBOSE,

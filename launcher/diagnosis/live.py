@@ -46,15 +46,14 @@ def examine(scene: Scene) -> Diagnosis:
         catalogue = load(scene.signatures)
     except UsageError:  # preflight passed it, so it was edited since, and that must not cost the run
         catalogue = load()
-    raised = [event for event in scene.events if event["kind"] == "exception" and event.get("fatal")]
-    witnessed = [finding for event in raised for finding in _raised(event, catalogue)]
+    witnessed = [finding for event in _last_words(scene.events) for finding in _raised(event, catalogue)]
     witnessed += [_non_finite(event) for event in scene.events if event["kind"] == "nonfinite"]
     endings = [_stream(rank, path, scene, witnessed, catalogue) for rank, path in scene.streams]
     endings.append(Ending(Transcript(), [*witnessed, *_exit(scene, catalogue)]))
 
     facts = [event["name"] for event in scene.events if event["kind"] == "fact"]
     answer = judge(endings, nan_seen="nonfinite_loss" in facts)
-    if scene.exit_code in (0, None) and not any(f.tier < Tier.HINT for e in endings for f in e.findings):
+    if scene.exit_code is None and not any(f.tier < Tier.HINT for e in endings for f in e.findings):
         answer = judge([])  # a NaN in the text alone is no failure of this node's
     answer.host = scene.host if answer.cls != "none" else None
     answer.facts = list(dict.fromkeys([*answer.facts, *facts]))
@@ -80,14 +79,27 @@ def combine(diagnoses: list[Diagnosis]) -> Diagnosis:
     )
 
 
+def _last_words(events: list[Event]) -> list[Event]:
+    """Each rank's fatal exception or, if it was ended before that was clear, the one it was handling."""
+    words: dict[int, Event] = {}
+    for event in events:
+        if words.get(event["rank"], {}).get("fatal"):
+            continue
+        if event["kind"] == "exception":
+            words[event["rank"]] = event
+        elif event["kind"] == "exit":
+            words.pop(event["rank"], None)
+    return list(words.values())
+
+
 def _raised(event: Event, catalogue: Catalogue) -> list[Finding]:
     text = event.get("traceback") or f"{event['type']}: {event.get('message', '')}"
     found = transcript.read([Passage(text, 1, 0)], catalogue, rank=event["rank"]).findings
     exceptions = [finding for finding in found if finding.raised]
     for finding in exceptions[-1:]:
-        finding.uncaught, finding.time = True, event["time"]
-        if finding.tier == Tier.LIKELY:
-            finding.tier = Tier.CAUSE
+        finding.uncaught, finding.time = event["fatal"], event["time"]
+        if finding.tier in (Tier.CAUSE, Tier.LIKELY):
+            finding.tier = Tier.CAUSE if event["fatal"] else Tier.DOUBTFUL
         _unnumber(finding)
     return exceptions[-1:]
 
@@ -131,9 +143,12 @@ def _stream(
     with suppress(OSError, NotText), path.open("rb") as file:
         read = logs.read(file, catalogue, path.name, rank)
     findings = ending(read).findings
-    if scene.exit_code in (0, None):
-        # We did the killing, so only what a rank died of by itself counts.
-        findings = [f for f in findings if f.cls not in ("cancelled", "killed") and (f.uncaught or f.is_exit)]
+    if scene.exit_code is None:  # we did the killing, so only what a rank died of by itself counts
+        findings = [
+            f for f in findings if f.cls not in ("cancelled", "killed") and (f.uncaught or not f.raised)
+        ]
+    elif scene.exit_code == 0:  # a wrapper script may have swallowed its trainer's status
+        findings = [f for f in findings if f.is_exit or f.uncaught]
     events = [event for event in scene.events if rank is None or event["rank"] == rank]
     watched = any(event["kind"] == "start" for event in events)
     gave_up = any(event["kind"] == "exception" and event["type"].endswith("SystemExit") for event in events)

@@ -9,9 +9,8 @@ class Mark(Enum):
     EXCEPTION = r"(Error|Exception|Interrupt|Exit)(:|\r?\n|$)"
     PROGRESS = (
         r"\d%\||\d/\d+ \[\d"
-        r"|(?i:(\b|_)(steps?|iter(ation)?s?|epochs?|batch|updates)\W{1,12}\d|loss\w*\W{1,4}(\d|nan))"
+        r"|(?i:(\b|_)(steps?|iter(ation)?s?|epochs?|batch|updates)\W{1,12}\d|loss\w*\W{1,8}(\d|nan))"
     )
-    NAN = r"(?i)\bnan\b"
     START = (
         r"Setting OMP_NUM_THREADS environment variable|nohup: ignoring input|WORLD INFO DICT"
         r"|Starting with JobEnvironment|GPU available: \w+.*used: |were not passed to `accelerate launch`"

@@ -48,7 +48,8 @@ class Tier(IntEnum):
     ECHO = 5  # what a process says when another one dies
     SIGNAL = 6  # an exit status that names a signal which follows most failures
     STATUS = 7  # a bare exit status
-    HINT = 8  # a warning, which can only explain something else
+    AFTERMATH = 8  # a verdict on a run that had already failed
+    HINT = 9  # a warning, which can only explain something else
 
 
 @dataclass

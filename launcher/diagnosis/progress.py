@@ -10,13 +10,13 @@ COUNTER = re.compile(
 NOT_TRAINING = re.compile(
     r"wandb:|download|upload|loading|fetching|extracting|Map\b|Namespace\(|\bmax_|--\w", re.I
 )
-LOSS = re.compile(r"loss\w{0,30}\W{1,4}\d", re.I)
+LOSS = re.compile(r"loss\w{0,30}\W{1,8}\d", re.I)
 NAN_LOSS = re.compile(
-    r"(?<![\w/.])(?:total[_ ]|train(?:ing)?[_/]|lm )?(?<!val )(?<!eval )loss\W{1,4}(?:tensor\()?nan\b"
+    r"(?<![\w/.])(?:total[_ ]|train(?:ing)?[_/]|lm )?(?<!val )(?<!eval )loss\W{1,8}(?:tensor\()?nan\b"
     r"|'loss': 0\.0, 'grad_norm': nan",
     re.I,
 )
-NAN_TERM = re.compile(r"(?<!val_)(?<!eval_)loss\w{0,30}\W{1,4}nan\b|\d {2,20}nan {2,20}\d.{0,200}\d%\|", re.I)
+NAN_TERM = re.compile(r"(?<!val_)(?<!eval_)loss\w{0,30}\W{1,8}nan\b|\d {2,20}nan {2,20}\d.{0,200}\d%\|", re.I)
 
 
 class Progress:

@@ -13,7 +13,7 @@ LOCAL_RANK = re.compile(r"\) local_rank: (\d{1,6})")
 DEVICE = re.compile(r"\bGPU (\d{1,3})(?:;| has a total)")
 NAMED = re.compile(
     r"\bRank (\d{1,6})[\],]|receive grad for rank (\d{1,6})"
-    r"|process (\d{1,6}) terminated with|\[rank: (\d{1,6})\]"
+    r"|process (\d{1,6}) terminated with|\] rank (\d{1,6}) stops at|\[rank: (\d{1,6})\]"
 )
 
 

@@ -23,17 +23,21 @@ class Ending:
 
 def ending(transcript: Transcript) -> Ending:
     run = _last_run(transcript)
-    standing = [finding for finding in run if not _outlived(finding, transcript)]
+    outlived = {finding for finding in run if _outlived(finding, transcript)}
+    # What the program caught before, it has caught again, however little came after.
+    habits = {_habit(finding) for finding in outlived if not finding.uncaught} - {()}
+    outlived |= {finding for finding in run if not finding.uncaught and _habit(finding) in habits}
+    standing = [finding for finding in run if finding not in outlived]
     last_finish = transcript.finishes[-1] if transcript.finishes else None
     finished = last_finish is not None and all(start.order < last_finish.order for start in transcript.starts)
 
     if standing and min(finding.tier for finding in standing) in range(Tier.SYMPTOM, Tier.HINT):
         # The run failed and nothing recent says why: one rank died long ago, and the others went on.
         if not any(finding.is_exit and finding.tier == Tier.SYMPTOM for finding in standing):
-            standing = [f for f in run if f.tier == Tier.CAUSE or not _outlived(f, transcript)]
+            standing = [f for f in run if f.tier == Tier.CAUSE or f not in outlived]
     elif not finished and all(finding.tier == Tier.HINT for finding in standing):
         # A job goes on for a while after the scheduler's notice.
-        standing = [f for f in run if f.tier == Tier.VERDICT or not _outlived(f, transcript)]
+        standing = [f for f in run if f.tier == Tier.VERDICT or f not in outlived]
 
     for finding in standing:
         if finding.tier == Tier.LIKELY and finding.is_routine and finding.step == 0 and finding.raised:
@@ -42,29 +46,51 @@ def ending(transcript: Transcript) -> Ending:
 
 
 def _last_run(transcript: Transcript) -> list[Finding]:
-    """The findings of the last run that trained or failed. One that has only just begun tells nothing."""
-    findings = transcript.findings
+    return _after_last_end(_of_last_job(_after_last_banner(transcript)))
+
+
+def _after_last_banner(transcript: Transcript) -> list[Finding]:
+    """A run counts once it has trained or failed. One that has only just begun tells nothing."""
     for start in reversed(transcript.starts):
-        later = [finding for finding in findings if finding.order > start.order]
+        later = [finding for finding in transcript.findings if finding.order > start.order]
         failed = any(f.tier <= Tier.SYMPTOM and not (f.is_routine and f.tier == Tier.LIKELY) for f in later)
-        earlier = findings[: len(findings) - len(later)]
-        if failed or transcript.progress.steps - start.step >= OUTLIVES_LIKELY or not earlier:
-            findings = later
-            break
+        if failed or transcript.progress.steps - start.step >= OUTLIVES_LIKELY:
+            return later
+    return transcript.findings
 
+
+def _of_last_job(findings: list[Finding]) -> list[Finding]:
     jobs = [(at, found[1]) for at, finding in enumerate(findings) if (found := JOB.search(finding.text))]
-    if earlier_jobs := [at for at, job in jobs if job != jobs[-1][1]]:
-        findings = findings[earlier_jobs[-1] + 1 :]
+    earlier = [at for at, job in jobs if job != jobs[-1][1]]
+    return findings[earlier[-1] + 1 :] if earlier else findings
 
-    # Without a banner, a new run shows in a fatal error after the previous run's end.
-    alone = not any(finding.is_exit or finding.rank is not None for finding in findings)
-    begin, ended = 0, False
+
+def _after_last_end(findings: list[Finding]) -> list[Finding]:
+    """Without a banner, a new run shows in a fatal error after the previous run's end.
+
+    That end is the launcher's report or, where no launcher speaks any more, the previous fatal error.
+    """
+    last_report = max((at for at, finding in enumerate(findings) if finding.is_exit), default=-1)
+    one_process = last_report < 0 and all(finding.rank is None for finding in findings)
+    begin, reported, causes = 0, False, set()
     for at, finding in enumerate(findings):
-        fatal = finding.uncaught and finding.tier <= Tier.VERDICT
-        if ended and fatal and (alone or (finding.tier == Tier.CAUSE and not finding.retold)):
-            begin, ended = at, False
-        ended = ended or (finding.tier == Tier.CAUSE if alone else finding.signature.name == "failure-status")
+        fatal = finding.tier == Tier.CAUSE and not finding.retold
+        interrupted = finding.uncaught and finding.tier == Tier.VERDICT and one_process
+        on_its_own = at > last_report and finding.rank is None and causes and finding.text not in causes
+        if (fatal and reported) or ((fatal or interrupted) and on_its_own):
+            begin, reported, causes = at, False, set()
+        reported = reported or finding.signature.name == "failure-status"
+        if finding.tier == Tier.CAUSE:
+            causes.add(finding.text)
     return findings[begin:]
+
+
+def _habit(finding: Finding) -> tuple[str, ...]:
+    return (
+        (finding.raised.type, *map(str, finding.raised.frames))
+        if finding.raised and finding.raised.frames
+        else ()
+    )
 
 
 def _outlived(finding: Finding, transcript: Transcript) -> bool:
@@ -83,13 +109,13 @@ def _around_verdict(findings: list[Finding]) -> list[Finding]:
     verdict = next((finding for finding in findings if finding.tier == Tier.VERDICT), None)
     if verdict is None:
         return findings
-    failed_before = any(
-        finding.order < verdict.order and finding.tier <= Tier.SYMPTOM and finding.cls != verdict.cls
-        for finding in findings
-    )
+    # srun cancels a step whose task has exited, so before a cancellation even a bare status counts.
+    enough = Tier.STATUS if verdict.cls == "cancelled" else Tier.SYMPTOM
+    earlier = [f for f in findings if f.order < verdict.order and f.cls != verdict.cls and f.tier <= enough]
+    failed_before = any(finding.tier <= Tier.SYMPTOM or finding.is_exit for finding in earlier)
     for finding in findings:
         if failed_before and finding.tier == Tier.VERDICT:
-            finding.tier = Tier.ECHO
+            finding.tier = Tier.AFTERMATH
         elif not failed_before and finding.order > verdict.order and finding.tier != Tier.VERDICT:
             finding.tier = max(finding.tier, Tier.ECHO)
     return findings

@@ -26,6 +26,10 @@
   library: conda, environment modules
   role: noise
   match: 'CommandNotFoundError|Conda\w*Error|EnvironmentNameNotFound|(conda|mamba|activate): error: '
+- name: all-finite
+  library: any trainer
+  role: noise
+  match: '(?i)\bno nans? (detected|encountered|found)'
 - name: cudnn-plan
   library: torch
   role: noise

@@ -34,7 +34,7 @@
   library: SLURM
   class: host_oom
   role: verdict
-  match: 'Detected \d+ oom[-_]kill event|task \d+: Out Of Memory|Exceeded (job|step) memory limit|State: OUT_OF_MEMORY'
+  match: 'Detected \d+ oom[-_]kill event|task \d+: Out Of Memory|[Ee]xceeded (job |step )?memory limit|State: OUT_OF_MEMORY'
   explains: [killed, cancelled, hang, network]
   advice: The job went over its memory allocation. Ask for more (--mem), or use fewer DataLoader workers.
 - name: kernel-oom
@@ -47,7 +47,7 @@
   library: SLURM, LSF
   class: cancelled
   role: verdict
-  match: '(JOB|STEP) \S+ (ON \S+ )?CANCELLED AT \S+ (DUE [tT][oO] SIGNAL \w+ )?\*\*\*|State: CANCELLED|TERM_OWNER'
+  match: '(JOB|STEP) \S+ (ON \S+ )?CANCELLED AT [\dT:-]+ ?(DUE [tT][oO] SIGNAL (Terminated|Interrupt) ?)?\*\*\*|State: CANCELLED|TERM_OWNER'
   advice: The job was cancelled with scancel, or by srun after one of its tasks ended.
 - name: ctrl-c
   library: Python

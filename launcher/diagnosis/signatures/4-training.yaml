@@ -26,12 +26,16 @@
   class: index_out_of_range
   match: 'RuntimeError: index -?\d+ is out of bounds for dimension'
 - name: loss-scale-floor
-  library: DeepSpeed, fairseq, apex
+  library: DeepSpeed, fairseq
   class: nan_loss
-  match: 'loss scale already at minimum|Minimum loss scale reached|Fatal error: gradients are inconsistent between workers(?s:.*)\b(nan|inf)\b'
+  match: 'loss scale already at minimum|Minimum loss scale reached'
   advice: >-
     Gradients overflow in fp16 at every loss scale. Go back to an earlier checkpoint and train in bf16 or fp32,
     or with a lower learning rate.
+- name: probe-stop
+  library: launcher
+  class: nan_loss
+  match: '\[launch\] rank \d+ stops at step \d+: '
 - name: loss-scale-zero
   library: apex
   class: nan_loss
@@ -54,7 +58,7 @@
   library: any trainer
   class: nan_loss
   type: '(^|\.)(Assertion|Runtime|Value|Arithmetic|Overflow)Error$|^Exception$|(?i:nan|diverge)[A-Z]'
-  match: '(?i)(loss|grad|weight|param|output|logit|activation|norm|tensor|pred).*(\bnans?\b|non-?finite|not finite|\binf\b|infinite\b|diverged)|(\bnans?\b|non-?finite).*(loss|grad|weight|param|output|logit|activation|detected|encountered|found)|(found|detected|encountered|got) (an? )?nans?\b|\bdiverged\b'
+  match: '(?i)(loss|grad|weight|param|output|logit|activation|norm|tensor|pred).*(\bnans?\b|non-?finite|not finite|(is|was|became|contains?|has|:|=) (an? )?-?inf\b|infinite\b|diverged)|(\bnans?\b|non-?finite).*(loss|grad|weight|param|output|logit|activation|detected|encountered|found)|(found|detected|encountered|got) (an? )?nans?\b|\bdiverged\b'
 - name: non-finite-assert
   library: any trainer
   class: nan_loss

@@ -32,10 +32,21 @@
   class: environment
   type: '(Import|ModuleNotFound|PackageNotFound)Error$|DistributionNotFound$|VersionConflict$'
   advice: A module is missing, or is of another version than the code expects. Check the interpreter and its packages.
-- name: broken-install
-  library: Python, torch, NumPy, DeepSpeed, Triton
+- name: missing-program
+  library: the shell, Python, cuDNN
   class: environment
-  match: 'Numpy is not available|numpy\.dtype size changed|undefined symbol: |cannot open shared object file|GLIBC(XX)?_[\d.]+. not found|Error building extension|Ninja is required|CUDA_HOME (does not exist|environment variable is not set)|CUDAMismatchException|compiled with different CUDA|operator torchvision::\w+ does not exist|Couldn.t load custom C\+\+ ops|cuDNN version incompatibility|Could not (load|locate) (library |symbol )?(lib)?cudnn|Failed to find C compiler|CUDA Setup failed|[Nn]ot compiled with GPU support|python[\d.]*: (No module named|command not found)|(torchrun|deepspeed|accelerate): command not found|MMCV==\S+ is used but incompatible|module .(torch|numpy|PIL|distutils)[\w.]*. has no attribute'
+  match: 'python[\d.]*: (No module named|command not found)|(torchrun|deepspeed|accelerate): command not found|python\S*: (error while loading shared libraries|symbol lookup error)|Could not (load|locate) (library |symbol )?(lib)?cudnn'
+- name: kernel-compiler
+  library: Triton, TorchInductor, NVRTC
+  class: environment
+  type: '.'
+  match: 'PassManager::run failed|CppCompileError|InvalidCxxCompiler|No working C\+\+ compiler|Failed to find C compiler|OutOfResources|out of resource: shared memory|ptxas (fatal|error)|PTXAS error|nvrtc: error|Cannot find a working triton|too old to be supported by the triton|Command .\[.\S*(gcc|cc|ninja|nvcc).,'
+  advice: A kernel could not be compiled for this machine. Match Triton and the compiler to this torch, or turn torch.compile off.
+- name: broken-install
+  library: Python, torch, NumPy, DeepSpeed
+  class: environment
+  type: '.'
+  match: 'Numpy is not available|numpy\.dtype size changed|undefined symbol: |cannot open shared object file|GLIBC(XX)?_[\d.]+. not found|Error building extension|Ninja is required|CUDA_HOME (does not exist|environment variable is not set)|CUDAMismatchException|compiled with different CUDA|operator torchvision::\w+ does not exist|Couldn.t load custom C\+\+ ops|cuDNN version incompatibility|CUDA Setup failed|[Nn]ot compiled with GPU support|MMCV==\S+ is used but incompatible|module .(torch|numpy|PIL|distutils)[\w.]*. has no attribute'
   advice: The installed packages do not fit together. Install versions built for one torch, CUDA and NumPy.
 - name: wrong-arguments
   library: argparse, Hydra, Python

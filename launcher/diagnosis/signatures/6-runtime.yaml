@@ -36,6 +36,12 @@
   role: symptom
   match: '(?i)timeout|timed out|connection|broken pipe|DistNetworkError|DistStoreError'
   within: 'in (init_process_group|next_rendezvous|_create_c10d_store|_create_tcp_store|_assign_worker_ranks)\b'
+- name: store-creation
+  library: torch.distributed
+  class: rendezvous
+  role: symptom
+  type: '(Runtime|OS|Dist\w*)Error$'
+  raised_in: 'in (_create_c10d_store|_create_tcp_store|next_rendezvous)\b'
 - name: collective-timeout
   library: NCCL, gloo, torch.distributed
   class: hang
@@ -61,6 +67,13 @@
   role: echo
   match: 'Connection (closed|reset) by (remote )?peer|ncclRemoteError|remote process exited or there was a network error|[Ff]ailed to recv, got 0 bytes|RendezvousConnectionError|DistNetworkError|gloo/transport/.*(Read error|writev|Socket (unexpectedly )?closed)|NCCL communicator was aborted'
   advice: A peer went away. If it ran on another node, the cause is in that node's log.
+- name: nccl-misuse
+  library: NCCL
+  class: user_error
+  role: symptom
+  type: '.'
+  match: 'NCCL error.*invalid (usage|argument)'
+  advice: NCCL rejected a call, most often since ranks share a GPU or disagree on the world size. NCCL_DEBUG=WARN says which.
 - name: backend
   library: torch.distributed
   class: network
@@ -81,7 +94,7 @@
   library: Python, torch, the shell
   class: native_crash
   role: symptom
-  match: 'Fatal Python error: (Segmentation|Bus|Illegal|Floating)|Segmentation fault|Caught signal (4|7|8|11) \(|(Bus error|Illegal instruction|Floating point exception) +\(core dumped\)|double free or corruption|(free|munmap_chunk|malloc)\(\): (invalid|corrupted|unaligned)|corrupted (size vs|double-linked)|Windows fatal exception: access|is killed by signal: (Aborted|Illegal|Floating)'
+  match: 'Fatal Python error: (Segmentation|Bus|Illegal|Floating)|Segmentation fault|segmentation fault encountered in worker|Caught signal (4|7|8|11) \(|(Bus error|Illegal instruction|Floating point exception) +\(core dumped\)|double free or corruption|(free|munmap_chunk|malloc)\(\): (invalid|corrupted|unaligned)|corrupted (size vs|double-linked)|Windows fatal exception: access|is killed by signal: (Aborted|Illegal|Floating)'
 - name: crash-status
   library: torchrun, mp.spawn, DeepSpeed, accelerate, Lightning
   class: native_crash
@@ -91,7 +104,7 @@
   library: torchrun, mp.spawn, DeepSpeed, accelerate, Lightning, SLURM, the shell
   class: killed
   role: symptom
-  match: '(exitcode *:|return code =|exit code|terminated with code|exit status) (-9|137)\b|(with signal |with <Signals\.)SIGKILL|(?m:^Killed\s*$|[\]:] ?Killed\s*$)|: +\d+ Killed  '
+  match: '(exitcode *:|return code =|exit code|terminated with code|exit status) (-9|137)\b|(with signal |with <Signals\.)SIGKILL|(?m:^Killed\s*$|[\]:] ?Killed\s*$)|: +\d+ Killed  |KILLED AT \S+ WITH SIGNAL 9'
 - name: abort-status
   library: torchrun, mp.spawn, DeepSpeed, C++
   class: native_crash

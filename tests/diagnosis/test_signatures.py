@@ -1,0 +1,144 @@
+"""Each signature against a message in its library's words. Those of GPUs and schedulers are stand-ins."""
+
+import pytest
+from logs import OOM, SITE, diagnose, traceback
+
+from launcher.diagnosis import catalogue
+from launcher.diagnosis.advice import advice
+from launcher.diagnosis.model import CLASSES
+from launcher.errors import UsageError
+
+# class | the line, raised if it starts with "!" | optionally the innermost frame's file and function
+MESSAGES = """
+time_limit | submitit WARNING - Caught signal SIGUSR2 on n1: this job is timed-out.
+time_limit | =>> PBS: job killed: walltime 3630 exceeded limit 3600
+node_failure | slurmstepd: error: *** JOB 1 ON n1 CANCELLED AT 2025-01-01T00:00:00 DUE TO NODE FAILURE ***
+preempted | submitit WARNING - Caught signal SIGUSR2 on n1: this job is preempted.
+host_oom | Memory cgroup out of memory: Killed process 12 (python)
+host_oom | !numpy.core._exceptions._ArrayMemoryError: Unable to allocate 8.00 GiB for an array
+host_oom | !RuntimeError: DataLoader worker (pid 5) is killed by signal: Killed.
+cancelled | !KeyboardInterrupt
+cancelled | Detected KeyboardInterrupt, attempting graceful shutdown ...
+cancelled | !torch.distributed.elastic.multiprocessing.api.SignalException: Process 5 got signal: 1
+cancelled | ['python', 'a.py'] exits with return code = -15
+gpu_hardware | !RuntimeError: CUDA error: uncorrectable ECC error encountered
+gpu_hardware | NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.
+shared_memory | !RuntimeError: unable to write to file </torch_1_2_0>: No space left on device (28)
+shared_memory | !RuntimeError: DataLoader worker (pid 5) is killed by signal: Bus error.
+shared_memory | !OSError: [Errno 28] No space left on device | multiprocessing/synchronize.py __init__
+shared_memory | !OSError: [Errno 24] Too many open files
+cuda_oom | !torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2.00 GiB
+cuda_oom | !RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`
+disk_full | !OSError: [Errno 122] Disk quota exceeded
+disk_full | !RuntimeError: [enforce fail at inline_container.cc:595] . unexpected pos 64 vs 0
+io_error | !OSError: [Errno 116] Stale file handle
+io_error | !requests.exceptions.HTTPError: 503 Server Error: Service Unavailable for url
+index_out_of_range | a.cu:1: f: block: [0,0,0], thread: [0,0,0] Assertion `t >= 0 && t < n_classes` failed.
+index_out_of_range | a.cu:1: f: thread: [0,0,0] Assertion `idx_dim >= 0 && "index out of bounds"` failed.
+device_assert | a.cu:1: f: thread: [0,0,0] Assertion `input_val >= zero && input_val <= one` failed.
+device_assert | !RuntimeError: CUDA error: device-side assert triggered
+nan_loss | !Exception: Current loss scale already at minimum - cannot decrease scale anymore. Exiting run.
+nan_loss | !ZeroDivisionError: float division by zero | apex/amp/scaler.py unscale
+nan_loss | !FloatingPointError: Loss became infinite or NaN at iteration=20!
+nan_loss | !ValueError: matrix contains invalid numeric entries
+nan_loss | !RuntimeError: the loss is nan at step 4
+nan_loss | [launch] rank 1 stops at step 7: the weights are not finite.
+nan_loss | Loss is inf, stopping training
+none | No NaNs found in the weights
+user_error | !AssertionError: the output must lie in (0, inf)
+user_error | !KeyError: 'nan_loss'
+user_error | !TypeError: loss() got an unexpected keyword argument 'nan'
+user_error | !IndexError: list index out of range
+user_error | !AttributeError: 'DataParallel' object has no attribute 'config'
+user_error | !torch.distributed.DistBackendError: NCCL error in: a.cpp:1, invalid usage, NCCL version 2.21
+user_error | train.py: error: unrecognized arguments: --local-rank=0
+user_error | !OSError: x is not a local folder and is not a valid model identifier listed on
+ddp_graph_changed | !RuntimeError: Your training graph has changed in this iteration
+data_parallel | !StopIteration | torch/nn/parallel/parallel_apply.py _worker
+data_parallel | !RuntimeError: chunk expects a tensor | torch/nn/parallel/data_parallel.py scatter
+data_parallel | DDP cannot stand in for DataParallel: the ranks' batches differ
+attention_kernel | !RuntimeError: FlashAttention only supports Ampere GPUs or newer.
+attention_kernel | !RuntimeError: No available kernel. Aborting execution.
+attention_kernel | !RuntimeError: CUDA error: invalid argument | xformers/ops/fmha/cutlass.py apply
+attention_kernel | !RuntimeError: CUDA error: misaligned address | flash_attn/flash_attn_interface.py forward
+cuda_oom | !RuntimeError: CUDA error: out of memory | xformers/ops/fmha/cutlass.py apply
+environment | !RuntimeError: CUDA error: no kernel image is available for execution on the device
+environment | !RuntimeError: Found no NVIDIA driver on your system.
+environment | !ModuleNotFoundError: No module named 'flash_attn'
+environment | !OSError: libcudart.so.11.0: cannot open shared object file: No such file or directory
+environment | !RuntimeError: PassManager::run failed
+environment | job.sh: line 9: torchrun: command not found
+checkpoint_corrupt | !safetensors_rust.SafetensorError: Error while deserializing header: HeaderTooLarge
+data_error | !EOFError: Ran out of input
+data_error | !OSError: image file is truncated (9 bytes not processed)
+data_error | !FileNotFoundError: [Errno 2] No such file or directory: 'data/1.jpg'
+user_error | !FileNotFoundError: [Errno 2] No such file or directory: 'config.yaml'
+cuda_error | !RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED
+cuda_error | Memory access fault by GPU node-2 (Agent handle: 0x1) on address 0x2.
+cuda_error | !RuntimeError: NCCL error in: a.cpp:1, unhandled cuda error, NCCL version 2.7.8
+rendezvous | !DistStoreError: Timed out after 901 seconds waiting for clients. 1/2 clients joined.
+rendezvous | !RuntimeError: Socket Timeout | torch/distributed/distributed_c10d.py init_process_group
+rendezvous | !RuntimeError | torch/distributed/rendezvous.py _create_c10d_store
+hang | !RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 1800000ms for recv operation
+hang | what():  [enforce fail at pair.cc:446] op.preamble.length <= op.nbytes. 128 vs 4
+hang | !RuntimeError: DataLoader timed out after 60 seconds
+network | ncclSystemError: System call (e.g. socket, malloc) or external library call failed
+native_crash | Fatal Python error: Segmentation fault
+native_crash | !torch.multiprocessing.spawn.ProcessExitedException: process 0 terminated with signal SIGSEGV
+native_crash | job.sh: line 3: 12 Aborted (core dumped) python train.py
+killed | job.sh: line 3: 12 Killed                  python train.py
+killed | srun: error: n1: task 0: Killed
+none | !SystemExit: 0
+none | !AssertionError: can only test a child process | torch/utils/data/dataloader.py __del__
+none | CommandNotFoundError: Your shell has not been properly configured
+"""
+
+
+@pytest.mark.parametrize("row", MESSAGES.strip().splitlines())
+def test_message(row):
+    wanted, line, *frame = row.split(" | ")
+    frames = [(f"{SITE}/{place.split()[0]}", place.split()[1], "call()") for place in frame]
+    assert diagnose(traceback(line[1:], *frames) if line[0] == "!" else line).cls == wanted
+
+
+def test_built_in_signatures_are_whole():
+    signatures = catalogue.load().signatures
+    names = [signature.name for signature in signatures]
+    assert len(set(names)) == len(names)
+    assert {signature.cls for signature in signatures} == set(CLASSES)
+    for signature in signatures:
+        assert signature.library and (signature.advice or advice(signature.cls))
+        assert set(signature.explains) <= {*CLASSES, *names}
+    # Loaded as a user's, they go through every check of their patterns.
+    assert len(catalogue.load([catalogue.BUILT_IN]).signatures) == 2 * len(signatures)
+
+
+def test_a_users_signature_comes_first(tmp_path):
+    own = "- {name: quota, class: io_error, match: 'CUDA out of (memory|luck)', advice: Ask the lab.}\r\n"
+    (tmp_path / "site.yaml").write_text(own, encoding="utf-8-sig")
+    answer = diagnose(traceback(OOM), [tmp_path])
+    assert (answer.cls, answer.advice) == ("io_error", "Ask the lab.")
+
+
+def test_a_users_pattern_cannot_backtrack(tmp_path):
+    (tmp_path / "site.yaml").write_text("- {name: slow, class: hang, match: '(a+)+b'}")
+    assert diagnose("a" * 5000, [tmp_path]).cls == "none"
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("- {name: a, class: cuda_om, match: x}", "Did you mean cuda_oom"),
+        ("- {name: a, class: hang, mach: x}", "Did you mean match"),
+        ("- {name: a, class: hang, match: [x]}", "must be text"),
+        ("- {name: a, class: hang, match: '(?<=a)b'}", "not an RE2 pattern"),
+        ("- {name: a, class: hang, match: 'x*'}", "matches every line"),
+        ("- {name: a, class: hang}", "needs one of"),
+        ("- {name: a, match: x}", "needs a class"),
+        ("name: a", "not a list"),
+    ],
+)
+def test_a_wrong_signature_is_explained(tmp_path, content, words):
+    (tmp_path / "site.yaml").write_text(content)
+    with pytest.raises(UsageError, match=f"site.yaml.*{words}"):
+        catalogue.load([tmp_path])

@@ -1,0 +1,153 @@
+"""Causes against echoes, caught against fatal, and the last run against earlier ones."""
+
+import pytest
+from logs import (
+    BANNER,
+    DURING,
+    OOM,
+    PEER,
+    SITE,
+    WATCHDOG,
+    diagnose,
+    of_rank,
+    slurm,
+    steps,
+    torchrun_report,
+    traceback,
+)
+
+BUG = "KeyError: 'label'"
+TIME_LIMIT = slurm("DUE TO TIME LIMIT ")
+INDEX_ASSERT = (
+    "Indexing.cu:1: f: block: [0,0,0], thread: [1,0,0] Assertion `srcIndex < srcSelectDimSize` failed.\n"
+)
+
+
+def wrapped(where, error, *inner):
+    kind = error.partition(":")[0]
+    return (
+        traceback(f"{kind}: Caught {kind} in {where}.") + "Original " + traceback(error, *inner, caught=True)
+    )
+
+
+CASES = {
+    "a cause long before the time-out": (traceback(OOM) + steps(0, 1800) + WATCHDOG, "cuda_oom"),
+    "an echo before its cause": (of_rank(0, traceback(PEER)) + of_rank(1, traceback(BUG)), "user_error"),
+    "an echo alone": (traceback(PEER), "network"),
+    "an echo of a kill": (traceback(PEER) + torchrun_report(1, -9), "killed"),
+    "an abort after a time-out": (WATCHDOG + torchrun_report(2, -6), "hang"),
+    "cuBLAS after an index assert": (
+        INDEX_ASSERT + traceback("RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED"),
+        "index_out_of_range",
+    ),
+    "an innocent replica": (wrapped("replica 1 on device 1", BUG), "user_error"),
+    "an innocent loader": (wrapped("DataLoader worker process 0", "MemoryError: big"), "host_oom"),
+    "a bad sample": (wrapped("DataLoader worker process 0", "ValueError: empty crop"), "data_error"),
+    "a bug in a loader": (wrapped("DataLoader worker process 0", "NameError: name 'x'"), "user_error"),
+    "a failure while tearing down": (traceback(OOM, caught=True) + DURING + traceback(BUG), "cuda_oom"),
+    "an echo while tearing down": (traceback(BUG, caught=True) + DURING + traceback(PEER), "user_error"),
+    "a failure inside a fallback": (
+        traceback("ImportError: x", caught=True) + DURING + traceback(OOM),
+        "cuda_oom",
+    ),
+    "a message on the next line": (traceback("RuntimeError: \nCUDA out of memory."), "cuda_oom"),
+    "a message in source code": (traceback(BUG, ("a.py", "f", 'x["CUDA out of memory"]')), "user_error"),
+    "a verdict glued to a bar": (" 40%|████  | 4/10 [00:01<00:02]" + TIME_LIMIT, "time_limit"),
+    "progress after a verdict": (TIME_LIMIT + steps(0, 100), "time_limit"),
+    "teardown after a verdict": (slurm() + traceback("ValueError: closed file"), "cancelled"),
+    "a signal from the scheduler": (
+        traceback("SignalException: Process 9 got signal: 15") + TIME_LIMIT,
+        "time_limit",
+    ),
+    "cancelled long after a crash": (traceback(OOM) + slurm(), "cuda_oom"),
+    "the time limit after a hang": (WATCHDOG + TIME_LIMIT, "hang"),
+    "srun cancels what is left": (
+        "srun: error: node3: task 1: Exited with exit code 1\n" + slurm(),
+        "unknown",
+    ),
+    "a kill that SLURM explains": (
+        torchrun_report(0, -9) + "slurmstepd: Detected 1 oom_kill event\n",
+        "host_oom",
+    ),
+    "done after a failure": (steps(0, 5) + traceback(BUG) + "Training finished\nDone.\n", "user_error"),
+    "a later run with a banner": (BANNER + traceback(OOM) + BANNER + traceback(BUG), "user_error"),
+    "a later run that is healthy": (traceback(OOM) + torchrun_report(0) + BANNER + steps(0, 5), "none"),
+    "a later run that has only begun": (traceback(OOM) + torchrun_report(0) + BANNER, "cuda_oom"),
+    "a later run after a report": (traceback(OOM) + torchrun_report(0) + traceback(BUG), "user_error"),
+    "later runs with no launcher": (
+        of_rank(0, traceback(BUG)) + torchrun_report(0) + traceback("ImportError: x") + traceback(BUG),
+        "user_error",
+    ),
+    "a later job": (slurm("DUE TO PREEMPTION ", job=1) + slurm(job=2), "cancelled"),
+    "caught errors among progress": (traceback(OOM, caught=True) + steps(0, 5), "none"),
+    "a caught error that recurs": (
+        traceback(BUG, caught=True) + steps(0, 5) + traceback(BUG, caught=True),
+        "none",
+    ),
+    "a caught error, then a kill": (traceback(OOM, caught=True) + steps(0, 5) + "Killed\n", "killed"),
+    "an optional import, then a hang": (traceback("ImportError: apex", caught=True) + WATCHDOG, "hang"),
+    "an ignored exception": ("Exception ignored in: <function f>\n" + traceback(BUG, caught=True), "none"),
+    "a warning": (steps(0, 3) + "WARNING: CUDA out of memory, skipping the batch\n", "none"),
+    "a plug-in that NCCL lacks": ("NCCL INFO libnccl-net.so: cannot open shared object file\n", "none"),
+    "overflows and nan metrics": (
+        steps(0, 5) + "OVERFLOW! Skipping step.\ncar nan nan\nval_loss: nan\n",
+        "none",
+    ),
+    "an infinite running mean": (steps(0, 9, "6.7 (inf)"), "none"),
+    "NaN that passes": (steps(0, 5, "nan") + steps(5, 7), "none"),
+    "NaN that never raises": (steps(0, 5) + steps(5, 9, "nan"), "nan_loss"),
+    "NaN, then a bare assertion": ("NaN detected\n" + traceback("AssertionError"), "nan_loss"),
+    "NaN, then a bare exit": (steps(0, 1, "nan") + torchrun_report(0), "nan_loss"),
+    "NaN, then a bug": (steps(0, 1, "nan") + traceback(BUG), "user_error"),
+    "only a status": (steps(0, 5) + torchrun_report(0), "unknown"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_class(name):
+    log, wanted = CASES[name]
+    assert diagnose(log).cls == wanted
+
+
+def test_the_answer_names_rank_host_line_evidence_and_echo():
+    cause = traceback(BUG, (f"{SITE}/torch/nn/module.py", "forward", "return f(x)"))
+    log = of_rank(0, traceback(PEER)) + of_rank(1, cause) + torchrun_report(1)
+    answer = diagnose(log)
+    assert (answer.rank, answer.host, answer.summary) == (1, "node3", BUG)
+    assert answer.where == "train.py:11: step(batch)"
+    assert answer.echoes == [PEER]
+    assert len(answer.evidence) == 2
+    assert all(line.text in log.split("\n")[line.number - 1] for line in answer.evidence)
+
+
+def test_torchruns_guess_loses_to_a_traceback():
+    assert diagnose(of_rank(0, traceback(PEER)) + of_rank(1, traceback(BUG)) + torchrun_report(0)).rank == 1
+
+
+def test_a_local_rank_becomes_global():
+    assert diagnose(torchrun_report(9, -11, local=1)).rank == 9
+
+
+def test_a_rank_that_times_out_is_not_blamed():
+    assert diagnose(WATCHDOG + torchrun_report(2, -6)).rank is None
+
+
+def test_a_rank_that_torchrun_killed_is_no_evidence():
+    log = "Sending process 12 closing signal SIGTERM\n" + torchrun_report(0) + "  exitcode  : -9 (pid: 12)\n"
+    assert diagnose(log).cls == "unknown"
+
+
+def test_spawn_names_the_rank():
+    parent = traceback("torch.multiprocessing.spawn.ProcessRaisedException: ")
+    answer = diagnose(
+        f"{parent}\n-- Process 3 terminated with the following error:\n{traceback(OOM, caught=True)}"
+    )
+    assert (answer.cls, answer.rank) == ("cuda_oom", 3)
+
+
+def test_a_nan_column_changes_the_advice_on_unused_parameters():
+    error = traceback("RuntimeError: Expected to have finished reduction in the prior iteration")
+    plain = diagnose(error)
+    answer = diagnose("  5/99   0.20   0.08    nan   0.75   43:  15%|█▍  | 538/3625 08:52\n" + error)
+    assert (answer.cls, answer.related, plain.related) == ("ddp_unused_parameters", ["nan_loss"], [])
+    assert "NaN" in answer.advice and "NaN" not in plain.advice
