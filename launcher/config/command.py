@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from launcher.checkpoints.model import Checkpoint
 from launcher.config import machine, switches, torchrun
 from launcher.config.placeholders import PER_ATTEMPT, fill
 from launcher.layout import PACKAGE, write_atomically
@@ -53,9 +54,7 @@ def for_probe(plan: Plan, remedies: Remedies) -> Remedies:
 
 def render(plan: Plan, orders: Orders, node: int) -> Invocation:
     place = {"node_rank": str(node), "master_addr": orders.master_addr, "port": str(orders.port)}
-    argv, own_env, under_torchrun = _trainer(
-        plan, orders.remedies, place, orders.checkpoint and orders.checkpoint.path
-    )
+    argv, own_env, under_torchrun = _trainer(plan, orders.remedies, place, orders.checkpoint)
     env = {"PYTHONUNBUFFERED": "1"} | orders.env
     if job := os.environ.get("SLURM_JOB_ID"):
         env["LAUNCHER_JOB_ID"] = job
@@ -80,13 +79,13 @@ def _beside_users(name: str, value: str, env: dict[str, str]) -> str:
 
 
 def _trainer(
-    plan: Plan, remedies: Remedies, place: dict[str, str], checkpoint: str | None
+    plan: Plan, remedies: Remedies, place: dict[str, str], checkpoint: Checkpoint | None
 ) -> tuple[list[str], dict[str, str], bool]:
     """The words, the plan's variables, and whether torchrun starts the ranks."""
     values = plan.vars | {"run_dir": plan.run_dir} | place
     words, switched = switches.apply(plan, remedies, values)
     if checkpoint:
-        values |= {"checkpoint": checkpoint, "checkpoint_name": Path(checkpoint).name}
+        values |= {"checkpoint": checkpoint.path}
         words += [fill(word, values) for word in plan.resume_args]
     env = {name: fill(value, values) for name, value in plan.env.items()} | switched
     options = plan.torchrun

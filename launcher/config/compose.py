@@ -4,15 +4,13 @@ import argparse
 import dataclasses
 import json
 import os
-import re
-import zlib
 from datetime import datetime
 from typing import Any, NoReturn
 
 import msgspec
 import yaml
 
-from launcher.config import freeze, interpolation, overrides
+from launcher.config import freeze, interpolation, naming, overrides, sweep
 from launcher.config.launch import Launch
 from launcher.config.library import Library
 from launcher.config.overrides import Override
@@ -22,9 +20,6 @@ from launcher.errors import UsageError, nearest
 from launcher.layout import bundled
 from launcher.plan import Plan, Source
 from launcher.slurm import allocation
-
-_LEARNING_RATE = re.compile(r"(^|[._-])(b?lr\d*|learning[_-]?rate)($|[._-])", re.IGNORECASE)
-_FOR_THE_WHOLE_SWEEP = ("executor", "dry_run", "wait", "detach")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,20 +53,22 @@ def compose(argv: list[str]) -> Launch | None:
         _print_settings(typed(trees[0], Settings), flags.package)
         return None
     first = typed(trees[0], Settings)
-    default_root = _default_run_dir(first, command, now)
+    default_root = naming.default_run_dir(first, command, now)
     launch = Launch([], "", flags.multirun, first.dry_run, first.wait, first.detach)
     roots = set()
     for index, (element, tree) in enumerate(zip(elements, trees, strict=True)):
         swept = {override.key: override.spelling for override in element if override.swept}
         roots.add(root := freeze.absolute(str(tree.get("run_dir") or default_root), os.getcwd()))
-        run_dir = os.path.join(root, _element_name(index, len(elements), swept)) if launch.sweep else root
+        run_dir = (
+            os.path.join(root, naming.element_name(index, len(elements), swept)) if launch.sweep else root
+        )
         source = Source(_plain(tree), command, library.extra)
         plan = _freeze(tree, command, element, run_dir, os.getcwd(), now)
         arguments = [f"--config-dir={folder}" for folder in library.extra] + [item.word for item in element]
         arguments += ["--", *command] if command else []
         launch.plans.append(dataclasses.replace(plan, swept=swept, arguments=arguments, source=source))
     launch.root = os.path.commonpath(roots)
-    _settle_sweep(launch)
+    sweep.settle(launch)
     return launch
 
 
@@ -97,20 +94,22 @@ def recompose(plan: Plan, words: list[str]) -> Plan:
     # What was resolved once stays as it is, even where it now looks like an interpolation.
     tree = interpolation.resolve(tree, now) if any("${" in word for word in words) else tree
     command = plan.source.command if plan.source.settings else plan.command
-    old, new = (
-        msgspec.to_builtins(
-            _freeze(settings, command, given, plan.run_dir, plan.launched_in or plan.cwd, now)
-        )
-        for settings, given in ((before, []), (tree, element))
-    )
+    old = _refreeze(plan, before, command, [], now)
+    new = _refreeze(plan, tree, command, element, now)
     changed = msgspec.convert(_patch(msgspec.to_builtins(plan), old, new), Plan)
     if any(override.key == "limits.deadline" for override in element):
         changed.limits.deadline = new["limits"]["deadline"]
     split = plan.arguments.index("--") if "--" in plan.arguments else len(plan.arguments)
     changed.arguments = [*plan.arguments[:split], *words, *plan.arguments[split:]]
     changed.source = dataclasses.replace(plan.source, settings=_plain(tree), command=command)
-    _protect_swept_rate(changed)
     return changed
+
+
+def _refreeze(plan: Plan, tree: Tree, command: list[str], element: list[Override], now: datetime) -> Tree:
+    fresh = _freeze(tree, command, element, plan.run_dir, plan.launched_in or plan.cwd, now)
+    fresh.swept = plan.swept
+    sweep.protect_rate(fresh)
+    return msgspec.to_builtins(fresh)
 
 
 def _patch(current: Any, old: Any, new: Any) -> Any:
@@ -161,48 +160,6 @@ def _freeze(
 
 def _plain(tree: Tree) -> Tree:
     return json.loads(json.dumps(tree))
-
-
-def _default_run_dir(settings: Settings, command: list[str], now: datetime) -> str:
-    job = allocation.job_id() if settings.executor == "local" else None
-    scratch = settings.slurm.scratch if settings.executor == "slurm" or job else None
-    name = _folder_name(freeze.default_name(settings, command))
-    stamp = f"{now:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
-    if job and os.environ.get("ENVIRONMENT") == "BATCH":
-        # When SLURM requeues the user's own script, each of its `launch` lines finds its run again.
-        said = json.dumps([msgspec.to_builtins(settings), command], sort_keys=True)
-        stamp = f"{job}-{zlib.crc32(said.encode()):08x}"
-    return os.path.join(os.path.expandvars(scratch or "runs"), f"{name}-{stamp}")
-
-
-def _folder_name(text: str) -> str:
-    return re.sub(r"[^\w.=+-]+", "_", text, flags=re.ASCII)[:80]
-
-
-def _element_name(index: int, count: int, swept: dict[str, str]) -> str:
-    values = [f"{key.removeprefix('vars.')}-{value}" for key, value in swept.items()]
-    return _folder_name("_".join([str(index).zfill(len(str(count - 1))), *values]))
-
-
-def _settle_sweep(launch: Launch) -> None:
-    for key in launch.plans[0].swept.keys() & set(_FOR_THE_WHOLE_SWEEP):
-        raise UsageError(f"{key} holds for the whole sweep, and cannot be swept.")
-    for plan in launch.plans:
-        plan.limits.bytes //= len(launch.plans)
-    for key in {_protect_swept_rate(plan) for plan in launch.plans} - {None}:
-        launch.notes.append(
-            f"The sweep is over {key}, so no remedy will cut the learning rate. "
-            "policy.allow=[lr_scale] allows it."
-        )
-
-
-def _protect_swept_rate(plan: Plan) -> str | None:
-    """A cut would turn one element of a learning-rate sweep into its neighbour. Returns the swept key."""
-    key = next(filter(_LEARNING_RATE.search, plan.swept), None)
-    if key is None or "lr_scale" in plan.policy.allow:
-        return None
-    plan.policy.forbid = list(dict.fromkeys([*plan.policy.forbid, "lr_scale"]))
-    return key
 
 
 def _print_settings(settings: Settings, package: str | None) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from launcher import remedies, units
 from launcher.checkpoints.model import Layout
 from launcher.config import machine, switches, torchrun
-from launcher.config.placeholders import PER_ATTEMPT, fill
+from launcher.config.placeholders import PER_ATTEMPT, PLACEHOLDER, fill
 from launcher.config.settings import Settings, TypedLimits
 from launcher.config.tree import Tree
 from launcher.diagnosis.model import CLASSES
@@ -31,8 +31,17 @@ def absolute(path: str, base: str) -> str:
 
 
 def parse_command(settings: Settings, extra: list[str]) -> torchrun.Command:
-    """The recipe's command, followed by the words after `--`."""
-    return torchrun.parse([*settings.recipe.command, *extra])
+    """The recipe's command, followed by the words after `--`. A var may name the program."""
+    words = [*settings.recipe.command, *extra]
+    if settings.recipe.name and not words:
+        raise UsageError(f"The recipe {settings.recipe.name} has no command. Give it one, or one after `--`.")
+    if words and PLACEHOLDER.fullmatch(words[0]):
+        words[0] = fill(words[0], _given_vars(settings))
+    return torchrun.parse(words)
+
+
+def _given_vars(settings: Settings) -> dict[str, str]:
+    return {name: value for name, value in settings.vars.items() if value is not None}
 
 
 def default_name(settings: Settings, extra: list[str]) -> str:
@@ -54,8 +63,6 @@ def freeze(settings: Settings, extra: list[str], run_dir: str, launched_in: str,
     words = list(command.words)
     if command.options is None and command.program:
         words[0] = python
-    elif words[0] == "{python}":
-        words[0] = fill(words[0], values)
     return Plan(
         name=default_name(settings, extra),
         run_dir=run_dir,
@@ -85,8 +92,7 @@ def freeze(settings: Settings, extra: list[str], run_dir: str, launched_in: str,
 def shape(settings: Settings, extra: list[str], given: set[str]) -> Tree:
     """The `nodes` and `nproc` that a torchrun command states. `given`: the keys typed beside it."""
     command = parse_command(settings, extra)
-    values = {name: value for name, value in settings.vars.items() if value is not None}
-    stated = {key: fill(value, values) for key, value in command.shape.items()}
+    stated = {key: fill(value, _given_vars(settings)) for key, value in command.shape.items()}
     for key in given & stated.keys():
         if stated[key] != str(getattr(settings, key)):
             raise UsageError(f"{key}={getattr(settings, key)}, but the torchrun command says {stated[key]}.")
@@ -136,8 +142,7 @@ def _check_recipe(recipe: Recipe) -> None:
             raise UsageError(f"advice: there is no failure class {name!r}.{nearest(name, CLASSES)}")
         for group in re.compile(recipe.progress or "").groupindex.keys() - {"step", "total", "loss"}:
             raise UsageError(f"progress has a group {group!r}; the groups are step, total and loss.")
-        if recipe.name and not recipe.command:
-            raise UsageError("it has no command.")
+        units.parse_bytes(recipe.needs.disk or 0)
     except re.error as error:
         raise UsageError(
             f"The recipe {recipe.name}: progress is not a regular expression: {error}."
@@ -149,7 +154,7 @@ def _check_recipe(recipe: Recipe) -> None:
 def _values(settings: Settings, run_dir: str, launched_in: str) -> dict[str, str]:
     """The placeholders that hold for the whole run. A var may use the launcher's, and other vars."""
     values = {"run_dir": run_dir} | ({"recipes": str(bundled("recipes"))} if settings.recipe.name else {})
-    own = {name: value for name, value in settings.vars.items() if value is not None}
+    own = _given_vars(settings)
     for name in own.keys() & settings.recipe.needs.paths.keys():
         own[name] = own[name] and absolute(fill(own[name], values | own), launched_in)
     return values | {
@@ -204,7 +209,7 @@ def _recipe(settings: Settings, values: dict[str, str], cwd: str) -> Recipe:
 def _limits(limits: TypedLimits, now: datetime) -> Limits:
     try:
         size = units.parse_bytes(limits.bytes)
-    except (UsageError, ValueError) as error:
+    except UsageError as error:
         raise UsageError(f"limits.bytes takes a size such as 20G, not {limits.bytes!r}.") from error
     return Limits(limits.attempts, None if limits.deadline is None else _deadline(limits.deadline, now), size)
 

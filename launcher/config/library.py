@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from functools import cache
 from pathlib import Path
 
 import yaml
@@ -16,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from launcher import yamlfile
 from launcher.config.overrides import Override, expand
+from launcher.config.settings import Settings
 from launcher.config.tree import Text, Tree, complaint, merge
 from launcher.errors import UsageError, nearest
 from launcher.layout import bundled, user_folders
@@ -24,6 +26,7 @@ from launcher.plan import Recipe
 PRIMARY, SITE = "launch", "site.yaml"
 GROUPS = ("policy", "executor", "recipe")
 _RECIPE_KEYS = {field.name for field in dataclasses.fields(Recipe)} - {"name"}
+_LAUNCH_KEYS = {field.name for field in dataclasses.fields(Settings)}
 
 
 def read(path: Path) -> Tree:
@@ -54,19 +57,20 @@ def _tree(node: yaml.Node, path: Path) -> object:
     return inherited | mapping
 
 
+_read_bundled = cache(read)
+
+
 class _Folder(FileConfigSource):
     """Shows Hydra a file's header and defaults list. The content stays here, with its line numbers."""
 
     def __init__(self, path: Path, contents: dict[str, Tree]) -> None:
         super().__init__("launcher", str(path))
         self.contents = contents
-        self.files: dict[str, Tree] = {}
+        self.read = _read_bundled if path == bundled("conf") else read
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
-        if config_path not in self.files:
-            self.files[config_path] = read(path)
-        content = self.contents[config_path] = dict(self.files[config_path])
+        content = self.contents[config_path] = dict(self.read(path))
         defaults = yamlfile.read(path)["defaults"] if "defaults" in content else []
         content.pop("defaults", None)
         header = self._get_header_dict(path.read_bytes()[:512].decode("utf-8-sig", errors="replace"))
@@ -83,7 +87,7 @@ class Library(ConfigRepository):
             if not os.path.isdir(folder):
                 raise UsageError(f"--config-dir: there is no folder {folder}.")
         self.extra = [os.path.abspath(folder) for folder in config_dirs or ()]
-        folders = [Path(folder) for folder in (*self.extra, *user_folders()) if os.path.isdir(folder)]
+        folders = [folder for folder in (*map(Path, self.extra), *user_folders()) if os.path.isdir(folder)]
         self._contents: dict[str, Tree] = {}
         self._composed: dict[tuple[str, ...], Tree] = {}
         self.sources = [_Folder(folder, self._contents) for folder in (*folders, bundled("conf"))]
@@ -97,7 +101,7 @@ class Library(ConfigRepository):
         return override.key.partition("@")[0] in self.groups and not isinstance(override.value, dict)
 
     def compose(self, selections: list[Override]) -> Tree:
-        """What the files say, weakest first: the policy, the site, the executor, the recipe, others."""
+        """What the files say, weakest first: default policy, site, executor, recipe, other groups."""
         identity = tuple(selection.word for selection in selections)
         if identity not in self._composed:
             chosen = {selection.key: selection for selection in selections}
@@ -121,7 +125,7 @@ class Library(ConfigRepository):
 
     def _layers(self, chosen: dict[str, Override]) -> list[tuple[str, Tree]]:
         # A policy states only how it differs from the bundled default, even when it takes that one's name.
-        layers = [("policy", {"policy": self._default_policy()})]
+        layers = [("policy", {"policy": _read_bundled(bundled("conf") / "policy" / "default.yaml")})]
         for path, package in self._select(chosen):
             content = self._contents[path]
             if path.startswith("recipe/"):
@@ -130,11 +134,6 @@ class Library(ConfigRepository):
                 content = {name: content}
             layers.append((path, content))
         return sorted([*layers, (SITE, self.site)], key=lambda layer: _precedence(layer[0]))
-
-    def _default_policy(self) -> Tree:
-        bundle = self.sources[-1]
-        bundle.load_config("policy/default")
-        return self._contents["policy/default"]
 
     def _select(self, chosen: dict[str, Override]) -> list[tuple[str, str]]:
         choices = []
@@ -162,7 +161,8 @@ class Library(ConfigRepository):
 
 
 def _precedence(path: str) -> int:
-    return 0 if path.startswith("policy") else 1 if path == SITE else 2
+    """A policy that was chosen by name is the last word on its keys, above the site's and the recipe's."""
+    return {"policy": 0, "policy/default": 0, SITE: 1}.get(path, 3 if path.startswith("policy/") else 2)
 
 
 def _without_choices(path: str, layer: Tree) -> Tree:
@@ -173,6 +173,8 @@ def _without_choices(path: str, layer: Tree) -> Tree:
 def _recipe(path: str, content: Tree, site: Tree) -> Tree:
     """A recipe file is flat: its own keys stand beside any of the launcher's."""
     layer = {key: value for key, value in content.items() if key not in _RECIPE_KEYS}
+    for key in layer.keys() - _LAUNCH_KEYS:
+        raise complaint(key, f"There is no key {key}.{nearest(key, _RECIPE_KEYS | _LAUNCH_KEYS)}")
     if isinstance(layer.get("vars"), dict) and isinstance(site.get("vars"), dict):
         # null marks what the user must give, and a site file may have given it.
         layer["vars"] = {

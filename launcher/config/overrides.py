@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +17,8 @@ from launcher.errors import UsageError, nearest
 MAX_ELEMENTS = 10_000
 MAX_LENGTH = 10_000  # Hydra's parser is slow on more
 _PARSER = OverridesParser.create()
-_QUOTED_OR_BARE = re.compile(r"""('[^']*'|"[^"]*"|\$\{[^}]*\}|\\.)|\{\w+\}|=""")
-_NUMBER = re.compile(r"(?<![\w.])[-+]?[\d.]+(?:[eE][-+]?\d+)?(?![\w.])")
+_LIST_ITEM = re.compile(r"""('[^']*'|"[^"]*")|(?:\$\{[^}]*\}|[^][,\s])(?:\$\{[^}]*\}|[^][,])*""")
+_LITERAL = re.compile(r"(?<![\w.])(?:[-+]?[\d._]+(?:e[-+]?\d+)?|true|false)(?![\w.])", re.IGNORECASE)
 
 
 @dataclass
@@ -50,7 +51,7 @@ def expand(words: list[str], multirun: bool, groups: dict[str, list[str]]) -> li
 def _choices(word: str, multirun: bool, groups: dict[str, list[str]]) -> list[Override]:
     parsed = _parse(word)
     name, key = word.partition("=")[0], parsed.get_key_element().lstrip("+~")
-    spellings = {_float(text): text for text in _NUMBER.findall(word)}
+    spellings = {_literal(text): text for text in _LITERAL.findall(word.partition("=")[2])}
     if not parsed.is_sweep_override():
         return [Override(word, key, _plain(parsed.value(), spellings))]
     if not multirun:
@@ -80,36 +81,32 @@ def _parse(word: str) -> grammar.Override:
         raise UsageError(f"The value of {name[:40]} is longer than {MAX_LENGTH} characters.")
     readings = [word]
     if value.startswith("["):
-        escaped = _QUOTED_OR_BARE.sub(lambda part: part[1] or re.sub(r"[{}=]", r"\\\g<0>", part[0]), value)
-        readings.append(f"{name}={escaped}")
+        readings.append(f"{name}={_LIST_ITEM.sub(lambda item: item[1] or _quote(item[0].strip()), value)}")
     elif not re.match(r"['\"]|\{[\w-]+:|(choice|range|interval|glob|sort|shuffle|tag)\(", value):
         readings.append(f"{name}={_quote(value)}")
-    reasons = []
     for reading in readings:
-        try:
+        with suppress(HydraException, RecursionError):
             return _PARSER.parse_overrides([reading])[0]
-        except (HydraException, RecursionError) as error:
-            reasons.append(str(error).partition("\n")[0][:120] or "an unexpected character")
-    raise UsageError(
-        f"Cannot read the override of {name}: {reasons[0]}. Put quotes around text with punctuation."
-    )
+    # Hydra's own message would repeat the value, which may be a token.
+    raise UsageError(f"Cannot read the override of {name[:60]}. Check its brackets, quotes and arguments.")
 
 
-def _float(text: str) -> float | None:
-    try:
-        return None if text.lstrip("+-").isdecimal() else float(text)
-    except ValueError:
-        return None
+def _literal(text: str) -> str:
+    """What is left of a number or a truth value once Hydra has read it."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return str(kind(text))
+    return text.capitalize()
 
 
-def _plain(value: Any, spellings: dict[float | None, str]) -> Any:
+def _plain(value: Any, spellings: dict[str, str]) -> Any:
     if isinstance(value, dict):
         return {Text(key): _plain(item, spellings) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item, spellings) for item in value]
     if isinstance(value, grammar.QuotedString):
         return Text(value.text)
-    return as_text(spellings.get(value, value) if isinstance(value, float) else value)
+    return as_text(spellings.get(str(value), value) if isinstance(value, int | float) else value)
 
 
 def _quote(text: str) -> str:

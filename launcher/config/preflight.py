@@ -23,30 +23,35 @@ _FIND = "import sys, importlib.util as u; print(*[m for m in sys.argv[1:] if not
 
 
 def check(launch: Launch) -> None:
+    """A dry run may be for another machine, so there what this one lacks becomes a note."""
     _absent_modules.cache_clear()
-    found = list(dict.fromkeys(problem for plan in launch.plans for problem in _problems(plan, launch)))
-    if not found:
-        return
-    first = launch.plans[0]
-    lines = (
-        found
-        if len(found) == 1
-        else [f"Cannot start {first.name}:", *(f"  - {item}" for item in found[:_MAX_SHOWN])]
-    )
-    if first.recipe.needs.gpus and len(found) > 1:
+    wrong = [problem for plan in launch.plans for problem in _problems(plan, launch.dry_run)]
+    lacking = [problem for plan in launch.plans for problem in (*_modules(plan), *_gpus(plan), *_disk(plan))]
+    if launch.dry_run and not wrong:
+        launch.notes += dict.fromkeys(lacking)
+    elif found := list(dict.fromkeys(wrong + lacking)):
+        raise UsageError(found[0] if len(found) == 1 else _listing(launch.plans[0], found))
+
+
+def _listing(plan: Plan, problems: list[str]) -> str:
+    lines = [f"Cannot start {plan.name}:", *(f"  - {problem}" for problem in problems[:_MAX_SHOWN])]
+    if len(problems) > _MAX_SHOWN:
+        lines.append(f"  - and {len(problems) - _MAX_SHOWN} more")
+    if plan.recipe.needs.gpus:
         lines.append("To see the launcher at work with nothing else installed: launch +recipe=dinov2_tiny")
-    raise UsageError("\n".join(lines))
+    return "\n".join(lines)
 
 
-def _problems(plan: Plan, launch: Launch) -> Iterator[str]:
+def _problems(plan: Plan, dry_run: bool) -> Iterator[str]:
     wanting = list(_vars(plan))
     yield from wanting
     if not wanting:  # or else the working folder and the script would only echo it
         yield from _program(plan)
-    yield from _interpreter(plan, look_inside=not wanting)
-    yield from _resources(plan)
+    yield from _interpreter(plan)
+    if plan.nodes > 1 and plan.executor == "local" and allocation.job_id() is None:
+        yield f"nodes={plan.nodes} needs executor=slurm, or an allocation of your own."
     yield from _run_folder(plan)
-    yield from checks.missing(plan, launch.dry_run)
+    yield from checks.missing(plan, dry_run)
     yield from _remedies(plan)
     yield from (
         f"signatures: there is no file {path}." for path in plan.signatures if not os.path.isfile(path)
@@ -123,15 +128,17 @@ def _no_program(word: str, plan: Plan) -> str:
     return f"There is no program {word}.{hint}"
 
 
-def _interpreter(plan: Plan, look_inside: bool) -> Iterator[str]:
-    if plan.prefix or (plan.setup and (plan.follow_python or "/" not in plan.python)):
-        return
-    if not (shutil.which(plan.python, path=plan.env.get("PATH"))):
+def _interpreter(plan: Plan) -> Iterator[str]:
+    unknown_yet = plan.prefix or (plan.setup and (plan.follow_python or "/" not in plan.python))
+    if not unknown_yet and not _which(plan.python, plan):
         yield f"python: there is no interpreter {plan.python}."
-    elif not plan.setup:
-        modules = (*(["torch"] if plan.torchrun is not None else []), *plan.recipe.needs.modules)
-        path = fill(plan.env.get("PYTHONPATH", ""), plan.vars) if look_inside else ""
-        if modules and (absent := _absent_modules(plan.python, tuple(dict.fromkeys(modules)), path)):
+
+
+def _modules(plan: Plan) -> Iterator[str]:
+    modules = dict.fromkeys([*(["torch"] if plan.torchrun is not None else []), *plan.recipe.needs.modules])
+    if modules and not plan.setup and not plan.prefix:
+        path = fill(plan.env.get("PYTHONPATH", ""), plan.vars)
+        if absent := _absent_modules(plan.python, tuple(modules), path):
             yield f"{plan.python} lacks {', '.join(absent)}. Set python= to the trainer's interpreter."
 
 
@@ -152,33 +159,38 @@ def _absent_modules(python: str, modules: tuple[str, ...], path: str) -> list[st
     return [module for module in modules if module.encode() in answer.stdout.split()]
 
 
-def _resources(plan: Plan) -> Iterator[str]:
+def _gpus(plan: Plan) -> Iterator[str]:
     needed = plan.recipe.needs.gpus
     if plan.executor == "slurm":
         if needed > (plan.slurm.gpu_count or 0) and not {"gres", "gpus"} & plan.slurm.options.keys():
             yield f"GPUs: the trainer needs at least {needed} per node. Set slurm.gpus."
         if needed and not shutil.which("sbatch") and machine.gpus(plan.env) < needed:
             yield "GPUs: too few are visible here, so executor=local will not do."
-    elif allocation.job_id() is None:
-        if needed and machine.gpus(plan.env) < needed:
-            yield f"GPUs: the trainer needs {needed}, and sees {machine.gpus(plan.env)}. Use executor=slurm."
-        if plan.nodes > 1:
-            yield f"nodes={plan.nodes} needs executor=slurm, or an allocation of your own."
+    elif needed and allocation.job_id() is None and machine.gpus(plan.env) < needed:
+        yield f"GPUs: the trainer needs {needed}, and sees {machine.gpus(plan.env)}. Use executor=slurm."
+
+
+def _existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if os.path.lexists(path))
 
 
 def _run_folder(plan: Plan) -> Iterator[str]:
-    folder = Path(plan.run_dir)
-    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    existing = _existing(plan.folder.path)
     if not os.path.isdir(existing):
         yield f"run_dir: {existing} is not a folder."
     elif not os.access(existing, os.W_OK | os.X_OK):
         yield f"run_dir: cannot write in {existing}."
-    elif plan.recipe.needs.disk and existing != folder:
-        free, needed = shutil.disk_usage(existing).free, units.parse_bytes(plan.recipe.needs.disk)
-        if free < needed:
-            yield f"run_dir: {existing} has {units.format_bytes(free)} free, not {plan.recipe.needs.disk}."
-    if any(len(os.fsencode(part)) > 255 for part in folder.parts):
+    if any(len(os.fsencode(part)) > 255 for part in plan.folder.path.parts):
         yield "run_dir: a folder's name has at most 255 bytes."
+
+
+def _disk(plan: Plan) -> Iterator[str]:
+    needed, existing = plan.recipe.needs.disk, _existing(plan.folder.path)
+    # A run that goes on has used a part of its space already.
+    if needed and os.path.isdir(existing) and not os.path.exists(plan.folder.ledger):
+        free = shutil.disk_usage(existing).free
+        if free < units.parse_bytes(needed):
+            yield f"run_dir: {existing} has {units.format_bytes(free)} free; recipe.needs.disk is {needed}."
 
 
 def _remedies(plan: Plan) -> Iterator[str]:

@@ -27,7 +27,7 @@ def _in_force(plan: Plan, remedies: Remedies) -> Iterator[tuple[Switch, Value]]:
 def apply(plan: Plan, remedies: Remedies, values: dict[str, str]) -> tuple[list[str], dict[str, str]]:
     """The trainer's words, filled in and with the remedies' switches thrown, and the switches' variables."""
     words = [fill(word, values) for word in plan.command]
-    env = {}
+    env: dict[str, str] = {}
     for switch, value in _in_force(plan, remedies):
         own = values | {"value": f"{value:.12g}" if isinstance(value, float) else str(value).lower()}
         words += [fill(word, own) for word in switch.args]

@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 
-from launcher.errors import UsageError, nearest
+from launcher.errors import UsageError
 
 RUN, LEGACY = "torch.distributed.run", "torch.distributed.launch"
 PYTHON = re.compile(r"python[\d.]*")
@@ -87,10 +88,11 @@ def _option(word: str) -> tuple[str, str | None]:
     matches = [name] if name in _OPTIONS else [option for option in _OPTIONS if option.startswith(name)]
     if len(matches) == 1:  # argparse accepts any unambiguous beginning, and `--nproc` is common
         return matches[0], value if equals else None
-    hint = nearest(f"--{name}", [f"--{option}" for option in _OPTIONS])
-    if hint or not equals:
-        raise UsageError(f"torchrun has no option {spelt}.{hint or f' If yours has, write {spelt}=VALUE.'}")
-    return spelt.removeprefix("--"), value
+    if close := get_close_matches(name, _OPTIONS, n=1, cutoff=0.8):
+        raise UsageError(f"torchrun has no option {spelt}. Did you mean --{close[0].replace('_', '-')}?")
+    if not equals or not spelt.startswith("--"):
+        raise UsageError(f"torchrun has no option {spelt}. If yours has, write it as --name=VALUE.")
+    return spelt.removeprefix("--"), value  # of a newer torchrun
 
 
 def from_python(words: list[str]) -> tuple[list[str], list[str]] | None:

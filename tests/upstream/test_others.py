@@ -1,0 +1,124 @@
+"""YOLOv9, super-gradients, VISSL and ODISE, unedited, at toy size on a CPU."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from harness import wait_for
+
+from launcher import remedies
+from launcher.config.command import render
+from launcher.config.compose import compose
+from launcher.supervisor.messages import Orders
+
+
+def kill_the_trainer_after_a_checkpoint(launch, process, word):
+    """Returns the two attempts of the finished run."""
+    events = launch.run_dir / "attempts" / "001" / "rank-0.events"
+    wait_for(lambda: process.poll() is not None or (events.exists() and '"saved"' in events.read_text()))
+    for candidate in launch.processes():
+        if word in candidate.cmdline()[1:3]:
+            candidate.send_signal(signal.SIGKILL)
+    assert process.wait() == 0, launch.log.read_text()[-6000:]
+    first, second = launch.run().attempts
+    assert first.diagnosis.cls == "killed"
+    assert second.finished.resumed
+    return first, second
+
+
+def test_yolov9_trains_and_resumes(upstream, launch, pictures):
+    trainer = upstream("YOLOV9")
+    labels = launch.cwd / "data" / "labels"
+    labels.mkdir(parents=True)
+    for path in pictures(launch.cwd / "data" / "images", count=4):
+        (labels / f"{path.stem}.txt").write_text("0 .25 .25 .75 .25 .75 .75 .25 .75\n")
+    data = {"path": str(labels.parent), "train": "images", "val": "images", "names": ["square"]}
+    (launch.cwd / "data.yaml").write_text(json.dumps(data))
+    (launch.cwd / "Arial.ttf").touch()  # or it would be downloaded
+    process = launch.start(
+        *trainer.keys("yolov9_seg"),
+        *(f"vars.checkout={trainer.checkout}", "vars.data=data.yaml", "vars.start=python"),
+        *(f"env.YOLOV5_CONFIG_DIR={launch.cwd}", "env.NO_ALBUMENTATIONS_UPDATE=1"),
+        command=["--device=cpu", "--imgsz=64", "--batch-size=4", "--workers=0", "--epochs=4", "--noplots"],
+    )
+    _, second = kill_the_trainer_after_a_checkpoint(launch, process, "segment/train.py")
+    assert f"Resuming training from {second.began.checkpoint.path}" in launch.log.read_text()
+    rows = (launch.run_dir / "out" / "results.csv").read_text().splitlines()[1:]
+    epochs = [float(row.split(",")[0]) for row in rows]
+    assert epochs.count(0) == 1 and epochs[-1] == 3
+
+
+def test_super_gradients_trains_and_resumes_with_a_smaller_micro_batch(upstream, launch, pictures):
+    trainer = upstream("SUPER_GRADIENTS")
+    data = launch.cwd / "data"
+    (data / "annotations").mkdir(parents=True)
+    for split in ("train2017", "val2017"):
+        paths = pictures(data / "images" / split)
+        box = {"category_id": 1, "bbox": [16, 16, 32, 32], "area": 1024, "iscrowd": 0}
+        coco = {
+            "images": [
+                {"id": n, "file_name": p.name, "width": 64, "height": 64} for n, p in enumerate(paths)
+            ],
+            "annotations": [box | {"id": n, "image_id": n} for n in range(len(paths))],
+            "categories": [{"id": n + 1, "name": f"class {n}"} for n in range(80)],
+        }
+        (data / "annotations" / f"instances_{split}.json").write_text(json.dumps(coco))
+    process = launch.start(
+        *trainer.keys("yolo_nas"),
+        *("vars.data=data", "vars.start=python", "vars.batch=8", "apply=[micro_batch:0.5,fp32]"),
+        *(f"env.PYTHONPATH={trainer.checkout}/src", "env.NO_ALBUMENTATIONS_UPDATE=1"),
+        command=[
+            *("epochs=3", "num_workers=0", "val_batch_size=8"),
+            "dataset_params.train_dataset_params.input_dim=[128,128]",
+            "dataset_params.val_dataset_params.input_dim=[128,128]",
+            "dataset_params.val_dataset_params.transforms.1.DetectionPadToSize.output_size=[128,128]",
+            "training_hyperparams.valid_metrics_list.0.DetectionMetrics.post_prediction_callback.nms_top_k=10",
+        ],
+    )
+    kill_the_trainer_after_a_checkpoint(launch, process, "super_gradients.train_from_recipe")
+    log = "".join(path.read_text() for path in (launch.run_dir / "attempts" / "002").glob("node-0.*"))
+    assert "Train epoch 2" in log and "Train epoch 0" not in log
+    assert "batch_accumulate=2" in log.replace(" ", "")
+
+
+def test_vissl_stops_on_labels_that_its_head_cannot_hold(upstream, launch, pictures):
+    trainer = upstream("VISSL")
+    np.save(launch.cwd / "images.npy", [str(path) for path in pictures(launch.cwd / "images")])
+    np.save(launch.cwd / "labels.npy", np.arange(8) + 16000)
+    result = launch.train(
+        *trainer.keys("vissl_clusterfit"),
+        *(f"vars.checkout={trainer.checkout}", "vars.images=images.npy", "vars.labels=labels.npy", "nproc=2"),
+        command=[
+            *("config.MACHINE.DEVICE=cpu", "config.DISTRIBUTED.BACKEND=gloo"),
+            *("config.DATA.TRAIN.BATCHSIZE_PER_REPLICA=2", "config.DATA.NUM_DATALOADER_WORKERS=0"),
+        ],
+        check=1,
+    )
+    assert launch.classes() == ["index_out_of_range"]
+    assert "three stages" in " ".join(result.text.replace("[launch]", "").split())
+
+
+def test_odise_accepts_its_command_with_each_remedy(upstream, tmp_path):
+    trainer = upstream("ODISE")
+    keys = [f"vars.checkout={trainer.checkout}", f"vars.data={tmp_path}", f"run_dir={tmp_path}"]
+    (plan,) = compose([*trainer.keys("odise"), *keys, "nodes=2", "nproc=4", "--", "optimizer.lr=0.003"]).plans
+    kinds = {bool: "", float: ":0.5", str: ":1-2"}
+    words = [name + kinds[remedy.kind] for name, remedy in remedies.CATALOGUE.items() if name != "ddp"]
+    invocations = [render(plan, Orders(1, "head", 1234, remedies.parse([word])), 1) for word in words]
+    arguments = json.dumps([invocation.argv[2:] for invocation in invocations])
+    printed = subprocess.run(
+        [plan.python, Path(__file__).with_name("odise_config.py"), arguments],
+        cwd=plan.cwd,
+        env=os.environ | {"PYTHONPATH": invocations[0].env["PYTHONPATH"]},
+        stdout=subprocess.PIPE,
+        check=True,
+    ).stdout
+    configs = [json.loads(line) for line in printed.splitlines() if line.startswith(b"{")]
+    for word, config in zip(words, configs, strict=True):
+        assert config == {
+            **{"amp": True, "out": f"{tmp_path}/out", "resume": True, "lr": 0.003},
+            **{"find_unused": word == "find_unused_parameters", "world": [2, 1, 4, "tcp://head:1234"]},
+        }
