@@ -7,7 +7,7 @@ import sys
 import psutil
 
 from launcher.config.launch import Launch
-from launcher.ledger.file import Ledger
+from launcher.ledger.file import Ledger, read_run
 from launcher.ledger.records import Detached, Ended
 from launcher.plan import Plan, load_plan
 from launcher.report.terminal import say
@@ -29,6 +29,8 @@ def run(plans: list[Plan]) -> int:
 
 
 def _supervise(plan: Plan) -> int:
+    if ended := read_run(plan.folder).ended:  # stopped while it waited for its turn
+        return ended.exit_code
     if "SLURM_JOB_ID" in os.environ:
         from launcher.executors.slurm import in_allocation
 

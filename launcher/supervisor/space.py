@@ -1,7 +1,5 @@
 """Getting through a full disk."""
 
-import os
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,11 +11,11 @@ from launcher.ledger.file import FULL
 from launcher.plan import Plan
 from launcher.supervisor import quota
 from launcher.supervisor.alarm import Alarm
+from launcher.supervisor.disk import MARGIN, fits
 from launcher.supervisor.journal import Journal
 from launcher.supervisor.keeper import Keeper
 
 T = TypeVar("T")
-MARGIN = 1 << 20
 
 
 @dataclass
@@ -58,18 +56,8 @@ class Space:
         size = MARGIN + (_size(Path(newest.path)) if newest else 0)
         paths = [path for path in (newest.path if newest else None, failed_path) if path]
         folders = {Path(self.plan.cwd, path).parent for path in paths} or {Path(self.plan.cwd)}
-        return _fits(Path(self.plan.run_dir), MARGIN) and all(_fits(folder, size) for folder in folders)
+        return fits(Path(self.plan.run_dir)) and all(fits(folder, size) for folder in folders)
 
 
 def _size(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
-
-
-def _fits(folder: Path, size: int) -> bool:
-    # Really asking for the space is the only way to meet a quota, which statvfs does not show.
-    try:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            os.posix_fallocate(file.fileno(), 0, size)
-    except OSError as error:
-        return error.errno not in FULL
-    return True

@@ -15,6 +15,7 @@ from launcher.ledger.file import FULL
 from launcher.plan import Plan
 from launcher.supervisor import tree
 from launcher.supervisor.bell import Bell
+from launcher.supervisor.disk import fits
 from launcher.supervisor.memory import MemoryWatch
 from launcher.supervisor.messages import Orders, Outcome, Pulse
 from launcher.supervisor.ranks import Rank, ranks_in
@@ -23,6 +24,7 @@ from launcher.supervisor.warmth import Warmth
 from launcher.traces import STACK_SIGNAL
 
 KINDS = ("out", "err")
+ECHOES = ("none", "unknown", "network", "rendezvous", "native_crash")
 DEADLOCK = 20.0  # seconds that a failed rank may take to exit
 STILL = 2.0  # seconds without progress after which the processes themselves are looked at
 CHECKPOINT_SHARE = 0.9  # of limits.bytes; the logs have the rest
@@ -192,6 +194,10 @@ class Station:
                     signatures=self.plan.signatures,
                 )
             )
+        if diagnosis and self.exit_code != 0 and diagnosis.cls in ECHOES and not fits(self.plan.folder.path):
+            # The rank that met the full disk could not say so, as its log is on that disk.
+            summary = f"The disk of {self.plan.run_dir} is full."
+            diagnosis = Diagnosis("disk_full", summary, host=self.host, advice=advice("disk_full"))
         if self.tail:
             self.tail.finish(2.0)
         return Outcome(
