@@ -23,6 +23,6 @@ class Mark(Enum):
         r"|Training time:? \d|epochs completed in|State: COMPLETED"
     )
     REPORT = (
-        r"Sending process \d+ closing signal|\b(rank|host) +: |Root Cause \(first"
+        r"Sending process \d+ closing signal|Unable to shutdown process|\b(rank|host) +: |Root Cause \(first"
         r"|Process \d+ terminated with the following error|Error executing job with overrides|traceback : "
     )

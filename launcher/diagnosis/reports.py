@@ -5,10 +5,11 @@ import re
 from launcher.diagnosis.lines import Printed
 
 SIGNALLED = re.compile(r"Sending process (\d{1,9}) closing signal")
+FORCED = re.compile(r"Unable to shutdown process (\d{1,9}) via")
 HOST = re.compile(r"\bhost {1,9}: (\S{1,255})")
 RANK = re.compile(r"\brank {1,9}: (\d{1,6}) \(local_rank: (\d{1,6})\)")
 SPAWNED = re.compile(r"Process (\d{1,6}) terminated with the following error")
-PID = re.compile(r"\(pid: (\d{1,9})\)|received by PID (\d{1,9})")
+PID = re.compile(r"\(pid: (\d{1,9})\)")
 LOCAL_RANK = re.compile(r"\) local_rank: (\d{1,6})")
 DEVICE = re.compile(r"\bGPU (\d{1,3})(?:;| has a total)")
 NAMED = re.compile(
@@ -23,6 +24,7 @@ class Reports:
         self.first_failed: int | None = None  # whom torchrun calls the root cause, which is only a guess
         self._global: dict[int, int] = {}
         self._signalled: set[str] = set()
+        self._forced: set[str] = set()
         self._host: str | None = None
         self._subject: int | None = None
         self._retelling = self._root_is_next = False
@@ -31,6 +33,8 @@ class Reports:
         text = line.text
         if found := SIGNALLED.search(text):
             self._signalled.add(found[1])
+        elif found := FORCED.search(text):
+            self._forced.add(found[1])
         elif found := HOST.search(text):
             self._host = found[1]
         elif found := RANK.search(text):
@@ -54,9 +58,10 @@ class Reports:
         return retold, self._subject if retold else None
 
     def is_about_a_bystander(self, line: Printed) -> bool:
-        """How a rank ended says nothing once torchrun has signalled it."""
+        """How a rank ended says nothing once torchrun has signalled it, but for a SIGKILL from elsewhere."""
         found = PID.search(line.text)
-        return found is not None and (found[1] or found[2]) in self._signalled
+        ended = self._forced if ": -9 " in line.text else self._signalled
+        return found is not None and found[1] in ended
 
     def rank_in(self, line: Printed) -> int | None:
         if line.text.startswith(("exitcode", "traceback")):

@@ -72,7 +72,8 @@ def _after_last_end(findings: list[Finding]) -> list[Finding]:
     """
     last_report = max((at for at, finding in enumerate(findings) if finding.is_exit), default=-1)
     one_process = last_report < 0 and all(finding.rank is None for finding in findings)
-    begin, reported, causes = 0, False, set()
+    causes: set[str] = set()
+    begin, reported = 0, False
     for at, finding in enumerate(findings):
         fatal = finding.tier == Tier.CAUSE and not finding.retold
         interrupted = finding.uncaught and finding.tier == Tier.VERDICT and one_process

@@ -35,6 +35,7 @@ io_error | !OSError: [Errno 116] Stale file handle
 io_error | !requests.exceptions.HTTPError: 503 Server Error: Service Unavailable for url
 index_out_of_range | a.cu:1: f: block: [0,0,0], thread: [0,0,0] Assertion `t >= 0 && t < n_classes` failed.
 index_out_of_range | a.cu:1: f: thread: [0,0,0] Assertion `idx_dim >= 0 && "index out of bounds"` failed.
+index_out_of_range | !AssertionError: pred.shape[1]=10 and target.max().item()=12
 device_assert | a.cu:1: f: thread: [0,0,0] Assertion `input_val >= zero && input_val <= one` failed.
 device_assert | !RuntimeError: CUDA error: device-side assert triggered
 nan_loss | !Exception: Current loss scale already at minimum - cannot decrease scale anymore. Exiting run.

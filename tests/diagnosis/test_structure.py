@@ -134,7 +134,8 @@ def test_a_rank_that_times_out_is_not_blamed():
 
 def test_a_rank_that_torchrun_killed_is_no_evidence():
     log = "Sending process 12 closing signal SIGTERM\n" + torchrun_report(0) + "  exitcode  : -9 (pid: 12)\n"
-    assert diagnose(log).cls == "unknown"
+    assert diagnose("Unable to shutdown process 12 via 15, forcefully exiting via 9\n" + log).cls == "unknown"
+    assert diagnose(log).cls == "killed"  # it was dying already when torchrun's SIGTERM came
 
 
 def test_spawn_names_the_rank():

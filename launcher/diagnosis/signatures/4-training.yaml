@@ -1,8 +1,8 @@
 # Faults of the model and its training: indices, non-finite numbers, DDP, DataParallel, attention kernels.
 - name: label-out-of-range
-  library: torch
+  library: torch, VISSL
   class: index_out_of_range
-  match: 'Target -?\d+ is out of bounds|Assertion .?(t|cur_target) >= 0 && (t|cur_target) < n_classes|Class values must be (smaller than num_classes|non-negative)'
+  match: 'pred\.shape\[1\]=\d+ and target\.max\(\)|Target -?\d+ is out of bounds|Assertion .?(t|cur_target) >= 0 && (t|cur_target) < n_classes|Class values must be (smaller than num_classes|non-negative)'
   explains: [device_assert, cuda_error, native_crash, hang, network]
   advice: >-
     A label is negative or not below the number of outputs. Compare the labels' minimum and maximum with the

@@ -99,7 +99,7 @@
   library: torchrun, mp.spawn, DeepSpeed, accelerate, Lightning
   class: native_crash
   role: symptom
-  match: '(exitcode *:|return code =|exit code|terminated with code|exit status) (-(4|7|8|11)|139|3221225477)\b|(with signal |with <Signals\.|Signal \d+ \()SIG(SEGV|BUS|ILL|FPE)'
+  match: '(exitcode *:|return code =|exit code|terminated with code|exit status) (-(4|7|8|11)|139|3221225477)\b|(with signal |with <Signals\.)SIG(SEGV|BUS|ILL|FPE)'
 - name: kill-status
   library: torchrun, mp.spawn, DeepSpeed, accelerate, Lightning, SLURM, the shell
   class: killed
