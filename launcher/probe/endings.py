@@ -128,7 +128,9 @@ class Endings:
         if error is None or self.probe.failed:
             return False
         with self.probe.guard("recording an exception"):
-            ranks.claim_if_vacant(self.probe)
+            # A check in a shell script may exit non-zero by design.
+            if self.probe.has_news or not isinstance(error, SystemExit):
+                ranks.claim_if_vacant(self.probe)
             if not self.probe.claimed:
                 return False
             new = self._seen_as != (id(error), self.probe.beat.ticks)

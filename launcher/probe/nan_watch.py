@@ -5,6 +5,7 @@ A non-finite loss is only a reason to look: a scaler or the script itself may dr
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import time
@@ -19,6 +20,7 @@ GRACE_STEPS = 2  # for a script that restores its weights itself, as after a sea
 IDLE_BATCHES = 16  # a script that skips bad batches takes no more steps once its weights are bad
 CHECK_SHARE = 0.002  # of the run's time, for checking the weights while the loss gives no reason to
 SCALE_FLOOR = 1e-4  # thirty overflows in a row from GradScaler's initial scale
+FINAL_SKIPS = 20  # a script that ends on this many skipped steps has not finished its training
 
 BAD_WEIGHTS = "the weights are not finite"
 BAD_SCALE = "the loss scale has fallen to its floor"
@@ -28,12 +30,14 @@ class NanWatch:
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self.scaler: Any = None
-        self._scale = 0.0
+        self._scale = (0, 0.0)  # a step, and the scale after it
+        self._last_update = 0
         self._steps = 0
         self._batches = 0
         self._next_check = 0.0
         self._second_look: int | None = None
         probe.on("batch", self._after_batch)
+        probe.on("end", self._at_end)
 
     def after_step(self) -> None:
         self._batches = 0
@@ -65,10 +69,26 @@ class NanWatch:
             losses.alarming = False
             self._check_weights()
         if self.scaler is not None and self.scaler.is_enabled():
-            earlier, self._scale = self._scale, self.scaler.get_scale()
-            # A run may resume from a low scale. That is a failure only if it falls on.
-            if self._scale < min(SCALE_FLOOR, earlier):
-                stop(self.probe, BAD_SCALE)
+            self._review_scale()
+
+    def _review_scale(self) -> None:
+        """A fused optimizer skips a step on the device, so only the falling scale shows the skips."""
+        step = self.probe.step - 1  # the scaler has yet to hear of this one
+        earlier_step, earlier = self._scale
+        scale = self.scaler.get_scale()
+        self._scale = (step, scale)
+        skipped = (
+            round(math.log(scale / earlier, self.scaler.get_backoff_factor())) if 0 < scale < earlier else 0
+        )
+        if not skipped or skipped < step - earlier_step:
+            self._last_update = step - skipped
+        # A run may resume from a low scale. That is a failure only if it falls on.
+        if scale < SCALE_FLOOR and (skipped or not scale):
+            stop(self.probe, BAD_SCALE, since=self._last_update)
+
+    def _at_end(self) -> None:
+        if self._scale[0] - self._last_update >= FINAL_SKIPS:
+            stop(self.probe, BAD_SCALE, since=self._last_update)
 
     def _check_weights(self) -> None:
         start = time.monotonic()
@@ -77,11 +97,11 @@ class NanWatch:
         self._next_check = start + (time.monotonic() - start) / CHECK_SHARE
 
 
-def stop(probe: Probe, what: str) -> NoReturn:
+def stop(probe: Probe, what: str, **fields: Any) -> NoReturn:
     """Not an exception, which the script could catch, or answer by saving these weights."""
     probe.write_losses()
     probe.failed = True
-    probe.emit("nonfinite", step=probe.step, what=what)
+    probe.emit("nonfinite", step=probe.step, what=what, **fields)
     with suppress(AttributeError, OSError, ValueError):
         sys.stdout.flush()
         print(

@@ -18,6 +18,7 @@ from .patching import around_everywhere
 from .state import Probe
 
 OWNER_VARIABLE = "LAUNCHER_OWNER"
+_AGENT = "torch.distributed.launcher.api"  # imported by torchrun, and by what is built on it
 NAMED, TRAINING, JOINED = 1, 2, 3  # started with a RANK; seen to train; joined a process group
 
 
@@ -50,10 +51,9 @@ def claim_to_train(probe: Probe) -> None:
 
 
 def claim_if_vacant(probe: Probe) -> None:
-    """For a lone process that ends before its first step, with something to tell."""
-    if probe.claimed or probe.is_fork or not probe.has_news:
-        return
-    if not probe.folder.rank(probe.rank, "beat").exists():
+    """For a lone trainer that ends before its first step."""
+    is_trainer = "torch" in sys.modules and sys.argv[:1] != ["-c"] and _AGENT not in sys.modules
+    if is_trainer and not (probe.claimed or probe.is_fork or probe.folder.rank(probe.rank, "beat").exists()):
         _claim(probe, NAMED, probe.rank, probe.world, own_streams=False)
 
 

@@ -115,18 +115,17 @@ class Probe:
             return self.weights.finite()
         return None
 
-    @contextmanager
-    def guard(self, what: str) -> Iterator[None]:
+    def guard(self, what: str) -> _Guard:
         """A fault of ours is a warning, given once, and never the run's failure."""
-        try:
-            yield
-        except Exception as error:
-            text = f"The probe failed at {what}: {type(error).__name__}: {error}"
-            if self.active:
-                self._emit_once("warning", what, text=text, traceback=traceback.format_exc())
-            else:
-                with suppress(OSError):
-                    print(f"[launch] warning: {text}", file=sys.stderr)
+        return _Guard(self, what)
+
+    def warn(self, what: str, error: Exception) -> None:
+        text = f"The probe failed at {what}: {type(error).__name__}: {error}"
+        if self.active:
+            self._emit_once("warning", what, text=text, traceback=traceback.format_exc())
+        else:
+            with suppress(OSError):
+                print(f"[launch] warning: {text}", file=sys.stderr)
 
     def after_import(self, name: str, callback: Callable[[Any], object]) -> None:
         def guarded(module: Any) -> None:
@@ -157,6 +156,23 @@ class Probe:
         self.beat.close()
         self.losses.forget()
         self.weights.forget()
+
+
+class _Guard:
+    """A class, as it is entered several times in each step and a generator is slower."""
+
+    def __init__(self, probe: Probe, what: str) -> None:
+        self._probe = probe
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self._probe.warn(self._what, error)
+        return True
 
 
 def _plain(value: Any) -> Any:

@@ -92,9 +92,8 @@ def local(tensor: Any) -> Any:
         if type(tensor).__dict__.get("__torch_dispatch__"):  # fake, quantised or the like
             return None
         tensor = tensor.as_subclass(torch.Tensor)
-    if tensor.device.type in _UNREADABLE or tensor.layout != torch.strided or not tensor.numel():
-        return None
-    return tensor
+    readable = tensor.is_cuda or tensor.device.type not in _UNREADABLE
+    return tensor if readable and tensor.layout is torch.strided and tensor.numel() else None
 
 
 def _ranges(parameters: Iterable[Any]) -> Iterator[tuple[Any, float, float]]:

@@ -113,8 +113,10 @@ def test_steps_that_a_scaler_skips_are_left_alone(probed):
     assert attempt.losses[:2] == [(1, 1.0), (2, 0.875)]  # not times the scale
 
 
-def test_a_loss_scale_at_its_floor_is_a_failure(probed):
-    (event,) = scaled(probed, "step > 5").ended(1).events("nonfinite")
+@pytest.mark.parametrize(("since", "step"), [(0, 33), (5, 37), (34, 60)])
+def test_a_scaler_that_skips_every_step_is_a_failure(probed, since, step):
+    (event,) = scaled(probed, f"step > {since}").ended(1).events("nonfinite")
+    assert (event["since"], event["step"]) == (since, step)
     assert "loss scale" in event["what"]
 
 

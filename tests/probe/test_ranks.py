@@ -1,5 +1,6 @@
 """Several ranks, with real process groups."""
 
+import pytest
 from probe.bench import Attempt
 
 
@@ -71,6 +72,15 @@ def test_a_lone_script_that_fails_before_its_first_step_still_tells_its_facts(pr
     attempt = probed("torch.autocast('cpu'); 1 / 0", code=1)
     assert attempt.names("fact") == {"half_precision"}
     assert attempt.events("exception")[0]["type"] == "ZeroDivisionError"
+
+
+@pytest.mark.parametrize(
+    ("source", "ranks"),
+    [("1 / 0", 1), ("sys.exit(1)", 0), ("import torch.distributed.run; 1 / 0", 0)],
+    ids=["a trainer", "a check in a shell script", "torchrun"],
+)
+def test_who_counts_as_a_rank_when_it_fails_early(probed, source, ranks):
+    assert len(probed(source, code=1).events("start")) == ranks
 
 
 def test_a_healthy_run_has_the_same_bits_and_random_state(tmp_path):
