@@ -94,7 +94,10 @@ def _modules(folder: str) -> Iterator[str]:
 def fingerprint(plan: Plan) -> str | None:
     """Changes when a file of the user's code is modified. None when no code was found."""
     paths = {str(path) for path in _named(plan, CODE)}
-    for folder in {_code_root(plan), *(script.parent for script in _named(plan, (".py",)))}:
+    folders = {script.parent for script in _named(plan, (".py",))}
+    if not (plan.snapshot and folders):
+        folders.add(_code_root(plan))
+    for folder in folders:
         paths.update(islice(_modules(str(folder)), FINGERPRINTED_FILES))
     stamps = []
     for path in sorted(paths):

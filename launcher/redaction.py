@@ -57,6 +57,8 @@ def _is_secret(name: str, value: str) -> bool:
     if len(words) == 1 or words[-1] in _POINTERS or value.lower() in ("", "true", "false", "none", "null"):
         return False
     before, last = words[-2:]
+    if last == "token" and value.isdecimal():  # an index into a vocabulary
+        return False
     if last == "key" and (before in _KINDS_OF_KEY or _looks_random(value)):
         return True
     if words[-2:] == ["webhook", "url"]:
@@ -73,30 +75,32 @@ def _assigned(text: str) -> Iterator[re.Match[str]]:
     return (match for match in _ASSIGNMENT.finditer(text) if _is_secret(match["name"], match["value"]))
 
 
-def _secrets(plan: Plan) -> Iterator[str]:
+def _secrets(plan: Plan) -> Iterator[tuple[str, str]]:
+    """Each secret, after the text that names it."""
     for variables in (os.environ, plan.env, plan.vars, plan.swept):
-        yield from (value for name, value in variables.items() if _is_secret(name, value))
+        yield from ((f"{name}=", value) for name, value in variables.items() if _is_secret(name, value))
     for words in (plan.arguments, plan.command, plan.resume_args, plan.prefix, plan.hook, plan.setup):
         for previous, word in pairwise(["", *words]):
             if _is_option_value(previous, word):
-                yield word
-            yield from (match["value"] for match in _assigned(word))
+                yield f"{previous} ", word
+            for match in _assigned(word):
+                yield word[match.start() : match.start("value")], match["value"]
     for url in (*plan.notify, *_URL.findall(" ".join(plan.hook))):
         address = url.partition("://")[2] or url
-        yield address
-        yield from filter(_looks_random, re.findall(r"[\w-]+", address))
+        yield "://", address
+        yield from (("", part) for part in re.findall(r"[\w-]+", address) if _looks_random(part))
 
 
 class Redactor:
     """Knows the secrets of one plan and of this process's environment, and the shapes of common tokens."""
 
     def __init__(self, plan: Plan) -> None:
-        known = {secret for secret in _secrets(plan) if len(secret) >= SHORTEST}
-        self._known = sorted(known, key=len, reverse=True)
+        known = {(name if len(secret) < SHORTEST else "", secret) for name, secret in _secrets(plan)}
+        self._known = sorted(known, key=lambda pair: len(pair[1]), reverse=True)
 
     def text(self, text: str) -> str:
-        for secret in self._known:
-            text = text.replace(secret, MASK)
+        for name, secret in self._known:
+            text = text.replace(name + secret, name + MASK)
         # In a traceback `token=args.token` is code, so a name alone does not make a secret here.
         for value in {match["value"] for match in _assigned(text) if _looks_random(match["value"])}:
             text = text.replace(value, MASK)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.report import recent, screen
@@ -14,7 +15,6 @@ from launcher.report.terminal import STDOUT, is_terminal
 
 REFRESH = 2.0
 REFRESH_WITH_JOBS = 15.0  # a cluster's scheduler is shared by all its users
-CLEAR = "\x1b[H\x1b[J"
 
 
 def main(argv: list[str]) -> int:
@@ -24,18 +24,35 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--watch", action="store_true", help="refresh until every run has ended")
     parser.add_argument("--all", action="store_true", help="list every run, even beyond one screen")
     options = parser.parse_args(argv)
+    screens = _screens(options)
+    if options.watch and not options.json and is_terminal(STDOUT):
+        _redraw(screens)
+    else:
+        for lines in screens:
+            print("".join(f"{line}\n" for line in lines), end="", flush=True)
+    return 0
+
+
+def _screens(options: argparse.Namespace) -> Iterator[list[str]]:
     while True:
         statuses = survey_under(options.dir) if options.dir else _recent()
         if options.json:
-            lines = [json.dumps(summary(status)) for status in statuses]
+            yield [json.dumps(summary(status)) for status in statuses]
         else:
-            lines = _screen(statuses, options.dir, fit=is_terminal(STDOUT) and not options.all)
-        clear = CLEAR if options.watch and not options.json and is_terminal(STDOUT) else ""
-        print(clear + "".join(f"{line}\n" for line in lines), end="", flush=True)
+            yield _screen(statuses, options.dir, fit=is_terminal(STDOUT) and not options.all)
         active = [status for status in statuses if status.state in ACTIVE]
         if not (options.watch and active):
-            return 0
+            return
         time.sleep(REFRESH_WITH_JOBS if any(status.run.job_id for status in active) else REFRESH)
+
+
+def _redraw(screens: Iterator[list[str]]) -> None:
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(auto_refresh=False) as live:
+        for lines in screens:
+            live.update(Text.from_ansi("\n".join(lines)), refresh=True)
 
 
 def _recent() -> list[Status]:

@@ -3,9 +3,10 @@
 import argparse
 import signal
 import time
+from contextlib import nullcontext
 
 from launcher.errors import UsageError
-from launcher.ledger.file import Ledger, read_run
+from launcher.ledger.file import Ledger, locked, read_run
 from launcher.ledger.records import Ended
 from launcher.plan import load_plan
 from launcher.report.narration import short
@@ -63,12 +64,23 @@ def _withdraw_if_pending(status: Status) -> None:
         )
 
 
+def _over(status: Status) -> bool:
+    """A supervisor keeps its lock a little beyond the end, which would turn away a prompt `launch resume`."""
+    if not read_run(status.folder).ended:
+        return False
+    try:
+        with locked(status.folder) if status.state == "running" else nullcontext():
+            return True
+    except UsageError:
+        return False
+
+
 def _wait(statuses: list[Status], patience: float) -> list[Status]:
     """Returns those that are still running when patience is at an end."""
     started = checked = time.monotonic()
     while statuses and time.monotonic() - started < patience:
         time.sleep(POLL)
-        statuses = [status for status in statuses if not read_run(status.folder).ended]
+        statuses = [status for status in statuses if not _over(status)]
         if time.monotonic() - checked >= STATE_INTERVAL:
             statuses = [
                 status for status in survey(each.folder for each in statuses) if status.state in ACTIVE

@@ -15,6 +15,7 @@ from launcher.traces import read_losses
 Point = tuple[int, float]
 
 BUCKETS = 300  # across the whole run; each is drawn as its lowest and its highest point
+LARGEST = 1e100  # beyond this, as for NaN, there is no point to draw
 COLOURS = {"kept": "#2563eb", "abandoned": "#a1a1aa", "rollback": "#d97706", "failure": "#dc2626"}
 
 
@@ -41,7 +42,7 @@ def curves(folder: RunFolder, stretches: list[Stretch]) -> list[Curve]:
     size = math.ceil(sum(map(len, recorded)) / BUCKETS)
     found = []
     for stretch, points in zip(stretches, recorded, strict=True):
-        points = [point for point in points if math.isfinite(point[1])]
+        points = [point for point in points if abs(point[1]) < LARGEST]
         split = len(points)
         if stretch.kept < stretch.end:
             split = bisect_right(points, stretch.kept, key=lambda point: point[0])
@@ -67,8 +68,8 @@ def loss_chart(folder: RunFolder, stretches: list[Stretch]) -> str | None:
         return None
     low, high = _bounds(found)
     series: list[tuple[str, list[Point], int]] = []
-    series += [("abandoned", curve.abandoned, 0) for curve in found]
     series += [("kept", curve.kept, 0) for curve in found]
+    series += [("abandoned", curve.abandoned, 0) for curve in found]  # on top: a restart often retraces it
     for curve in found:
         attempt, drawn = curve.stretch.attempt, curve.abandoned or curve.kept
         if drawn and attempt.diagnosis and attempt.diagnosis.cls != "cancelled":
@@ -97,7 +98,8 @@ def loss_chart(folder: RunFolder, stretches: list[Stretch]) -> str | None:
         if kind == "failure":
             chart.add(kind, [{"value": clipped[0], "label": str(number)}], dots_size=6)
         else:
-            chart.add(kind, clipped, show_dots=len(clipped) == 1, dots_size=5, stroke_style={"width": 1.5})
+            dot = 5 if kind == "rollback" else 2
+            chart.add(kind, clipped, show_dots=len(clipped) == 1, dots_size=dot)
     svg = chart.render_tree()
     for parent in svg.findall(".//script/.."):
         for script in parent.findall("script"):
@@ -121,6 +123,7 @@ def _style(colours: list[str]) -> Style:
         title_font_size=13,
         value_label_font_size=14,
         opacity=1,
+        stroke_width=1.6,
         dot_opacity=1,
         stroke_opacity=1,
         colors=colours,

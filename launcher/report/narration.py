@@ -102,7 +102,7 @@ def account(run: Run, state: str) -> list[tuple[str, str]]:
     for attempt, diagnosis in failures[-LISTED_FAILURES:]:
         place = wording.place(attempt, with_host=bool(run.started and run.started.hosts[1:]))
         lines.append(("Failed", f"attempt {attempt.number}{place}: {wording.cause(diagnosis)}"))
-    if state == "failed" and run.attempts and (last := run.attempts[-1].diagnosis):
+    if state == "failed" and run.last and (last := run.last.diagnosis):
         lines += [("Error", last.summary), ("Where", last.where or ""), ("Advice", last.advice)]
     numerical, others = wording.differences(run)
     lines += [("Changed", f"{text}. This changes the numerics.") for text in numerical]
@@ -118,7 +118,7 @@ def account(run: Run, state: str) -> list[tuple[str, str]]:
 def pointers(folder: RunFolder, run: Run, state: str) -> list[tuple[str, str]]:
     """Where the results are, and the commands that go on from here."""
     lines, name = [], shlex.quote(short(folder.path))
-    finished = run.attempts[-1].finished if run.attempts else None
+    finished = run.last.finished if run.last else None
     if finished and finished.checkpoint:
         lines.append(("Checkpoint", f"{short(finished.checkpoint.path)} (step {finished.checkpoint.step:,})"))
     if run.ended and os.path.exists(folder.report):

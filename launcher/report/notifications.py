@@ -27,7 +27,7 @@ def occasion(record: AnyRecord, run: Run) -> tuple[str, str] | None:
             return record.state, narration.verdict(run, record.state)
         case Decided(decision=decision) if decision.action == "wait_for_space":
             return "waiting_for_space", "The disk is full. The run goes on when there is room."
-        case Began() if len(run.attempts) > run.budget_start + 1:
+        case Began() if len(run.attempts) > 1 and run.attempts[-2].launch == run.launch:
             before, now = (remedies.numerical(attempt.began.remedies) for attempt in run.attempts[-2:])
             if now != before:
                 return "numerics_changed", f"Attempt {record.number} changes the numerics."

@@ -37,7 +37,7 @@ class Cause:
 
 def _note(status: Status) -> str:
     run = status.run
-    last = run.attempts[-1].diagnosis if run.attempts else None
+    last = run.last.diagnosis if run.last else None
     if status.state == "failed" and run.ended:
         return f"{last.cls}: {last.summary}".removesuffix(": ") if last else run.ended.reason
     met = ", ".join(dict.fromkeys(diagnosis.cls for _, diagnosis in wording.failures(run)))
@@ -49,7 +49,7 @@ def row(status: Status, root: Path) -> Row:
     run = status.run
     step, loss = step_and_loss(status)
     total = status.progress.total if status.state == "running" and status.progress else None
-    latest = remedies.numerical(run.attempts[-1].began.remedies) if run.attempts else {}
+    latest = remedies.numerical(run.last.began.remedies) if run.last else {}
     return Row(
         name=os.path.relpath(status.folder.path, root),
         state=status.state,
@@ -80,9 +80,7 @@ def causes(statuses: list[Status], root: Path) -> list[Cause]:
     """Failures by class, the class that ended the most runs first."""
     found: dict[str, Cause] = {}
     for status in statuses:
-        fatal = (
-            status.run.attempts[-1].diagnosis if status.state == "failed" and status.run.attempts else None
-        )
+        fatal = status.run.last.diagnosis if status.state == "failed" and status.run.last else None
         for cls, diagnosis in {
             diagnosis.cls: diagnosis for _, diagnosis in wording.failures(status.run)
         }.items():

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from rich.cells import cell_len, set_cell_size
+
 from launcher import remedies
 from launcher.checkpoints.space import spare_bytes
 from launcher.report import narration, overview
@@ -79,13 +81,13 @@ def _aligned(rows: Sequence[overview.Row], width: int | None) -> list[str]:
     table = [{title: " ".join(visible(cell).split()) for title, cell in _cells(row).items()} for row in rows]
     titles = [title for title in table[0] if any(cells[title] for cells in table)]
     table.insert(0, {title: title for title in titles})
-    widths = {title: max(len(cells[title]) for cells in table) for title in titles}
+    widths = {title: max(cell_len(cells[title]) for cells in table) for title in titles}
     # Only the note is cut to fit: a change to the numerics must never fall off the screen.
     if width and "NOTE" in widths:
         widths["NOTE"] = max(24, width - sum(widths[title] + 2 for title in titles[:-1]))
     lines = []
     for cells in table:
-        fitted = {title: cells[title][:size].ljust(size) for title, size in widths.items()}
+        fitted = {title: set_cell_size(cells[title], size) for title, size in widths.items()}
         fitted["STATE"] = paint(fitted["STATE"], narration.STATE_COLOURS.get(cells["STATE"]), STDOUT)
         lines.append("  ".join(fitted.values()).rstrip())
     return lines

@@ -15,7 +15,7 @@ import psutil
 from launcher.errors import UsageError
 from launcher.layout import RunFolder
 from launcher.ledger.file import read_run
-from launcher.ledger.records import Progress, Submitted
+from launcher.ledger.records import Detached, Progress, Submitted
 from launcher.ledger.run import Run
 from launcher.slurm import queue
 
@@ -41,7 +41,7 @@ class Status:
             progress = msgspec.json.decode(self.folder.progress.read_bytes(), type=Progress)
         except (OSError, msgspec.DecodeError):
             return None
-        return progress if self.run.attempts and progress.attempt == self.run.attempts[-1].number else None
+        return progress if self.run.last and progress.attempt == self.run.last.number else None
 
     @property
     def submitted(self) -> bool:
@@ -118,15 +118,25 @@ def _verdict(status: Status, jobs: dict[str, queue.Job] | None) -> tuple[str, st
         alive = _alive(run.started.hosts[0], run.started.pid, run.started.process_start)
         if alive is None:
             heard = max(run.records[-1].time, status.progress.time if status.progress else 0)
-            between_attempts = bool(run.attempts and run.attempts[-1].decision)
+            between_attempts = bool(run.last and run.last.decision)
             alive = time.time() - heard < (SILENCE_BETWEEN_ATTEMPTS if between_attempts else SILENCE)
         return ("running", "") if alive else ("lost", f"its supervisor on {run.started.hosts[0]} is gone")
     if run.job_id:
         return "pending", "the scheduler does not answer"
-    opener = run.opened.provenance.get("opener") if run.opened else None
+    opener = _opener(run)
     if opener and _alive(*opener) is False:
         return "lost", "its launch ended before the run began"
     return "pending", "waiting for its turn"
+
+
+def _opener(run: Run) -> tuple[str, int, float] | None:
+    """The process that will get round to a run that waits on this side of any scheduler."""
+    if not run.opened or "opener" not in run.opened.provenance:
+        return None
+    host, pid, start = run.opened.provenance["opener"]
+    if isinstance(latest := run.records[-1], Detached):
+        pid, start = latest.pid, latest.process_start
+    return host, pid, start
 
 
 def _alive(host: str, pid: int, start: float) -> bool | None:

@@ -29,7 +29,7 @@ def checkpoint_time(status: Status) -> float | None:
 
 def _attempt(attempt: Attempt, status: Status) -> dict[str, Any]:
     finished, diagnosis = attempt.finished, attempt.diagnosis
-    under_way = status.progress if attempt is status.run.attempts[-1] else None
+    under_way = status.progress if attempt is status.run.last else None
     latest = finished or under_way
     return {
         "number": attempt.number,

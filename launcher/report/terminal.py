@@ -11,9 +11,9 @@ STDOUT, STDERR = 1, 2
 BACKLOG_BYTES = 4 << 20
 PATIENCE = 10.0  # seconds that a reader may stall before output is dropped; the logs still have it
 PIECE_BYTES = 1 << 16
-COLOURS = {"red": 31, "green": 32, "yellow": 33, "cyan": 36, "dim": 2}
 
-# The live line is one row below the cursor, so that it leaves the trainer's progress bar alone.
+# rich's Live owns the cursor and takes whole lines, which would break the trainer's own progress bar.
+# So the live line is drawn one row below the cursor, wherever the trainer has left that.
 # ESC D and ESC M go down and up in the same column; ESC 7 and ESC 8 save and restore the cursor.
 _DRAW = "\x1bD\x1bM\x1b7\x1bD\r{}\x1b[K\x1b8"
 _ERASE = b"\x1b7\x1bD\x1b[2K\x1b8"
@@ -32,7 +32,9 @@ def is_terminal(descriptor: int) -> bool:
 def paint(text: str, colour: str | None, descriptor: int) -> str:
     if colour is None or os.environ.get("NO_COLOR") or not is_terminal(descriptor):
         return text
-    return f"\x1b[{COLOURS[colour]}m{text}\x1b[0m"
+    from rich.style import Style
+
+    return Style.parse(colour).render(text)
 
 
 def say(text: str, colour: str | None = None) -> None:

@@ -114,7 +114,7 @@ def differences(run: Run) -> tuple[list[str], list[str]]:
 
 
 def unverified(run: Run) -> bool:
-    finished = run.attempts[-1].finished if run.attempts else None
+    finished = run.last.finished if run.last else None
     return run.state == "succeeded" and not (finished and finished.watched)
 
 

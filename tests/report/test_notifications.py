@@ -1,0 +1,125 @@
+import json
+import os
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import psutil
+import pytest
+from harness import wait_for
+from ledgers import failed, fold, recovered
+
+from launcher.ledger.records import Began, Decided, Ended
+from launcher.plan import Plan
+from launcher.policy.model import Decision
+from launcher.report import notifications, page
+from launcher.report.audience import Audience
+
+
+@pytest.fixture
+def webhook(monkeypatch):
+    """On loopback. `/ok` accepts, `/broken` returns 500, and `/silent` never answers."""
+    pytest.importorskip("apprise")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    received, over = [], threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+            if self.path == "/silent":
+                over.wait()
+                return
+            self.send_response(200 if self.path == "/ok" else 500)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"json://127.0.0.1:{server.server_port}", received
+        over.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def plan(tmp_path):
+    return Plan("toy", str(tmp_path), str(tmp_path), ["train.py"], sys.executable)
+
+
+def replay(audience, records):
+    for index, record in enumerate(records):
+        audience.record(record, fold(records[: index + 1]))
+
+
+def events(records):
+    found = (
+        notifications.occasion(record, fold(records[: index + 1])) for index, record in enumerate(records)
+    )
+    return [name for name, _ in filter(None, found)]
+
+
+def test_only_what_needs_a_person_is_an_event():
+    crashed = failed()[:4]
+    assert events(recovered()) == ["numerics_changed", "succeeded"]
+    assert events(failed()) == ["failed"]
+    assert events([*crashed, Decided(Decision("wait_for_space", ""))]) == ["waiting_for_space"]
+    assert events([*crashed, Began(2, {"static_graph": True}), Ended("cancelled", "", 130)]) == []
+
+
+def test_a_webhook_receives_the_events_whatever_its_neighbours_do(plan, webhook, capfd, monkeypatch):
+    monkeypatch.setattr(notifications, "PATIENCE", 200)
+    url, received = webhook
+    plan.notify = [f"{url}/silent?rto=0.5", f"{url}/broken", "nonsense://hush-hush", f"{url}/ok"]
+    plan.env = {"HF_TOKEN": "correct-horse"}
+    audience = Audience(plan)
+    replay(audience, failed(text="401 for correct-horse, @everyone"))
+    audience.close()
+    [message] = [body for path, body in received if path == "/ok"]
+    assert (message["title"], message["type"]) == ("toy: gave up", "failure")
+    assert "user_error" in message["message"] and "401 for ***" in message["message"]
+    assert "@everyone" not in message["message"]
+    said = capfd.readouterr().err
+    assert "was not accepted at the json URL" in said and "does not understand the nonsense URL" in said
+    assert "hush-hush" not in said
+
+
+def test_a_hook_receives_each_event_as_json(plan, tmp_path, monkeypatch):
+    monkeypatch.setattr(notifications, "PATIENCE", 200)
+    plan.hook = ["sh", "-c", "cat >event-$$.json"]
+    audience = Audience(plan)
+    replay(audience, recovered())
+    audience.close()
+    got = sorted((json.loads(path.read_text()) for path in tmp_path.glob("event-*")), key=lambda e: e["time"])
+    assert [(event["event"], event["state"]) for event in got] == [
+        ("numerics_changed", "running"),
+        ("succeeded", "succeeded"),
+    ]
+    assert got[0]["remedies"] == ["lr_scale:0.5"] and got[0]["run_dir"] == plan.run_dir
+
+
+def test_a_hook_that_hangs_holds_up_no_record(plan, tmp_path, monkeypatch):
+    monkeypatch.setattr(notifications, "PATIENCE", 1000)
+    os.mkfifo(tmp_path / "gate")
+    plan.hook = ["cat", "gate"]
+    audience = Audience(plan)
+    replay(audience, failed())
+    (tmp_path / "gate").write_text("reached only if the records did not wait for the hook")
+    audience.close()
+    assert plan.folder.report.exists()
+
+
+def test_a_hook_that_hangs_is_ended_in_time(plan, tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(notifications, "PATIENCE", 0.5)
+    plan.hook = ["sh", "-c", "sleep 1000; :", str(tmp_path)]
+    audience = Audience(plan)
+    replay(audience, failed())
+    audience.close()
+    assert "was given up after 0.5 s" in capfd.readouterr().err
+    wait_for(lambda: all(each.info["cmdline"] != plan.hook for each in psutil.process_iter(["cmdline"])))
+
+
+def test_a_broken_report_is_a_warning(plan, capfd, monkeypatch):
+    monkeypatch.setattr(page, "write_run", lambda status: 1 / 0)
+    audience = Audience(plan)
+    replay(audience, recovered())
+    audience.close()
+    said = capfd.readouterr().err
+    assert "Warning: the report failed: ZeroDivisionError" in said and "Finished at step 100" in said
