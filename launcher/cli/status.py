@@ -1,6 +1,7 @@
 """`launch status`: where runs stand."""
 
 import argparse
+import gc
 import json
 import os
 import shutil
@@ -24,6 +25,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--watch", action="store_true", help="refresh until every run has ended")
     parser.add_argument("--all", action="store_true", help="list every run, even beyond one screen")
     options = parser.parse_args(argv)
+    gc.set_threshold(100_000)  # collecting would take a third of the time for 1,000 ledgers
     screens = _screens(options)
     if options.watch and not options.json and is_terminal(STDOUT):
         _redraw(screens)

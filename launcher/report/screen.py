@@ -11,7 +11,7 @@ from rich.cells import cell_len, set_cell_size
 from launcher import remedies
 from launcher.checkpoints.space import spare_bytes
 from launcher.report import narration, overview
-from launcher.report.logfiles import logs_of, size_of
+from launcher.report.logfiles import log_bytes
 from launcher.report.state import ACTIVE, Status
 from launcher.report.summary import checkpoint_time
 from launcher.report.terminal import STDOUT, paint, visible
@@ -30,7 +30,7 @@ def _freeable(statuses: list[Status]) -> str:
         if status.state not in ACTIVE:
             with suppress(OSError):  # another user's, for one
                 spare += spare_bytes(status.folder)
-                logs += sum(map(size_of, logs_of(status.folder)))
+                logs += log_bytes(status.folder)
     parts = [
         f"{format_bytes(size)} of {what}"
         for size, what in ((spare, "spare checkpoints"), (logs, "logs"))

@@ -10,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from launcher.errors import UsageError
 from launcher.layout import RunFolder
@@ -143,6 +142,8 @@ def _alive(host: str, pid: int, start: float) -> bool | None:
     """None for a process on another machine."""
     if host != socket.gethostname():
         return None
+    import psutil  # here, as the status of ended runs can do without its start-up time
+
     try:
         process = psutil.Process(pid)
         return abs(process.create_time() - start) < CLOCK_SLACK and process.status() != psutil.STATUS_ZOMBIE

@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.plan import Limits, Plan
-from launcher.report.logfiles import earlier_part, logs_of, size_of
+from launcher.report.logfiles import earlier_part, log_bytes, size_of
 from launcher.supervisor import quota
 
 
@@ -21,7 +21,7 @@ def test_older_logs_go_first_and_keep_their_ends(plan):
     (plan.folder.path / "results.out").write_bytes(bytes(50_000))
     quota.enforce(plan, 2)
     assert earlier_part(old).read_bytes().endswith(b"the error")
-    assert sum(map(size_of, logs_of(plan.folder))) <= 10_000
+    assert 7000 < log_bytes(plan.folder) <= 10_000
     untouched = (current, plan.folder.attempt(1).losses, plan.folder.path / "results.out")
     assert [path.stat().st_size for path in untouched] == [7000, 50_000, 50_000]
 
