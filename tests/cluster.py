@@ -1,13 +1,19 @@
 """The three-node SLURM cluster of scripts/slurm-cluster, for tests and benchmarks."""
 
+import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from harness import TRAINERS, Launch, wait_for
+
+from launcher.layout import RunFolder
 
 SCRIPT = Path(__file__).resolve().parent.parent / "scripts" / "slurm-cluster"
 
@@ -75,3 +81,54 @@ def cluster():
         (pytest.fail if os.environ.get("LAUNCHER_REQUIRE_SLURM") == "1" else pytest.skip)(reason)
     with started_cluster() as started:
         yield started
+
+
+class Job(Launch):
+    """A user of the cluster. With executor="local" the same calls run on this machine."""
+
+    def __init__(self, folder, cluster=None, executor="slurm"):
+        super().__init__(folder)
+        self.cluster, self.executor = cluster, executor
+        if cluster:
+            self.env |= cluster.env | {"PATH": f"{cluster.folder}/bin:{self.env['PATH']}"}
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        for ledger in self.cwd.rglob("ledger.jsonl") if self.cluster else []:
+            if job_id := self.run(ledger.parent).job_id:
+                self.cluster("scancel", "--quiet", job_id)
+
+    def training(self, *overrides, command):
+        return super().training(f"executor={self.executor}", "warm=false", *overrides, command=command)
+
+    def acts(self, *acts, out=None):
+        """The command for trainers/scripted.py."""
+        return [sys.executable, TRAINERS / "scripted.py", out or self.out, "{node_rank}", "+".join(acts)]
+
+    def hosts(self, node=0, out=None):
+        """Where the scripted trainer has started so far."""
+        starts = (out or self.out) / f"starts-{node}"
+        return starts.read_text().split() if starts.exists() else []
+
+    @property
+    def id(self):
+        return self.run().job_id
+
+    def status(self):
+        return [json.loads(line) for line in self("status", "--json", self.run_dir, check=0).out.splitlines()]
+
+    def until(self, condition):
+        """Fails at once, with the job's log, if the run ends first."""
+        wait_for(lambda: condition() or self.run().ended)
+        assert condition(), self.job_log()
+
+    def result(self, run_dir=None):
+        """The run, once it has ended and its job has left the queue."""
+        job_id = self.run(run_dir).job_id
+        wait_for(lambda: not self.cluster.queued(job_id) or time.sleep(0.3))
+        print(self.job_log(run_dir))  # shown when a test fails
+        return self.run(run_dir)
+
+    def job_log(self, run_dir=None):
+        log = RunFolder(run_dir or self.run_dir).log
+        return log.read_text(errors="replace") if log.exists() else ""
