@@ -10,11 +10,17 @@ NAN = "nan"
 INF = "inf"
 
 _WEIGHT = re.compile(r"(^|[._])(weight|bias)(_(g|v|orig|[ih]h\w*))?$|flat_param$")
-_MODEL = re.compile(r"model|state_dict|(^|_)net|student|teacher|(^|_)ema|^param|^weights$|^module", re.I)
+_MODEL = re.compile(
+    r"(^|_)(model|state_dict|net|network|module|student|teacher|ema|param|parameter|weight)s?"
+    r"(_?(state|dict|state_dict|sd|ema|.))?$",
+    re.I,
+)
 _BARE_WEIGHTS = {"w", "W", "weight", "weights", "param", "params", "theta", "model"}
 _STEPS = ("global_step", "step", "iteration", "iter", "iter_num")
 _MOST_DEPTH = 64
-_MOST_ITEMS = 1000  # in a list that holds weights; a longer one is data
+# A longer list or a larger dict is data, and not worth the time.
+_MOST_ITEMS = 1000
+_MOST_KEYS = 100_000
 
 # What a tensor is to a checkpoint, from the surest to the least sure.
 _PARAMETER, _OPTIMIZER, _NAMED_WEIGHT, _IN_MODEL, _OTHER = range(5)
@@ -56,6 +62,10 @@ class Contents:
     def is_checkpoint(self) -> bool:
         return self.weights or self.optimizer
 
+    @property
+    def tensors(self) -> list[Any]:
+        return [entry.tensor for entry in self._entries]
+
     def judge(self, flaw: Callable[[Any], str | None], finite_now: Callable[[], bool | None]) -> Verdict:
         """`flaw` gives NAN, INF or None for a tensor. `finite_now` tells of the parameters in training."""
         healthy = True
@@ -95,7 +105,7 @@ class Contents:
             for index, item in enumerate(value if len(value) <= _MOST_ITEMS else ()):
                 self._visit(item, f"{name}.{index}", role, depth + 1)
         elif isinstance(value, dict):
-            self._visit_fields(value, name, role, depth + 1)
+            self._visit_fields(value if len(value) <= _MOST_KEYS else {}, name, role, depth + 1)
         elif _is_module(value):
             self._visit(value.__dict__["_parameters"], name, _PARAMETER, depth + 1)
             self._visit(value.__dict__.get("_modules"), name, _IN_MODEL, depth + 1)

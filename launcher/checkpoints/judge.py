@@ -6,6 +6,7 @@ judged too. Tensors are read in blocks, straight from the archive.
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import pickle
@@ -162,7 +163,7 @@ def judge(path: str) -> Verdict | None:
         for name, entry in header.items():
             first, last = entry["data_offsets"]
             tensors[name] = _Tensor(
-                partial(open, path, "rb"), _FLOATS.get(entry["dtype"]), start + first, last - first
+                partial(io.FileIO, path), _FLOATS.get(entry["dtype"]), start + first, last - first
             )
         return Contents(tensors, _Tensor).judge(_Tensor.flaw, lambda: None)
     if kind is None:

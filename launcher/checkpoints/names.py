@@ -14,8 +14,10 @@ _CHECKPOINT_FOLDER = re.compile(r"(checkpoint|ckpt)[-_]?\d+$", re.I)
 _BEST_FOLDER = re.compile(r"best([-_]?(model|checkpoint|ckpt))?|(model|checkpoint|ckpt)[-_]?best", re.I)
 _TEMPORARY = re.compile(r"^\.|^tmp|(^|[._-])(te?mp|part|partial|incomplete)($|[._-])|\.new$|~$", re.I)
 _LATEST = re.compile(r"last|latest|current|newest|recent|resume|^(checkpoint|ckpt)(\.|$)", re.I)
+_POINTER = re.compile(r"(latest|last_checkpoint)(\.txt|\.rank_\d+)?")
 _COMPANION = re.compile(
-    r"rng|random_state|sched|scaler|sampler|optim|train(er|ing)?_(state|args)|custom_checkpoint|dl_state",
+    r"rng|random_state|sched|scaler|sampler|(?<![a-z])opt(im|imizer)?(?![a-z])"
+    r"|train(er|ing)?_(state|args)|custom_checkpoint|dl_state",
     re.I,
 )
 _SHARD = re.compile(r"(?:rank|shard|proc|gpu|rng|states?)[-_]?(\d+)", re.I)
@@ -48,6 +50,10 @@ def is_best(path: str) -> bool:
 
 def is_latest(path: str) -> bool:
     return bool(_LATEST.search(os.path.basename(path))) and not is_best(path)
+
+
+def is_pointer(path: str) -> bool:
+    return bool(_POINTER.fullmatch(os.path.basename(path)))
 
 
 def is_temporary(path: str) -> bool:

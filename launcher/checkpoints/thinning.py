@@ -28,7 +28,7 @@ def thin(store: Store, keep: int, cap: float) -> int:
     """Returns the bytes freed. Ranks that do this at once reach the same verdict."""
     spares = by_generation(store.spares())
     unhealthy = {version.generation for version in store if not version.healthy}
-    main = {g: spare for g, spare in spares.items() if g not in unhealthy and any(map(_is_main, spare))}
+    main = {g: spare for g, spare in spares.items() if g not in unhealthy and any(map(is_main, spare))}
     side = {g: spare for g, spare in spares.items() if g not in unhealthy and g not in main}
     kept = _choose(main, keep, cap)
     room = cap - sum(_size(spares[generation]) for generation in kept)
@@ -50,7 +50,7 @@ def _choose(spares: dict[Generation, list[Version]], keep: int, cap: float) -> l
     return [generations[index] for index in survivors(positions, sizes, keep, cap)]
 
 
-def _is_main(version: Version) -> bool:
+def is_main(version: Version) -> bool:
     return version.weights and not version.backup and not names.is_best(version.path)
 
 

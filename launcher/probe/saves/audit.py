@@ -33,8 +33,12 @@ def install(recorder: Recorder) -> None:
         "shutil.rmtree": follower.remove_tree,
     }
 
+    is_finalizing = sys.is_finalizing  # by then this module may have lost its names
+
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in handlers and recorder.watching and isinstance(arguments[0], (str, bytes, os.PathLike)):
+        if event not in handlers or is_finalizing():
+            return
+        if recorder.watching and isinstance(arguments[0], (str, bytes, os.PathLike)):
             if event == "open" and not follower.may_matter(*arguments):
                 return
             with recorder.working("following a file"):
@@ -51,7 +55,7 @@ class Follower:
         """Quick, as every import and every sample of a data set comes this way."""
         if flags & _WRITING:
             return True
-        resuming = self.recorder.probe.settings.get("checkpoint") and not self.recorder.training
+        resuming = self.recorder.probe.settings.get("checkpoint") and self.recorder.may_resume
         return bool(resuming) and not os.fsdecode(name).endswith((".py", ".pyc"))
 
     def open(self, name: Any, mode: Any, flags: int) -> None:

@@ -26,8 +26,7 @@ def _load(torch: Any, recorder: Recorder, first: str, original: Any, /, *args: A
     source = args[0] if args else kwargs.get(first)
     if not isinstance(source, (str, os.PathLike)):
         source = getattr(source, "name", None)
-    # Once training has begun, a load is for an evaluation or of data.
-    if not recorder.watching or recorder.training or not isinstance(source, (str, os.PathLike)):
+    if not recorder.watching or not recorder.may_resume or not isinstance(source, (str, os.PathLike)):
         return original(*args, **kwargs)
     try:
         with recorder.unwatched():

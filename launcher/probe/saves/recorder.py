@@ -15,8 +15,8 @@ from ...checkpoints import names
 from ...checkpoints.contents import Verdict
 from ...checkpoints.files import same_file
 from ...checkpoints.store import PINNED, SPARE, Store
-from ...checkpoints.thinning import thin
-from ...checkpoints.versions import Generation, Stamp, Version
+from ...checkpoints.thinning import is_main, thin
+from ...checkpoints.versions import ORIGIN, Generation, Stamp, Version
 from ...layout import RunFolder
 from ..state import Probe
 
@@ -32,7 +32,8 @@ class Recorder:
         self._warned: set[str] = set()
         self._rounds: Counter[str] = Counter()
         self._rounds_step = 0
-        self._displaced: deque[Generation] = deque(maxlen=4)
+        self._displaced: deque[Generation] = deque(maxlen=4)  # lately destroyed, and not kept
+        self._untidy = False
         self._local = threading.local()
         self._new_lock()
         os.register_at_fork(after_in_child=self._new_lock)
@@ -48,6 +49,12 @@ class Recorder:
     @property
     def training(self) -> bool:
         return self.probe.beat.first_step_time > 0
+
+    @property
+    def may_resume(self) -> bool:
+        """Later loads are of data or for an evaluation. FSDP takes one step before it resumes."""
+        awaited = self.probe.settings.get("checkpoint") and self.loaded is None
+        return not self.training or bool(awaited and self.probe.step <= 1)
 
     @cached_property
     def store(self) -> Store:
@@ -84,7 +91,7 @@ class Recorder:
 
     def claim(self, path: str) -> None:
         """Say that we write there, so that what a death leaves behind is known to be this run's."""
-        self.store.add(self.blank(path))
+        self.record(self.blank(path))
 
     def version(self, path: str, stamp: Stamp | None, verdict: Verdict) -> Version:
         version = self.blank(path)
@@ -99,6 +106,9 @@ class Recorder:
         )
 
     def record(self, version: Version) -> None:
+        # Where several ranks stand in for DataParallel, what the others write is thrown away.
+        if version.path.startswith(os.path.realpath(self.store.folder.with_name("shadow")) + os.sep):
+            return
         self.store.add(version)
         for claim in self.store.at(version.path):
             if claim.stamp is None and version.stamp and claim.rank == version.rank:
@@ -144,10 +154,11 @@ class Recorder:
             version = self.store.current(path)
         if version is None:
             return
-        if version.generation not in self._displaced:
-            self._displaced.append(version.generation)
+        self._untidy = True
         shelf = self._shelf(version)
         if shelf is None:
+            if version.generation not in self._displaced:
+                self._displaced.append(version.generation)
             return
         kept = self.store.shelf(shelf, version)
         try:
@@ -185,22 +196,28 @@ class Recorder:
             began_anew and version.generation.attempt < settings["number"]
         ):
             return PINNED
-        worthless = not version.healthy or version.backup or names.is_temporary(version.path)
-        return None if worthless or settings["keep"] <= 0 else SPARE
+        return SPARE if version.healthy and not version.backup and settings["keep"] > 0 else None
 
     def tidy(self) -> None:
         """Thin the spare copies, and forget the generations of which nothing is left."""
-        if self._displaced:
+        if self._untidy:
+            self._untidy = False
             self.store.refresh()
             thin(self.store, self.probe.settings["keep"], self.probe.settings["bytes"])
             for generation in self._displaced:
                 self.store.forget_if_gone(generation)
 
     def make_room(self) -> bool:
-        """Drop all spare copies but the newest. False if there were none to drop."""
+        """Drop the spare copies that no restart would need. False if there were none."""
         with self.working("dropping spare checkpoints"):
             self.store.refresh()
-            return thin(self.store, 1, 0) > 0
+            freed = thin(self.store, 1, 0)
+            now = self.blank("").generation
+            earlier = [each for each in self.store if each.generation[:2] < now[:2] and is_main(each)]
+            newest = max((each.generation for each in earlier), default=ORIGIN)
+            if all(each.healthy and each.is_at(each.path) for each in earlier if each.generation == newest):
+                freed += self.store.drop(each for each in self.store.spares() if each.generation < newest)
+            return freed > 0
         return False
 
     def _round(self, path: str) -> int:

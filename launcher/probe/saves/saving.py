@@ -7,19 +7,17 @@ import math
 import os
 import re
 import shutil
-import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 from ...checkpoints import names
 from ...checkpoints.contents import INF, NAN, Contents, Verdict
 from ...checkpoints.versions import Stamp
 from ..patching import around_everywhere
 from .recorder import EDITED, TRUNCATED, UNLINKED, Recorder
+from .syncing import syncing
 
-# Waiting for the disk would dominate a small save. If the power fails, its stamp shows the loss.
-_SYNC_FROM = 16 * 2**20
 # torch reports a full disk in its own words, with no errno.
 _FULL = re.compile("No space left|quota exceeded|file write failed|unexpected pos")
 
@@ -79,17 +77,17 @@ class Saver:
                     temporary = stack.enter_context(recorder.store.files.staging(named))
             if temporary is None:
                 return self._in_place(contents, path, target, write)
-            result = write(temporary)
+            with syncing(temporary, path, _size(contents)) as written:
+                result = write(temporary)
+                written()
+                verdict = None
+                with recorder.working("judging a checkpoint"):
+                    verdict = contents and self._judge(contents, path)
             with suppress(OSError):
                 shutil.copymode(path, temporary)
-            version = None
             with recorder.working("recording a checkpoint"):
-                if contents:
-                    with _syncing(temporary):
-                        verdict = self._judge(contents, path)
-                    version = recorder.version(path, Stamp.of(temporary), verdict)
-                    # Before the rename, so that no death leaves a checkpoint that has no record.
-                    recorder.record(version)
+                if verdict:  # before the rename, so that no death leaves a checkpoint that has no record
+                    recorder.record(recorder.version(path, Stamp.of(temporary), verdict))
                 recorder.preserve(path, UNLINKED)
             try:
                 os.replace(temporary, path)
@@ -160,21 +158,10 @@ def _regular_path(name: Any) -> str | None:
     return None if special or (os.path.exists(path) and not os.path.isfile(path)) else path
 
 
-@contextmanager
-def _syncing(path: str) -> Iterator[None]:
-    """The disk writes while the tensors are judged, which then costs no time."""
-
-    def sync() -> None:
-        with suppress(OSError), open(path, "rb") as file:
-            os.fsync(file.fileno())
-
-    thread = threading.Thread(target=sync)
-    if os.path.getsize(path) >= _SYNC_FROM:
-        with suppress(RuntimeError):  # no thread starts once the interpreter shuts down
-            thread.start()
-    yield
-    if thread.is_alive():
-        thread.join()
+def _size(contents: Contents | None) -> int:
+    with suppress(RuntimeError, TypeError):
+        return sum(each.numel() * each.element_size() for each in contents.tensors) if contents else 0
+    return 0
 
 
 def _flaw(tensor: Any) -> str | None:

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cache
 
 from launcher.checkpoints import names
 from launcher.checkpoints.model import Checkpoint
@@ -15,7 +16,18 @@ LAST_WRITTEN = {"training_args.bin": "trainer_state.json", "optimizer.bin": "ran
 
 
 def kind(version: Version) -> str:
-    return names.shape(os.path.basename(version.path))
+    return _kind(version.path)
+
+
+def _kind(path: str) -> str:
+    """The same for the files that have one place in successive generations."""
+    return names.shape(os.sep.join(path.split(os.sep)[-2:]))
+
+
+def _home(version: Version) -> str:
+    """The folder of its whole series."""
+    folder = os.path.dirname(version.path)
+    return folder if names.number(folder) is None else os.path.dirname(folder)
 
 
 def tally(versions: list[Version]) -> Counter[str]:
@@ -24,16 +36,25 @@ def tally(versions: list[Version]) -> Counter[str]:
 
 
 class History:
-    """A view of the store at one moment. `passed` tells whether every rank trained on after a save."""
+    """A view of the store at one moment. `passed` tells whether every rank got beyond a save."""
 
     def __init__(self, store: Store, patterns: tuple[str, ...], passed: Callable[[Generation], bool]) -> None:
-        self.store, self.patterns, self.passed = store, patterns, passed
+        self.store, self.patterns, self.passed = store, patterns, cache(passed)
         self.generations = by_generation(store)
-        self._drafts = {names.shape(version.was) for version in store if version.was}
+        renamed = {names.shape(version.was) for version in store if version.was}
+        suspects = [
+            version
+            for version in store
+            if version.stamp
+            and not version.was
+            and (names.shape(version.path) in renamed or self._has_temporary_name(version.path))
+        ]
+        # The `temp` in a name may be a temperature: a file that the trainer left as it was is no draft.
+        final = {kind(version) for version in suspects if self.passed(version.generation)}
+        self.drafts = {version.id for version in suspects if kind(version) not in final}
         written = [version for version in store if version.generation != ORIGIN]
         self._only_best = all(names.is_best(version.path) for version in written if version.weights)
         main = [version for version in written if self.is_main(version)]
-        self.kinds = {kind(version) for version in main if version.holds_state}
         # Where some saves have the optimizer's state, the others are exports of the weights.
         self._with_optimizer = any(version.optimizer for version in main)
         self._saves = [
@@ -41,26 +62,30 @@ class History:
             for generation, versions in by_generation(main).items()
             if self._is_complete_state(versions)
         ]
+        saved = [part for generation in self._saves for part in self.parts(generation)]
+        self.kinds = set(map(kind, saved or main))
+        self._homes = set(map(_home, saved or main))
 
     def is_main(self, version: Version) -> bool:
         """Part of what a script resumes from, unlike a best model, a backup or a draft."""
-        if version.stamp is None or version.backup or self.is_draft(version):
+        if version.stamp is None or version.backup or version.id in self.drafts:
             return False
         if self.patterns:
             return names.matching(version.path, self.patterns) is not None
         return self._only_best or not names.is_best(version.path)
 
-    def is_draft(self, version: Version) -> bool:
-        """Written under a name that the trainer had yet to change."""
-        folder = os.path.dirname(version.path)
-        return (
-            names.shape(version.path) in self._drafts
-            or (names.is_temporary(version.path) and not version.was)
-            or (names.is_temporary(folder) and bool(self.store.at(folder)))
-        )
+    def _has_temporary_name(self, path: str) -> bool:
+        folder = os.path.dirname(path)
+        return names.is_temporary(path) or (names.is_temporary(folder) and bool(self.store.at(folder)))
 
     def parts(self, generation: Generation) -> list[Version]:
-        return [version for version in self.generations.get(generation, ()) if self.is_main(version)]
+        parts = [version for version in self.generations.get(generation, ()) if self.is_main(version)]
+        if generation == ORIGIN:  # pretrained weights are no checkpoint of this run; an earlier start's are
+            return [part for part in parts if _home(part) in self._homes and self._is_familiar(part)]
+        return parts
+
+    def _is_familiar(self, version: Version) -> bool:
+        return kind(version) in self.kinds or not version.holds_state
 
     def bundles(self, generation: Generation) -> set[str]:
         """The folders that are this generation's alone."""
@@ -72,7 +97,7 @@ class History:
     def usable(self) -> Iterator[Generation]:
         """The whole and healthy ones, the newest first."""
         yield from filter(self.is_whole, reversed(self._saves))
-        if self._resumes_from_origin():
+        if self._is_complete_state([part for part in self.parts(ORIGIN) if self.store.locate(part)]):
             yield ORIGIN
 
     def is_whole(self, generation: Generation) -> bool:
@@ -85,7 +110,7 @@ class History:
         if not all(part.healthy for part in parts) or not self._is_complete_state(present):
             return False
         wanted = tally([part for part in parts if not part.plain]) | self._usual(parts, neighbours)
-        if not self.passed(generation):
+        if not any(map(self.passed, (generation, *neighbours))):
             wanted |= _by_name(parts)
             if not neighbours and self._is_bare_folder(generation):
                 return False
@@ -97,8 +122,6 @@ class History:
 
     def checkpoint(self, generation: Generation) -> Checkpoint:
         parts = [part for part in self.parts(generation) if self.store.locate(part)]
-        if generation == ORIGIN:
-            parts = [part for part in parts if kind(part) in self.kinds or not part.holds_state]
         full = min(parts, key=lambda p: (not p.optimizer, not p.weights, names.is_latest(p.path), p.path))
         folder = os.path.dirname(full.path)
         beside = [part for part in parts if os.path.dirname(part.path) == folder]
@@ -140,12 +163,6 @@ class History:
             self.store.adopt_contents(folder)
             self.generations[generation] = [each for each in self.store if each.generation == generation]
 
-    def _resumes_from_origin(self) -> bool:
-        """Pretrained weights are no checkpoint of this run; a file like those that it saves is."""
-        parts = [part for part in self.parts(ORIGIN) if kind(part) in self.kinds]
-        present = [part for part in parts if self.store.locate(part)]
-        return self._is_complete_state(present)
-
 
 def _by_name(parts: list[Version]) -> Counter[str]:
     """What the names of the files say must exist, for a save that has no earlier one to go by."""
@@ -155,7 +172,7 @@ def _by_name(parts: list[Version]) -> Counter[str]:
             wanted[kind(part)] = part.world
         last = LAST_WRITTEN.get(os.path.basename(part.path))
         if last and (part.optimizer or names.is_checkpoint_folder(os.path.dirname(part.path))):
-            wanted |= Counter([names.shape(last)])
+            wanted |= Counter([_kind(os.path.join(os.path.dirname(part.path), last))])
     return wanted
 
 

@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 
 from launcher.checkpoints.model import Checkpoint
 from launcher.checkpoints.store import Store
@@ -40,10 +41,17 @@ class Keeper:
         self.store.refresh()
         saves = [event for event in events if event["kind"] == "saved" and "record" in event]
         recent = sorted(saves, key=lambda event: event["time"])[-RECENT_SAVES * self._world :]
+        for folder in {os.path.dirname(event["path"]) for event in recent}:
+            with suppress(OSError):  # opening a folder makes NFS show what other nodes have put there
+                os.close(os.open(folder, os.O_RDONLY))
         for event in reversed(recent):
             version = Version.decode(event["record"])
             if not self.store.current(version.path) and version.is_at(version.path):
                 self.store.add(version)
+        ranks = {event["rank"] for event in events if event["kind"] == "start"}
+        if ranks and ranks <= {event["rank"] for event in events if event["kind"] == "exit"}:
+            with suppress(OSError):
+                self._ended(number).touch()
         self._unreadable = next((e for e in reversed(events) if e["kind"] == "unreadable"), None)
         review = Review(self.choose(), _resumed(events, chosen))
         if chosen and review.resumed is False:
@@ -130,7 +138,12 @@ class Keeper:
         return [beat.step for beat in beats if beat]
 
     def _passed(self, generation: Generation) -> bool:
-        return min(self._steps(generation.attempt), default=0) > generation.step
+        reached = min(self._steps(generation.attempt), default=0)
+        return reached > generation.step or self._ended(generation.attempt).exists()
+
+    def _ended(self, attempt: int) -> Path:
+        """There if every rank's script ended by itself, so that its last save is all that it meant to be."""
+        return self.store.folder / f"ended-{attempt:03d}"
 
 
 def _resumed(events: list[Event], chosen: Checkpoint | None) -> bool | None:

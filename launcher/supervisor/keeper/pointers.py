@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher.checkpoints import names
 from launcher.checkpoints.model import Layout
-from launcher.checkpoints.versions import Generation, Version
+from launcher.checkpoints.versions import ORIGIN, Generation, Version
 from launcher.supervisor.keeper.aside import Aside
 from launcher.supervisor.keeper.history import History
 
@@ -19,7 +19,8 @@ class Pointers:
     def __init__(self, history: History, layout: Layout, cwd: str, aside: Aside) -> None:
         self.history, self.layout, self.cwd, self.aside = history, layout, cwd, aside
         self.store = history.store
-        files = {version.path for version in self.store if version.holds_state and not version.backup}
+        written = [version for version in self.store if version.generation != ORIGIN and not version.backup]
+        files = {version.path for version in written + history.parts(ORIGIN) if version.holds_state}
         self.folders = {os.path.dirname(path) for path in files}
         self.ours = files | self.folders
         self.shapes = {names.shape(path) for path in self.ours}
@@ -34,7 +35,9 @@ class Pointers:
                 continue
             base = self._base(pointer, text)
             named = os.path.realpath(os.path.join(base, text)) if text else ""
-            if not self._is_stale_or_ours(named, pointer in declared):
+            if not self._is_stale_or_ours(
+                named, pointer in declared or not text and names.is_pointer(pointer)
+            ):
                 continue
             wanted = self._counterpart(pointer, named, parts)
             if wanted is None and not os.path.exists(named):

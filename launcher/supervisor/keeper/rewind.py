@@ -43,12 +43,12 @@ class Rewind:
         return versions if any(version.holds_state for version in versions) else []
 
     def _may_stay(self, version: Version, target: Generation, rollback: bool, kinds: set[str]) -> bool:
-        if version.stamp is None or self.history.is_draft(version):
+        if version.stamp is None or version.id in self.history.drafts:
             return False
         if kind(version) not in kinds:  # only its name made it look like part of a checkpoint
             return True
-        if self.history.is_main(version):
-            return False
+        if self.history.is_main(version):  # or an export of the weights, which only a rollback undoes
+            return not rollback and kind(version) not in self.history.kinds
         # A script may count on its best model being there, so that goes only if an earlier one comes back.
         return not rollback or (target != ORIGIN and self._earlier(version.path, target) is None)
 

@@ -79,10 +79,12 @@ class Survey:
                 pattern = os.path.join(glob.escape(folder), "*")
             else:
                 continue
-            paths = [path for path in glob.glob(pattern) if names.shape(path) == shape]
-            found += [
-                path for path in paths if not self.store.at(path) and os.lstat(path).st_mtime_ns > since
-            ]
+            last = _count(model.path) or 0
+            most = (last + 1) * self.reached.step / max(model.generation.step, 1)
+            for path in glob.glob(pattern):
+                is_next = names.shape(path) == shape and last < (_count(path) or 0) <= most
+                if is_next and os.lstat(path).st_mtime_ns >= since:
+                    found.append(path)
         return found
 
     def _declared(self) -> list[str]:
@@ -118,7 +120,7 @@ class Survey:
             version = replace(version, weights=True)
         # One that cannot be judged is not thereby corrupt.
         healthy = verdict is None or verdict.healthy
-        generation = self._generation(path, stamp, known, verdict.step if verdict else None)
+        generation = self._generation(path, known, verdict.step if verdict else None)
         if known and known[0].stamp:
             if known[0].stamp[:2] == stamp[:2] and healthy:  # only touched, or copied back
                 generation, healthy = known[0].generation, known[0].healthy
@@ -128,17 +130,17 @@ class Survey:
                 generation = known[0].generation._replace(round=APART)
         self.store.add(replace(version, generation=generation, healthy=healthy))
 
-    def _generation(self, path: str, stamp: Stamp, known: list[Version], own: int | None) -> Generation:
+    def _generation(self, path: str, known: list[Version], own: int | None) -> Generation:
         if known and known[0].stamp is None:
             return known[0].generation
         attempt, most = self.reached.attempt, self.reached.step
-        holder = names.matching(path, self.patterns) or path
-        count = names.number(holder) or names.number(os.path.dirname(path))
-        for sibling in self.store:  # another rank's part, or another file of its folder
-            same_count = count is not None and count in map(
-                names.number, (sibling.path, os.path.dirname(sibling.path))
-            )
-            if same_count and sibling.generation.attempt == attempt and sibling.path != path:
+        count = _count(names.matching(path, self.patterns) or path)
+        for sibling in self.store if count is not None else ():  # another rank's part, or its folder
+            if (
+                _count(sibling.path) == count
+                and sibling.generation.attempt == attempt
+                and sibling.path != path
+            ):
                 return sibling.generation
         least = self.newest.step if self.newest.attempt == attempt else 0
         # Where nothing better is known, the step reached errs on the side that is safe for a rollback.
@@ -147,3 +149,8 @@ class Survey:
         while any(version.generation == generation for version in known):
             generation = generation._replace(round=generation.round + 1)
         return generation
+
+
+def _count(path: str) -> int | None:
+    own = names.number(path)
+    return names.number(os.path.dirname(path)) if own is None else own
