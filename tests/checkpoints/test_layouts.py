@@ -164,7 +164,6 @@ def test_a_folder_that_is_renamed_into_place(run):
             open("out/tmp/meta.json", "w").write("{}")
             os.rename("out/tmp", f"out/step_{step()}")
     """
-    run.outside("import importlib.util; assert importlib.util.find_spec('safetensors')")
     assert run.attempt(script).newest.path == str(run.out / "step_30")
     assert run.restore(before=20) == 20
     assert run.names() == ["step_10", "step_20"]

@@ -35,14 +35,16 @@ def install(recorder: Recorder) -> None:
 
     is_finalizing = sys.is_finalizing  # by then this module may have lost its names
 
-    def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in handlers or is_finalizing():
-            return
-        if recorder.watching and isinstance(arguments[0], (str, bytes, os.PathLike)):
+    def handle(event: str, arguments: tuple[Any, ...]) -> None:
+        if not is_finalizing() and recorder.watching and isinstance(arguments[0], (str, bytes, os.PathLike)):
             if event == "open" and not follower.may_matter(*arguments):
                 return
             with recorder.working("following a file"):
                 handlers[event](*arguments)
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in handlers:  # and no more than this, as even `id()` is an event
+            handle(event, arguments)
 
     sys.addaudithook(hook)
 
