@@ -16,6 +16,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from launcher import remedies, units
+from launcher.errors import UsageError
 from launcher.layout import RunFolder, write_atomically
 from launcher.ledger.file import read_run
 from launcher.ledger.records import Noted
@@ -23,6 +24,8 @@ from launcher.report import chart, history, overview, wording
 from launcher.report.state import Status, find_runs
 from launcher.report.summary import step_and_loss
 from launcher.report.terminal import visible
+
+OURS = b'<meta name="generator" content="launcher">'
 
 
 def _as_text(value: Any) -> Any:
@@ -65,6 +68,14 @@ def _last_steps(status: Status) -> dict[int, float]:
     return times
 
 
+def _save(path: Path, page: str) -> Path:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        if OURS not in file.read(500):
+            raise UsageError(f"{path} is not the launcher's, so it is left alone. Move it to get a report.")
+    write_atomically(path, page.encode())
+    return path
+
+
 def write_run(status: Status) -> Path:
     run = status.run
     step, loss = step_and_loss(status)
@@ -80,8 +91,7 @@ def write_run(status: Status) -> Path:
         spent=history.time_spent(run, _last_steps(status), step),
         notes=[record for record in run.records if isinstance(record, Noted)],
     )
-    write_atomically(status.folder.report, page.encode())
-    return status.folder.report
+    return _save(status.folder.report, page)
 
 
 def write_sweep(root: Path, statuses: list[Status]) -> Path:
@@ -92,8 +102,7 @@ def write_sweep(root: Path, statuses: list[Status]) -> Path:
         keys=overview.swept_keys(statuses),
         causes=overview.causes(statuses, root),
     )
-    write_atomically(RunFolder(root).report, page.encode())
-    return RunFolder(root).report
+    return _save(RunFolder(root).report, page)
 
 
 def write_sweep_if_over(root: Path) -> None:

@@ -54,14 +54,18 @@ def write_run(path, settings, job_id, ended):
     return folder
 
 
-def seconds(*arguments):
-    """The median, from the start of the process to its end."""
-    times = []
+def timed(*arguments):
+    """Medians, from the start of the process to its end."""
+    wall, cpu = [], []
     for _ in range(REPEATS):
-        start = time.perf_counter()
+        before = os.times()
         subprocess.run([sys.executable, "-m", "launcher", *arguments], check=True, stdout=subprocess.DEVNULL)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+        after = os.times()
+        wall.append(after.elapsed - before.elapsed)
+        cpu.append(
+            after.children_user + after.children_system - before.children_user - before.children_system
+        )
+    return f"{statistics.median(wall):.2f} s ({statistics.median(cpu):.2f} s of CPU)"
 
 
 def main(root):
@@ -73,20 +77,20 @@ def main(root):
     (root / "squeue").chmod(0o755)
     os.environ["PATH"] = f"{root}:{os.environ['PATH']}"
 
-    print(f"status, one run: {seconds('status', root / 'sweep/0'):.2f} s")
+    print(f"status, one run: {timed('status', root / 'sweep/0')}")
     for options in ([], ["--json"]):
         (root / "calls").write_text("")
-        took = seconds("status", *options, root / "sweep")
+        took = timed("status", *options, root / "sweep")
         calls = len((root / "calls").read_text()) / REPEATS
-        print(f"{' '.join(['status', *options])}, {RUNS:,} runs: {took:.2f} s, {calls:g} call of squeue")
+        print(f"{' '.join(['status', *options])}, {RUNS:,} runs: {took}, {calls:g} call of squeue")
 
     folder = write_run(root / "long", settings, "8", ended=True)
     noise = random.Random(0)
     for number, steps in ((1, range(1, FAILS_AT + 1)), (2, range(BACK_TO + 1, STEPS + 1))):
         losses = (LOSS.pack(step, 15 - math.log(step) + noise.gauss(0, 0.1)) for step in steps)
         folder.attempt(number).losses.write_bytes(b"".join(losses))
-    took = seconds("report", folder.path)
-    print(f"report, {STEPS:,} steps: {took:.2f} s, {folder.report.stat().st_size / 1000:.0f} kB")
+    took = timed("report", folder.path)
+    print(f"report, {STEPS:,} steps: {took}, {folder.report.stat().st_size / 1000:.0f} kB")
 
 
 if __name__ == "__main__":

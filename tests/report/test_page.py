@@ -95,3 +95,11 @@ def test_a_sweep_links_its_runs_and_groups_their_failures(tmp_path):
     text = text_of(page)
     assert "4 runs: 2 failed, 1 pending, 1 succeeded" in text and "<b>" in text
     assert text.index("user_error") < text.index("Ended 2 runs: 1 , 2") < text.index("nan_loss")
+
+
+def test_a_page_replaces_ours_and_never_the_users(tmp_path):
+    folder = write(tmp_path / "run", failed())
+    assert report(folder.path) == report(folder.path)
+    (tmp_path / "report.html").write_text("mine")
+    assert main(["report", str(tmp_path)]) == 2
+    assert (tmp_path / "report.html").read_text() == "mine"
