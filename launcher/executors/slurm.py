@@ -1,7 +1,8 @@
 """Runs on SLURM: submitted as a job or an array, or supervised in the user's own allocation."""
 
-import os
+import shutil
 import signal
+import socket
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,10 +65,16 @@ def submit(launch: Launch) -> int:
 
 
 def _submit(batch: Batch, array: bool) -> list[waiting.Watch]:
-    for folder in (batch.script.parent, *(plan.folder.slurm for plan in batch.plans)):
-        folder.mkdir(exist_ok=True)
-    logged = [plan.folder.log.stat().st_size if plan.folder.log.exists() else 0 for plan in batch.plans]
-    batch.script.write_text(sbatch.text(batch.options, batch.body))
+    try:
+        # The script and the logs are the owner's alone: a trainer may print its tokens.
+        for folder in (batch.script.parent, *(plan.folder.slurm for plan in batch.plans)):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        for plan in batch.plans:
+            plan.folder.log.touch(mode=0o600)
+        batch.script.write_text(sbatch.text(batch.options, batch.body))
+    except OSError as error:
+        raise UsageError(f"Cannot write {error.filename or batch.script}: {error.strerror}.") from error
+    logged = [plan.folder.log.stat().st_size for plan in batch.plans]
     job_id = sbatch.submit(batch.options, batch.body)
     watches = []
     for index, plan in enumerate(batch.plans):
@@ -82,12 +89,12 @@ def in_allocation(plan: Plan) -> int | None:
     """Supervise the plan in the allocation that we are in. None when there is none."""
     if allocation.job_id() is None:
         return None
-    plan.folder.slurm.mkdir(exist_ok=True)
+    plan.folder.slurm.mkdir(mode=0o700, exist_ok=True)
     stopped_by = None
-    if plan.nodes > 1 or not allocation.on_a_node():
+    if plan.nodes > 1 or (allocation.node_name() is None and shutil.which("srun")):
         stopped_by = _through_srun(plan)
     else:
-        supervise(plan, SlurmSite(plan, [os.environ["SLURMD_NODENAME"]]))
+        supervise(plan, SlurmSite(plan, [allocation.node_name() or socket.gethostname()]))
     run = read_run(plan.folder)
     if run.ended:
         return 128 + stopped_by if stopped_by and run.state == "cancelled" else run.ended.exit_code

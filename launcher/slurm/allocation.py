@@ -18,9 +18,9 @@ def node_count() -> int:
     return number("SLURM_JOB_NUM_NODES", 1)
 
 
-def on_a_node() -> bool:
-    """False in the shell that `salloc` opens on the login node."""
-    return "SLURMD_NODENAME" in os.environ
+def node_name() -> str | None:
+    """None in the shell that `salloc` opens on the login node."""
+    return os.environ.get("SLURMD_NODENAME")
 
 
 def variables() -> list[str]:

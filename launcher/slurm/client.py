@@ -13,24 +13,30 @@ class SlurmError(Exception):
 
 
 def ask(*argv: str, timeout: float = TIMEOUT) -> str:
+    # Some clusters signal every process of a job, and more than once: our question about it included.
+    for _ in range(3):
+        if (done := _run(argv, timeout)).returncode >= 0:
+            break
+    if done.returncode:
+        raise SlurmError(" ".join(done.stderr.split()) or f"{argv[0]} exited with {done.returncode}")
+    return done.stdout
+
+
+def _run(argv: tuple[str, ...], timeout: float) -> subprocess.CompletedProcess[str]:
     env = {name: value for name, value in os.environ.items() if not name.startswith(_PREFERENCES)}
     try:
-        done = subprocess.run(
+        return subprocess.run(
             argv,
             env=env | {"SLURM_TIME_FORMAT": "%s"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
             timeout=timeout,
-            start_new_session=True,  # out of reach of a signal that is sent to our process group
         )
     except OSError as error:
         raise SlurmError(f"cannot run {argv[0]}: {error.strerror}") from error
     except subprocess.TimeoutExpired as error:
         raise SlurmError(f"{argv[0]} did not answer in {timeout:g} s") from error
-    if done.returncode:
-        raise SlurmError(" ".join(done.stderr.split()) or f"{argv[0]} exited with {done.returncode}")
-    return done.stdout
 
 
 def table(*argv: str, columns: int, timeout: float = TIMEOUT) -> list[list[str]]:

@@ -1,4 +1,7 @@
-"""Jobs on the real cluster that leave each other alone. The slow ones are all submitted at the start."""
+"""Jobs on the real cluster that leave each other alone.
+
+The slow ones are all submitted at the start, and looked at last.
+"""
 
 import json
 import shlex
@@ -27,13 +30,13 @@ def job(cluster, tmp_path):
         yield job
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def slow(cluster, tmp_path_factory):
     with ExitStack() as stack:
         jobs = SimpleNamespace()
         for name in ("limit", "ecc", "oom", "array", "nan"):
             setattr(jobs, name, stack.enter_context(Job(tmp_path_factory.mktemp(name), cluster)))
-        jobs.limit.train("slurm.time=60", "slurm.warning=600", command=jobs.limit.acts("wait", "ok"), check=0)
+        jobs.limit.train("slurm.time=9", "slurm.warning=480", command=jobs.limit.acts("wait", "ok"), check=0)
         jobs.ecc.train("nodes=2", command=jobs.ecc.acts("1=ecc", "ok"), check=0)
         jobs.oom.train("slurm.mem=350M", command=jobs.oom.acts("eat"), check=0)
         acts = jobs.array.acts("{acts}", out="{run_dir}/out")
@@ -42,18 +45,7 @@ def slow(cluster, tmp_path_factory):
         fault = [TOY, jobs.nan.out, "--steps=20", "--fault=nan@12:1", "--raise-on-nan"]
         jobs.nan.train("nodes=2", "nproc=1", "warm=true", command=fault, check=0)
 
-        jobs.limit.until(jobs.limit.hosts)
-        cluster("scontrol", "update", f"JobId={jobs.limit.id}", "TimeLimit=9")
         yield jobs
-
-
-def test_the_warning_of_the_time_limit_requeues_the_job(cluster, slow):
-    job = slow.limit
-    job.until(lambda: records(job.run(), Requeued))
-    subprocess.run(["scontrol", "update", f"JobId={job.id}", "TimeLimit=60"], env=job.env)
-    assert job.classes()[0] == "time_limit"
-    assert (job.out / "signal-0").read_text() == "SIGTERM"
-    assert job.result().state == "succeeded"
 
 
 def test_an_array_keeps_its_elements_apart(cluster, slow):
@@ -73,35 +65,6 @@ def test_an_array_keeps_its_elements_apart(cluster, slow):
     assert states == {f"{array}_0": "succeeded", f"{array}_1": "succeeded", f"{array}_2": "failed"}
     wait_for(lambda: cluster.accounted(f"{array}_2")[-1:] == ["FAILED"])
     assert [cluster.accounted(f"{array}_{index}") for index in (0, 1)] == [["COMPLETED"], ["COMPLETED"]]
-
-
-def test_a_nan_on_the_second_node_is_mended_inside_the_allocation(slow):
-    run = slow.nan.result()
-
-    assert run.state == "succeeded"
-    (started,) = records(run, Started)
-    diagnosis = run.attempts[0].diagnosis
-    assert (diagnosis.cls, diagnosis.rank, diagnosis.host) == ("nan_loss", 1, started.hosts[1])
-    assert run.attempts[1].finished.resumed
-    assert json.loads((slow.nan.out / "result.json").read_text())["finite"]
-
-
-def test_a_node_with_ecc_errors_is_left_out(slow):
-    run = slow.ecc.result()
-
-    first, second = (started.hosts for started in records(run, Started))
-    assert (run.state, slow.ecc.classes()) == ("succeeded", ["gpu_hardware", None])
-    assert records(run, Requeued)[0].excluded == [first[1]]
-    assert first[1] not in second
-
-
-def test_a_job_that_outgrows_its_memory_gets_more(cluster, slow):
-    if not cluster.limits_memory:
-        pytest.skip("memory limits need a writable cgroup v1")
-    run = slow.oom.result()
-
-    assert (run.state, slow.oom.classes()) == ("succeeded", ["host_oom", None])
-    assert "MinMemoryNode=700M" in cluster("scontrol", "show", "job", run.job_id)
 
 
 def test_no_node_is_left_out_that_the_job_needs(job):
@@ -164,3 +127,38 @@ def test_in_salloc_the_run_is_on_the_node_and_dies_with_launch(cluster, job):
     assert job.hosts()[0].startswith("node")
     assert job.run().state == "cancelled"
     wait_for(lambda: not job.processes())
+
+
+def test_a_nan_on_the_second_node_is_mended_inside_the_allocation(slow):
+    run = slow.nan.result()
+
+    assert run.state == "succeeded"
+    (started,) = records(run, Started)
+    diagnosis = run.attempts[0].diagnosis
+    assert (diagnosis.cls, diagnosis.rank, diagnosis.host) == ("nan_loss", 1, started.hosts[1])
+    assert run.attempts[1].finished.resumed
+    assert json.loads((slow.nan.out / "result.json").read_text())["finite"]
+
+
+def test_a_node_with_ecc_errors_is_left_out(slow):
+    run = slow.ecc.result()
+
+    first, second = (started.hosts for started in records(run, Started))
+    assert (run.state, slow.ecc.classes()) == ("succeeded", ["gpu_hardware", None])
+    assert records(run, Requeued)[0].excluded == [first[1]]
+    assert first[1] not in second
+
+
+def test_a_job_that_outgrows_its_memory_gets_more(cluster, slow):
+    if not cluster.limits_memory:
+        pytest.skip("memory limits need a writable cgroup v1")
+    run = slow.oom.result()
+
+    assert (run.state, slow.oom.classes()) == ("succeeded", ["host_oom", None])
+    assert "MinMemoryNode=700M" in cluster("scontrol", "show", "job", run.job_id)
+
+
+def test_the_warning_of_the_time_limit_requeues_the_job(slow):
+    assert slow.limit.result().state == "succeeded"
+    assert slow.limit.classes()[0] == "time_limit"
+    assert (slow.limit.out / "signal-0").read_text() == "SIGTERM"

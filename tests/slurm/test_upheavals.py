@@ -2,13 +2,12 @@
 
 import json
 import shlex
-import time
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 from cluster import Job
-from harness import PYTHON, TOY, wait_for
+from harness import PYTHON, TOY
 
 from launcher.ledger.records import Started
 
@@ -30,10 +29,13 @@ def toy(out, *options, rank="{node_rank}"):
 
 
 def cut_power(cluster, job, node):
-    host = job.run().started.hosts[node]
+    host, before = job.run().started.hosts[node], job.classes()
     cluster.manage("kill-node", host)
     try:
-        wait_for(lambda: "down" in cluster("sinfo", "-hN", f"--nodes={host}", "-o%T") or time.sleep(0.3))
+        if node > 0:  # the leader notices by itself
+            job.until(lambda: job.classes() != before)
+        # SLURM would take half a minute to find this out.
+        cluster("scontrol", "update", f"NodeName={host}", "State=DOWN", "Reason=power")
     finally:
         cluster.manage("revive-node", host)
     return host
@@ -48,7 +50,7 @@ def story(cluster, tmp_path_factory):
         trainer, polite, doomed = story.trainer, story.polite, story.doomed
         faults = [f"--fault=wait@{step}" for step in PAUSES]
         command = toy(trainer.out, "--exit-0-on-term", *faults)
-        story.waiting = trainer.start("wait=true", "nodes=2", "slurm.silence=15", "grace=10", command=command)
+        story.waiting = trainer.start("wait=true", "nodes=2", "slurm.silence=10", "grace=10", command=command)
         polite.train("slurm.partition=grace", command=polite.acts("wait", "ok"), check=0)
         doomed.train("slurm.partition=grace", "grace=600", command=doomed.acts("linger"), check=0)
 

@@ -1,5 +1,6 @@
 """The follower's side: carry out the leader's orders on this machine, and decide nothing."""
 
+import time
 from queue import SimpleQueue
 
 from launcher.supervisor.bell import Bell
@@ -14,10 +15,12 @@ from launcher.supervisor.crew.protocol import (
     Pulsed,
     Signal,
     Start,
+    gist,
 )
-from launcher.supervisor.messages import Node
+from launcher.supervisor.messages import Node, Pulse
 
-PULSE = 0.2  # seconds; the end of the command and the leader's orders ring the bell and do not wait for it
+PULSE = 0.5  # seconds; the end of the command and the leader's orders ring the bell and do not wait for it
+ROUTINE = 0.9  # seconds between pulses with no news in them, of which the leader gets one from every node
 
 
 def follow(link: Link, node: Node, bell: Bell) -> bool:
@@ -30,13 +33,14 @@ def follow(link: Link, node: Node, bell: Bell) -> bool:
 
     link.listen(deliver)
     running = False
+    told, due = gist(Pulse()), 0.0
     while True:
         bell.wait(PULSE)
         while not inbox.empty():
             match inbox.get():
                 case Start(orders):
                     node.start(orders)
-                    running = True
+                    running, due = True, 0.0
                 case Signal(number):
                     node.signal(number)
                 case Dump():
@@ -54,5 +58,6 @@ def follow(link: Link, node: Node, bell: Bell) -> bool:
         # Signals go first: the leader must hear of a preemption before it hears of the deaths it caused.
         while bell.signals:
             link.send(Signal(bell.signals.pop(0)))
-        if pulse:
+        if pulse and (gist(pulse) != told or time.monotonic() >= due):
             link.send(Pulsed(pulse))
+            told, due = gist(pulse), time.monotonic() + ROUTINE

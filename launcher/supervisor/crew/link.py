@@ -28,6 +28,7 @@ class Link:
     def __init__(self, connection: socket.socket, secret: bytes, node: int, silence: float) -> None:
         self._socket = connection
         self._silence = silence
+        self._unread = bytearray()
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._writer = threading.Thread(target=self._write_all, daemon=True)
         self._sent, self._received = itertools.count(), itertools.count()
@@ -113,10 +114,10 @@ class Link:
 
     def _read(self, size: int) -> bytes:
         # Silence is counted in beats, not by the clock, so that a suspended job finds its peers alive.
-        data, quiet = bytearray(), 0.0
-        while len(data) < size:
+        quiet = 0.0
+        while len(self._unread) < size:
             try:
-                part = self._socket.recv(min(size - len(data), 2**20))
+                part = self._socket.recv(2**16)
             except TimeoutError:
                 quiet += BEAT
                 if quiet >= self._silence:
@@ -124,9 +125,11 @@ class Link:
                 continue
             if not part:
                 raise ConnectionError("the peer has closed the connection")
-            data += part
+            self._unread += part
             quiet = 0.0
-        return bytes(data)
+        data = bytes(self._unread[:size])
+        del self._unread[:size]
+        return data
 
 
 def _sign(key: bytes, number: int, data: bytes) -> bytes:

@@ -40,7 +40,6 @@ class Meeting:
         with socket.create_server((interface, 0), family=family, backlog=4096, dualstack_ipv6=both) as server:
             server.settimeout(_POLL)
             invitation = Invitation(address, server.getsockname()[1], os.urandom(32))
-            self.file.parent.mkdir(exist_ok=True)
             write_atomically(self.file, msgspec.json.encode(invitation), mode=0o600)
             for _ in self._while_patient(signals):
                 with suppress(TimeoutError, ConnectionError):

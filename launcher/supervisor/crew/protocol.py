@@ -59,6 +59,11 @@ class Ended(_Message):
 Message = Hello | Alive | Start | Signal | Dump | End | Dismiss | Pulsed | Dumped | Ended
 
 
+def gist(pulse: Pulse) -> tuple[int | None, bool, bool]:
+    """A change in this is news that the leader must have at once."""
+    return pulse.exit_code, pulse.failing, any(rank.saving for rank in pulse.ranks)
+
+
 def encode(message: Message) -> bytes:
     # The standard codec, as msgspec's refuses the lone surrogates that a file name in an event may hold.
     return json.dumps(msgspec.to_builtins(message, str_keys=True)).encode()

@@ -16,6 +16,7 @@ from launcher.supervisor.crew.protocol import (
     Pulsed,
     Signal,
     Start,
+    gist,
 )
 from launcher.supervisor.messages import Orders, Outcome, Pulse
 
@@ -91,7 +92,7 @@ class Remote:
             match message:
                 case Pulsed(pulse):
                     before, self._pulse = self._pulse, pulse
-                    if (pulse.exit_code, pulse.failing) == (before.exit_code, before.failing):
+                    if gist(pulse) == gist(before):
                         return
                 case Dumped(stacks):
                     self._stacks = stacks
