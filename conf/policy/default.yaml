@@ -24,9 +24,11 @@ ladders:
     - {remedies: [ddp]}
     - {remedies: [one_device]}
   cuda_oom:
-    - {remedies: [expandable_segments]}
-    - {remedies: [expandable_segments, "micro_batch:0.5"]}
-    - {remedies: [expandable_segments, "micro_batch:0.25"]}
+    - {remedies: [expandable_segments], unless: [old_allocator]}
+    - {remedies: [expandable_segments, "micro_batch:0.5"], unless: [old_allocator]}
+    - {remedies: [expandable_segments, "micro_batch:0.25"], unless: [old_allocator]}
+    - {remedies: ["micro_batch:0.5"], when: [old_allocator]}
+    - {remedies: ["micro_batch:0.25"], when: [old_allocator]}
   host_oom:
     - {remedies: ["loader_workers:0.5"], when: [loader_workers]}
     - {action: requeue, remedies: ["more_memory:2"]}

@@ -1,5 +1,6 @@
 """The entry point: picks the verb, and turns a user's mistake into one message."""
 
+import io
 import os
 import signal
 import sys
@@ -13,6 +14,9 @@ VERBS = ("diagnose", "status", "logs", "stop", "resume", "report", "recipes")
 def main(argv: list[str] | None = None) -> int:
     """Run `launch` with these arguments and return its exit status."""
     arguments = sys.argv[1:] if argv is None else argv
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # for an ASCII locale
     try:
         verb, rest = _verb(arguments)
         # Imported on demand, so that `status` and `diagnose` never pay for Hydra.

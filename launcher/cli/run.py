@@ -94,8 +94,9 @@ def _open(plan: Plan) -> Plan:
         Path(plan.run_dir).mkdir(parents=True, exist_ok=True)
         with locked(plan.folder):
             ledger = Ledger(plan.folder)
-            if ledger.run.ended is None and _is_own_job(ledger.run.job_id):
-                return load_plan(plan.run_dir)  # a requeue: same plan, same budget
+            requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+            if requeued and ledger.run.ended is None and _is_own_job(ledger.run.job_id):
+                return load_plan(plan.run_dir)  # the same plan, same budget
             if plan.snapshot:
                 plan = provenance.snapshot(plan)
             plan.save()
@@ -112,6 +113,8 @@ def _open(plan: Plan) -> Plan:
                     provenance=provenance.collect(plan),
                 )
             )
+            if not ledger.flush():
+                raise UsageError(f"Cannot write to {plan.folder.ledger}. Is its disk full?")
     except OSError as error:
         raise UsageError(
             f"Cannot write to {plan.run_dir}: {error.strerror}. Choose another run_dir."

@@ -11,24 +11,28 @@ from launcher.ledger.file import Ledger, read_run
 from launcher.ledger.records import Detached, Ended
 from launcher.plan import Plan, load_plan
 from launcher.report.terminal import say
+from launcher.supervisor.bell import Bell
 from launcher.supervisor.loop import supervise
 from launcher.supervisor.site import Site
 
 
 def run(plans: list[Plan]) -> int:
     """The worst exit status. A signal stops the whole sweep; `launch stop` only the runs that it names."""
-    worst = 0
+    worst, bell = 0, Bell()
     for index, plan in enumerate(plans):
-        code = _supervise(plan)
-        if code > 128 and not plan.folder.stop.exists():
-            for waiting in plans[index + 1 :]:
+        code = _supervise(plan, bell)
+        rest = plans[index + 1 :]
+        if rest and bell.signals:  # it may have come just as this run ended by itself
+            code = 128 + bell.signals[0]
+        if code > 128 and (bell.signals or not plan.folder.stop.exists()):
+            for waiting in rest:
                 Ledger(waiting.folder).write(Ended("cancelled", "The sweep was stopped before it.", code))
             return code
         worst = max(worst, code)
     return worst
 
 
-def _supervise(plan: Plan) -> int:
+def _supervise(plan: Plan, bell: Bell) -> int:
     if ended := read_run(plan.folder).ended:  # stopped while it waited for its turn
         return ended.exit_code
     if "SLURM_JOB_ID" in os.environ:
@@ -36,7 +40,7 @@ def _supervise(plan: Plan) -> int:
 
         if (code := in_allocation(plan)) is not None:
             return code
-    return supervise(plan, Site())
+    return supervise(plan, Site(), bell)
 
 
 def detach(launch: Launch) -> int:

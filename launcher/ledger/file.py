@@ -47,27 +47,28 @@ class Ledger:
         self._unwritten: list[bytes] = []
 
     def write(self, record: AnyRecord) -> None:
-        """On a full disk the record waits in memory, and goes out before the next one."""
+        """While the disk is full or failing, the record waits in memory and goes out before the next."""
         self.run.add(record)
         self._unwritten.append(msgspec.json.encode(record))
         if not self.flush():
-            self.folder.reserve.unlink(missing_ok=True)
+            self.release()
             self.flush()
 
     def flush(self) -> bool:
-        try:
+        with suppress(OSError):
             while self._unwritten:
                 jsonlines.append(self.folder.ledger, self._unwritten[0], sync=True)
                 del self._unwritten[0]
-        except OSError as error:
-            if error.errno not in FULL:
-                raise
         return not self._unwritten
 
     def reserve(self) -> None:
         """Set some space aside, so that the ledger can still say that its disk is full."""
         with suppress(OSError):
             self.folder.reserve.write_bytes(os.urandom(RESERVE_BYTES))  # zeros would be compressed away
+
+    def release(self) -> None:
+        with suppress(OSError):
+            self.folder.reserve.unlink()
 
 
 @contextmanager

@@ -41,14 +41,18 @@ class Climb:
 
     def take(self, cls: str) -> int | None:
         """Put the next rung in place of this class's current one, and return its index."""
-        taken = [past.decision for past in self.streak[:-1] if past.decision and cls in past.decision.rungs]
+        costly = [past.decision for past in self.streak[:-1] if past.decision and not past.free]
+        taken = [decision for decision in costly if cls in decision.rungs]
         others = {other: extra for other, extra in self.added.items() if other != cls}
         for index, rung in enumerate(self.policy.ladders.get(cls, [])):
             if sum(decision.rungs[cls] == index for decision in taken) >= rung.times or not self._fits(rung):
                 continue
             extra = rung_remedies(rung, self.streak[-1])
             total = self.in_force(others | {cls: extra})
-            tried = [self.streak[-1].remedies, *(decision.remedies for decision in taken)]
+            tried = [
+                past.remedies for past in self.streak if past.diagnosis.cls == self.streak[-1].diagnosis.cls
+            ]
+            tried += [decision.remedies for decision in taken]
             if (extra and total in tried) or any(self._is_off(name) for name in extra):
                 continue
             if obstacle := self._obstacle(rung, extra, total):

@@ -15,6 +15,7 @@ FACTS = {
     "static_graph": "DDP's static graph is on",
     "find_unused_parameters": "DDP's search for unused parameters is on",
     "loader_workers": "a data loader has worker processes",
+    "old_allocator": "torch is older than 2.1, and rejects expandable segments",
     "cudnn": "the error names cuDNN",
     "in_backward": "ranks wait in a backward pass",
     "before_first_step": "the attempt made no step",

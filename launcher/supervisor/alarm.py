@@ -1,5 +1,6 @@
 """All that can interrupt a run from outside: signals, `launch stop`, the scheduler and the deadline."""
 
+import os
 import signal
 import time
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ class Alarm:
     bell: Bell
 
     def interruption(self) -> Interruption | None:
-        if self.plan.folder.stop.exists():
+        if os.path.exists(self.plan.folder.stop):  # unlike Path.exists, it bears a hiccup of the storage
             return Interruption("cancelled", signal.SIGTERM, summary="stopped by `launch stop`")
         if self.past_deadline():
             return Interruption("cancelled", signal.SIGTERM, summary="stopped at limits.deadline")

@@ -14,6 +14,10 @@ class Bell:
         os.set_blocking(self._write, False)
         self.signals: list[int] = []
 
+    def __del__(self) -> None:
+        os.close(self._read)
+        os.close(self._write)
+
     def ring(self) -> None:
         with suppress(BlockingIOError):
             os.write(self._write, b".")

@@ -34,9 +34,9 @@ from launcher.supervisor.station import Station
 from launcher.supervisor.watchdog import Watchdog
 
 
-def supervise(plan: Plan, site: Site) -> int:
+def supervise(plan: Plan, site: Site, bell: Bell | None = None) -> int:
     """Lead the run until it ends or is requeued. Returns the exit status."""
-    bell = Bell()
+    bell = bell or Bell()
     bell.listen(*site.signals)
     code = 1
     with locked(plan.folder):
@@ -46,8 +46,9 @@ def supervise(plan: Plan, site: Site) -> int:
                 ending = supervisor.lead()
             code = ending.exit_code if isinstance(ending, Ended) else 0
             supervisor.journal.write(ending)
+            supervisor.space.settle_ledger()
         finally:
-            plan.folder.reserve.unlink(missing_ok=True)
+            supervisor.journal.ledger.release()
             supervisor.journal.audience.close()
             site.close(code)
     return code
@@ -102,7 +103,7 @@ class Supervisor:
 
     def _attempt(self, last: Attempt | None) -> None:
         number = last.number + 1 if last else 1
-        checkpoint, moved = self.space.despite_a_full_disk(lambda: self._restore(last))
+        checkpoint, moved = self.space.persist(lambda: self._restore(last))
         env = trackers.environment(self.plan, self.run)
         began = Began(number, self.run.remedies, checkpoint, moved, provenance.fingerprint(self.plan))
         self.journal.write(began)

@@ -39,9 +39,7 @@ class Reviewer:
 
         events = [event for outcome in outcomes for event in outcome.events]
         with suppress(GiveUp):  # the next restore meets the same obstacle, and ends the run with it
-            review = self.space.despite_a_full_disk(
-                lambda: self.keeper.review(began.number, events, began.checkpoint)
-            )
+            review = self.space.persist(lambda: self.keeper.review(began.number, events, began.checkpoint))
             finished.checkpoint, finished.resumed = review.newest, review.resumed
             for warning in review.warnings:
                 self.journal.note(warning, warning=True)

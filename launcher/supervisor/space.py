@@ -1,5 +1,6 @@
-"""Getting through a full disk."""
+"""Getting through a full or failing disk."""
 
+import errno
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from launcher.supervisor.journal import Journal
 from launcher.supervisor.keeper import Keeper
 
 T = TypeVar("T")
+PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT)
+RETRIES = (1.0, 2.0, 5.0, 15.0, 40.0)  # seconds
 
 
 @dataclass
@@ -25,16 +28,25 @@ class Space:
     keeper: Keeper
     alarm: Alarm
 
-    def despite_a_full_disk(self, action: Callable[[], T]) -> T:
-        for _ in range(3):
+    def persist(self, action: Callable[[], T]) -> T:
+        for pause in RETRIES:
             try:
                 return action()
             except OSError as error:
-                if error.errno not in FULL:
-                    raise GiveUp(f"the checkpoints cannot be reached: {error}") from error
-                self.wait(error.filename)
-                self.alarm.pause(1.0)
-        raise GiveUp("the disk is full")
+                trouble = error
+                if error.errno in FULL:
+                    self.wait(error.filename)
+                elif error.errno not in PASSING:
+                    break
+                self.alarm.pause(pause)
+        raise GiveUp(f"the checkpoints cannot be reached: {trouble}")
+
+    def settle_ledger(self) -> None:
+        """Without its last lines, a run that has ended would look lost."""
+        for pause in RETRIES:
+            if self.journal.ledger.flush():
+                return
+            self.alarm.pause(pause)
 
     def wait(self, failed_path: str | None) -> None:
         """Until there is room for one more checkpoint, and for our own records."""
@@ -60,4 +72,7 @@ class Space:
 
 
 def _size(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+    try:
+        return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+    except OSError:
+        return 0

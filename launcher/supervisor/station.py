@@ -1,6 +1,7 @@
 """This machine as a `Node`: starts its part of an attempt, watches it, and gathers the evidence."""
 
 import math
+import os
 import time
 from contextlib import suppress
 
@@ -182,13 +183,13 @@ class Station:
         events = sorted((e for rank in self.ranks.values() for e in rank.events), key=lambda e: e["time"])
         beats = [rank.beat for rank in self.ranks.values() if rank.beat]
         diagnosis = self.refusal
-        failed = any(rank.ending == "failure" for rank in self.ranks.values())
-        if diagnosis is None and (self.exit_code != 0 or failed or not beats):
+        unfinished = any(rank.beat and rank.ending != "exit" for rank in self.ranks.values())
+        if diagnosis is None and (self.exit_code != 0 or unfinished or not beats):
             diagnosis = examine(
                 Scene(
                     host=self.host,
                     exit_code=self.exit_code,
-                    streams=[(rank, path) for rank, _, path in self._streams() if path.exists()],
+                    streams=[(rank, path) for rank, _, path in self._streams() if os.path.exists(path)],
                     events=events,
                     oom_killed=self.memory.struck(),
                     signatures=self.plan.signatures,

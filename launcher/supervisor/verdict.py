@@ -75,8 +75,20 @@ def _diagnose(outcomes: list[Outcome], events: list[Event], watched: bool) -> Di
             return Diagnosis("cancelled", summary, rank=event["rank"], advice=advice("cancelled"))
     if diagnosis.cls == "nan_loss" and not watched:
         return diagnosis
+    if clean and _vanished(events):
+        summary = "The trainer vanished, and the script around it exited 0."
+        return Diagnosis("killed", summary, advice=advice("killed")) if diagnosis.cls == "none" else diagnosis
     swallowed = clean and diagnosis.cls != "none" and _last_word(events) == "exception"
     return diagnosis if swallowed else None
+
+
+def _vanished(events: list[Event]) -> bool:
+    """None of the latest ranks reached an end. Some may not: a healthy script can terminate its workers."""
+    latest = {event["rank"]: event["pid"] for event in _of(events, "start")}
+    ended = {
+        (event["rank"], event["pid"]) for event in events if event["kind"] == "exit" or event.get("fatal")
+    }
+    return bool(latest) and ended.isdisjoint(latest.items())
 
 
 def _last_word(events: list[Event]) -> str | None:

@@ -29,14 +29,15 @@ class Watchdog:
         elapsed, self._now, self._pulses = min(now - self._now, LONGEST_TICK), now, pulses
         ranks = [rank for pulse in pulses for rank in pulse.ranks]
         ticks = {rank.rank: rank.ticks for rank in ranks}
-        if ticks != self._ticks or (any(rank.saving for rank in ranks) and not self._stopped):
+        if ticks != self._ticks:
             self.longest = max(self.longest, self.stall)
             self.stall, self._ticks, self._work, self._busy = 0.0, ticks, {}, {}
             return
         self.stall += elapsed
+        window = min(WINDOW, self._limit / 4)
         for rank in ranks:
             since, work = self._work.setdefault(rank.rank, (self.stall, rank.work))
-            if self.stall - since >= min(WINDOW, self._limit / 4):
+            if self.stall - since >= window:
                 self._work[rank.rank] = (self.stall, rank.work)
                 if abs(rank.work - work) > BUSY * (self.stall - since):
                     self._busy[rank.rank] = self.stall
@@ -65,12 +66,13 @@ class Watchdog:
 
     @property
     def overdue(self) -> bool:
-        """Time to look at the stacks. A silent probe alone is no reason."""
-        return self.stall > self._limit and (bool(self._ticks) or self._stopped)
+        """Time to look at the stacks. A silent probe alone is no reason, and a save is left to end."""
+        saving = any(rank.saving for pulse in self._pulses for rank in pulse.ranks)
+        return self.stall > self._limit and ((bool(self._ticks) and not saving) or self._stopped)
 
     def confirms(self, suspect: int | None) -> bool:
         """Only the suspect must be idle, since the ranks that wait for it may spin."""
         if self._strict or (self._stopped and self.settings.timeout is not None):
             return True
         ranks = self._ticks if suspect is None else [suspect]
-        return all(self.stall - self._busy.get(rank, 0.0) > self._limit / 2 for rank in ranks)
+        return self.stall - max((self._busy.get(rank, 0.0) for rank in ranks), default=0.0) > self._limit / 2

@@ -65,6 +65,7 @@ def steps(decisions):
         (failure("ddp_graph_changed"), "restart static_graph:false find_unused_parameters"),
         (failure("data_parallel"), "restart ddp|restart one_device"),
         (failure("cuda_oom", unavailable={"micro_batch": "no recipe"}), "restart expandable_segments"),
+        (failure("cuda_oom", "old_allocator"), "restart micro_batch:0.5|restart micro_batch:0.25"),
         (failure("shared_memory"), "restart loader_workers:0.5|restart loader_workers:0"),
         (failure("cuda_error", "cudnn"), "restart|restart cudnn_off|restart launch_blocking"),
         (failure("device_assert"), "restart launch_blocking"),
@@ -121,6 +122,18 @@ def test_requeues_are_free_only_while_they_bring_checkpoints():
     moving = [failure("time_limit", start=n, checkpoint=n + 1, step=n + 9) for n in range(30)]
     assert steps(play(moving, few)) == ["requeue"] * 30
     assert steps(play([failure("time_limit")] * 30, CLUSTER)) == ["requeue", "requeue", "stop"]
+
+
+def test_requeues_stay_free_on_the_way_back_to_a_failing_step():
+    moving = [failure("time_limit", start=n, checkpoint=n + 1, step=n + 1) for n in range(9)]
+    assert steps(play([failure("io_error", step=1000), *moving], CLUSTER))[1:] == ["requeue"] * 9
+
+
+def test_a_set_that_has_failed_is_not_tried_again():
+    first = failure("nan_loss", "half_precision", remedies={"fp32": True})
+    first.decision = decide(default_policy(), [first], Options())
+    second = dataclasses.replace(first, remedies=first.decision.remedies, decision=None)
+    assert decide(default_policy(), [first, second], Options()).remedies == {"fp32": True, "lr_scale": 0.2}
 
 
 def test_a_skipped_rung_is_explained():

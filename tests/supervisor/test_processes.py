@@ -68,6 +68,15 @@ def test_a_finished_run_is_unverified_without_the_probe_and_is_not_run_again(lau
     assert (launch.cwd / "count").read_text() == "once\n"
 
 
+@pytest.mark.parametrize(
+    ("script", "cls"), [("import os; os.kill(os.getpid(), 9)", "killed"), ("{}['label']", "user_error")]
+)
+def test_a_pipe_does_not_turn_a_death_into_a_finish(launch, script, cls):
+    (launch.cwd / "train.py").write_text(script)
+    launch.train("policy=observe", command=["sh", "-c", "RANK=0 LOCAL_RANK=0 python train.py | cat"], check=1)
+    assert launch.classes() == [cls]
+
+
 def test_the_attempt_limit_and_a_fresh_budget(launch):
     command = [sys.executable, "-c", FLAKY]
     assert "2 attempts" in launch.train("limits.attempts=2", command=command, check=1).err
