@@ -15,7 +15,7 @@ import select
 import sys
 
 IMPORT_PATIENCE = 120  # seconds to wait for a server that is still importing
-HEADER = 4  # bytes, which give a message's length
+INT = 4  # bytes
 FORWARDED = ("HUP", "INT", "QUIT", "ABRT", "USR1", "USR2", "ALRM", "TERM")
 
 
@@ -48,28 +48,33 @@ def peer(connection: _socket.socket) -> int:
     return fields[0]
 
 
-def send(connection: _socket.socket, *message: object) -> None:
+def send(
+    connection: _socket.socket, message: tuple | dict | int, descriptors: list[int] | None = None
+) -> None:
     data = marshal.dumps(message)
-    connection.sendall(len(data).to_bytes(HEADER, "big") + data)
+    numbers = b"".join(number.to_bytes(INT, sys.byteorder) for number in descriptors or ())
+    rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, numbers)] if numbers else []
+    connection.sendmsg([len(data).to_bytes(INT, "big")], rights)
+    connection.sendall(data)
 
 
 def receive(connection: _socket.socket) -> tuple:
-    def exactly(count: int) -> bytes:
-        data = b""
-        while len(data) < count:
-            part = connection.recv(count - len(data))
-            if not part:
-                raise ConnectionError("it hung up")
-            data += part
-        return data
-
-    return marshal.loads(exactly(int.from_bytes(exactly(HEADER), "big")))
+    """A message, and the descriptors that came with it."""
+    header, rights, _, _ = connection.recvmsg(INT, _socket.CMSG_SPACE(3 * INT))
+    length, data = int.from_bytes(header, "big"), b""
+    while len(data) < length and (part := connection.recv(length - len(data))):
+        data += part
+    if not header or len(data) < length:
+        raise ConnectionError("it hung up")
+    return marshal.loads(data), [
+        number for _, _, numbers in rights for number in memoryview(numbers).cast("i")
+    ]
 
 
 def _wait(connection: _socket.socket, server: int, seconds: int = sys.maxsize) -> tuple:
     for _ in range(seconds):
         if select.select([connection], [], [], 1)[0]:
-            return receive(connection)
+            return receive(connection)[0]
         os.killpg(server, _signal.SIGCONT)  # a server that somebody has stopped would never answer
     raise TimeoutError("it took too long over its imports")
 
@@ -141,14 +146,13 @@ def main(address: str, role: str) -> None:
         connection.connect(socket_name(address, int(os.environ["LOCAL_RANK"]) if role == "rank" else 0))
         server = peer(connection)
         # Nothing is asked before the greeting, so a request is never served after we have given up on it.
-        _wait(connection, server, IMPORT_PATIENCE)
-        streams = b"".join(number.to_bytes(4, sys.byteorder) for number in (0, 1, 2))
-        connection.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
-        send(connection, _inheritance(role))
-        answer, value = _wait(connection, server)
+        answer, value = _wait(connection, server, IMPORT_PATIENCE)
+        if answer == "ready":
+            send(connection, _inheritance(role), descriptors=[0, 1, 2])
+            answer, value = _wait(connection, server)
     except OSError as error:
         answer, value = "refused", f"the fork server did not answer: {error.strerror or error}"
-    if answer == "refused":
-        _start_cold(value)
+    if answer != "started":
+        _start_cold(value if answer == "refused" else "the fork server did not answer: its fork has died")
     # torchrun signals a rank's whole process group, loader workers included.
-    _end_like(_mirror(connection, server, value, role == "rank") if answer == "started" else value)
+    _end_like(_mirror(connection, server, value, role == "rank"))

@@ -2,32 +2,55 @@
 
 from __future__ import annotations
 
-import _io
-import atexit
-import builtins
-import ctypes
-import gc
-import io
 import os
 import resource
-import runpy
 import signal
+import socket
 import sys
-import threading
 from contextlib import suppress
 from functools import partial
-from importlib.machinery import SourceFileLoader
-from types import ModuleType
-from typing import Any, Callable, NoReturn
+from typing import Any
 
 from ..probe.install import activate
 from . import agent, client
 from .importer import Importer, update
+from .preload import stale_variable
+from .program import Program, run, run_module, run_script
 from .witness import NOTES_VARIABLE, changes
 
 
-def become(request: dict[str, Any], streams: list[int], importer: Importer) -> Callable[[], None]:
+def adopt(line: socket.socket, importer: Importer) -> Program:
+    """Wait to be given a client, and take its place."""
+    _reseed()
+    try:
+        with line:
+            slot, (descriptor,) = client.receive(line)
+        with socket.socket(fileno=descriptor) as connection:
+            client.send(connection, ("ready", None))
+            request, streams = client.receive(connection)
+            if reason := _objection(request, slot, importer):
+                client.send(connection, ("refused", reason))
+                os._exit(0)
+            os.setsid()
+            client.send(connection, ("started", os.getpid()))
+    except OSError:
+        os._exit(1)
     _inherit(request, streams)
+    return _program(request, importer)
+
+
+def _objection(request: dict[str, Any], slot: int, importer: Importer) -> str | None:
+    if request["python"] != sys.executable:
+        return f"the fork server runs {sys.executable}, not {request['python']}"
+    if request["cores"] != os.sched_getaffinity(0):  # thread pools have been sized by now
+        return "the ranks are bound to other cores than the fork server"
+    if request["role"] == "agent":
+        return None
+    name = stale_variable(importer.preload.envs[slot], request["env"], importer.read)
+    return name and f"the variable {name} had changed"
+
+
+def _program(request: dict[str, Any], importer: Importer) -> Program:
     is_module, words = client.parse(request["arguments"]) or (False, [])
     folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(words[0]))
     sys.path[:] = importer.path if getattr(sys.flags, "safe_path", False) else [folder, *importer.path]
@@ -38,15 +61,11 @@ def become(request: dict[str, Any], streams: list[int], importer: Importer) -> C
         sys.orig_argv[:] = [sys.executable, *request["arguments"]]
     update(os.environ, changes(dict(os.environ), request["env"]))
     if request["role"] == "agent":
-        return partial(_run, partial(agent.run, words[0], importer.address), request["blocked"], hurry=True)
+        return partial(run, partial(agent.run, words[0], importer.address), request["blocked"], hurry=True)
     update(os.environ, {**importer.written, NOTES_VARIABLE: None})
-    _reseed()
     activate()
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
-    return partial(
-        _run, partial(_module if is_module else _script, words[0]), request["blocked"], hurry=False
-    )
+    main = partial(run_module if is_module else run_script, words[0])
+    return partial(run, main, request["blocked"], hurry=False)
 
 
 def _inherit(request: dict[str, Any], streams: list[int]) -> None:
@@ -72,72 +91,3 @@ def _reseed() -> None:
     sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
-
-
-def _module(name: str) -> None:
-    sys.argv[0] = "-m"
-    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
-
-
-def _script(file: str) -> None:
-    # Not runpy: it takes `__main__` away again before the exit handlers run, which breaks their pickling.
-    path = os.path.join(os.getcwd(), file) if sys.version_info >= (3, 9) else file
-    loader = SourceFileLoader("__main__", path)
-    scope = vars(sys.modules["__main__"])
-    scope.update(__file__=path, __cached__=None, __loader__=loader)
-    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), scope)
-
-
-def _run(program: Callable[[], None], blocked: set[int], hurry: bool) -> None:
-    try:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-        program()
-    except SystemExit as error:
-        if error.code is None or (isinstance(error.code, int) and not error.code):
-            status = 0
-        elif isinstance(error.code, int):
-            status = error.code & 0xFF
-        else:
-            print(error.code, file=sys.stderr)
-            status = 1
-    except BaseException as error:
-        _print(error)
-        status = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-    else:
-        status = 0
-    if status or hurry:
-        _exit_quickly(status)
-
-
-def _print(error: BaseException) -> None:
-    trace = error.__traceback__
-    while trace and trace.tb_frame.f_globals is globals():
-        trace = trace.tb_next
-    sys.last_type, sys.last_value, sys.last_traceback = type(error), error.with_traceback(trace), trace
-    sys.excepthook(type(error), error, trace)
-
-
-def _exit_quickly(status: int) -> NoReturn:
-    """All that the interpreter does at its exit but the slow part, taking every module apart."""
-    with suppress(BaseException):
-        threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with suppress(Exception):
-            stream.flush()  # type: ignore[union-attr]
-    _close_files()
-    ctypes.CDLL(None).fflush(None)
-    if status < 0:
-        signal.signal(-status, signal.SIG_DFL)
-        signal.raise_signal(-status)
-    os._exit(status)
-
-
-def _close_files() -> None:
-    # The server's objects are frozen, so these are only what the fork has made.
-    files = [each for each in gc.get_objects() if issubclass(type(each), _io._IOBase)]
-    # From the outside in: text goes to a compressor, which writes its last block to a buffer.
-    layers = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2, io.FileIO: 3}
-    for file in sorted(files, key=lambda file: layers.get(type(file), 1)):
-        with suppress(Exception):
-            file.close()

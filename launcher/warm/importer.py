@@ -1,23 +1,19 @@
-"""Imports a preload as the cold ranks did, without taking time from a healthy run."""
+"""Imports a preload as the cold ranks did, and knows whether the result is fit to fork."""
 
 from __future__ import annotations
 
 import ctypes
 import importlib
 import os
-import select
 import socket
 import sys
 import threading
-import time
 from contextlib import suppress
 from typing import Any, Iterator
 
+from .pace import Pace
 from .preload import Preload, Step
 from .witness import changes, is_users, source_of
-
-SLICE = 0.05  # seconds of CPU time between two looks at the competition
-SHARE = 0.03  # of a core, while others want it
 
 # Without it, asking whether there is a GPU starts the driver, which does not survive a fork.
 GENTLE_CUDA_CHECK = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
@@ -26,25 +22,6 @@ CUDA_ERROR_NOT_INITIALIZED = 3
 
 class Unfit(Exception):
     """A fork of this process would not behave like a fresh one."""
-
-
-class Pace:
-    """An import finder that finds nothing, but rests between modules while every core is wanted.
-
-    A low priority would be simpler. But it cannot be raised again, and the ranks would inherit it.
-    """
-
-    def __init__(self, listeners: dict[int, socket.socket]) -> None:
-        self._listeners = listeners
-        self._clocks = (time.monotonic(), time.process_time())
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        elapsed, used = time.monotonic() - self._clocks[0], time.process_time() - self._clocks[1]
-        if used < SLICE:
-            return
-        if elapsed > 1.25 * used:
-            select.select(list(self._listeners.values()), [], [], used / SHARE)  # a client ends the rest
-        self._clocks = (time.monotonic(), time.process_time())
 
 
 class Importer:
@@ -121,9 +98,7 @@ class Importer:
             self.listeners.pop(slot).close()
         personal = changes(self.preload.envs[0], self.preload.envs[mine])
         update(self._before, personal)
-        watched, os.environ.__class__ = type(os.environ), type(os.environb)
         update(os.environ, personal)
-        os.environ.__class__ = watched
 
 
 def update(env: Any, changed: dict[str, str | None]) -> None:

@@ -1,125 +1,124 @@
-"""The fork server: imports the preload, then forks a process for each client and reports its end."""
+"""The fork server: imports the preload, then gives each client a fork and reports its end."""
 
 from __future__ import annotations
 
-import array
 import gc
 import os
-import selectors
+import select
 import signal
 import socket
-import sys
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable
 
 from .. import jsonlines
 from ..probe.install import prepare
 from . import agent, client
-from .fork import become
+from .fork import adopt
 from .importer import Importer, Unfit, check_fit
-from .preload import Preload, Step, stale_variable
+from .preload import Preload, Step
+from .program import Program
 from .witness import note
 
-REQUEST_PATIENCE = 20.0  # seconds for a client to say what it wants
+LULL = 500  # milliseconds without a request, after which the restart is over and spares are made
+
+
+class Forked(Exception):
+    """Takes a new fork out of the server's loop."""
+
+    def __init__(self, line: socket.socket) -> None:
+        self.line = line
 
 
 class Server:
-    def __init__(self, importer: Importer) -> None:
-        self._importer = importer
+    """A fork of this size takes some 20 ms, so there are spare ones: for each slot, and for the agent."""
+
+    def __init__(self, listeners: dict[int, socket.socket]) -> None:
+        self._listeners = listeners
+        self._spares: dict[int, socket.socket] = {}  # the lines to them, by pid
         self._clients: dict[int, socket.socket] = {}  # by the pid of their forks
-        self._selector = selectors.PollSelector()
+        self._poll = select.poll()
         self._bell, self._rope = socket.socketpair()
 
-    def serve(self) -> Callable[[], None]:
-        """Returns only in a fork, with what that is to run."""
+    def serve(self) -> socket.socket:
+        """Returns only in a fork, with the line over which that will be given its client."""
         self._rope.setblocking(False)
         signal.set_wakeup_fd(self._rope.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
-        self._selector.register(self._bell, selectors.EVENT_READ)
-        for slot, listener in self._importer.listeners.items():
-            self._selector.register(listener, selectors.EVENT_READ, slot)
-        while True:
-            key = self._selector.select()[0][0]
-            if key.fileobj is self._bell:
-                self._bell.recv(4096)
-                self._report_deaths()
-            elif key.fileobj in self._clients.values():
-                self._kill(key.data)  # a client that has its fork says nothing more, so it has died
-            elif program := self._accept(key.data):
-                return program
-
-    def _accept(self, slot: int) -> Callable[[], None] | None:
-        connection = self._importer.listeners[slot].accept()[0]
-        connection.settimeout(REQUEST_PATIENCE)
-        streams = array.array("i")
+        for each in (self._bell, *self._listeners.values()):
+            self._poll.register(each, select.POLLIN)
         try:
-            client.peer(connection)
-            client.send(connection, "ready", None)
-            for _, _, data in connection.recvmsg(1, socket.CMSG_SPACE(3 * streams.itemsize))[1]:
-                streams.frombytes(data)
-            (request,) = client.receive(connection)
-            if reason := self._objection(request, slot):
-                client.send(connection, "refused", reason)
-                raise ConnectionRefusedError(reason)
+            while True:
+                self._turn()
+        except Forked as forked:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for sockets in (self._listeners, self._spares, self._clients, {0: self._bell, 1: self._rope}):
+                for each in sockets.values():
+                    each.close()
+            return forked.line
+
+    def _turn(self) -> None:
+        lacking = len(self._listeners) + (0 in self._listeners) - len(self._spares)
+        ready = dict(self._poll.poll(LULL if lacking > 0 else None))
+        if not ready:
+            for _ in range(lacking):
+                self._make_spare()
+        for pid, connection in self._clients.items():
+            if connection.fileno() in ready:
+                self._kill(pid)
+        if self._bell.fileno() in ready:
+            self._bell.recv(4096)
+            self._bury()
+        for slot, listener in self._listeners.items():
+            if listener.fileno() in ready:
+                self._accept(slot)
+
+    def _make_spare(self) -> None:
+        check_fit()
+        ours, theirs = socket.socketpair()
+        try:
             pid = os.fork()
         except OSError:
-            connection.close()
-            pid = None
+            return  # out of memory or of processes, for now
         if pid == 0:
-            self._leave(connection)
-            return become(request, list(streams), self._importer)
-        for descriptor in streams:
-            os.close(descriptor)
-        if pid:
-            self._clients[pid] = connection
-            self._selector.register(connection, selectors.EVENT_READ, pid)
-        return None
+            ours.close()
+            raise Forked(theirs)
+        theirs.close()
+        self._spares[pid] = ours
 
-    def _objection(self, request: dict[str, Any], slot: int) -> str | None:
-        check_fit()
-        if request["python"] != sys.executable:
-            return f"the fork server runs {sys.executable}, not {request['python']}"
-        if request["cores"] != os.sched_getaffinity(0):
-            return "the ranks are bound to other cores than the fork server"  # thread pools are sized by now
-        if request["role"] == "agent":
-            return None
-        name = stale_variable(self._importer.preload.envs[slot], request["env"], self._importer.read)
-        return name and f"the variable {name} had changed"
-
-    def _leave(self, connection: socket.socket) -> None:
-        """In a fork: keep nothing of the server's, and tell the client whom to signal."""
-        os.setsid()
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    def _accept(self, slot: int) -> None:
+        if not self._spares:
+            self._make_spare()
+        connection = self._listeners[slot].accept()[0]
         try:
-            client.send(connection, "started", os.getpid())
-        except OSError:
-            os._exit(1)
-        for each in (*self._importer.listeners.values(), *self._clients.values(), self._bell, self._rope):
-            each.close()
-        connection.close()
-
-    def _report_deaths(self) -> None:
-        for pid in list(self._clients):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                self._dismiss(pid, status)
+            client.peer(connection)
+            pid, line = self._spares.popitem()
+            self._clients[pid] = connection
+            self._poll.register(connection, select.POLLRDHUP)
+            with line, suppress(OSError):  # if the spare has just died, the client will hear of that
+                client.send(line, slot, descriptors=[connection.fileno()])
+        except (PermissionError, KeyError):
+            connection.close()
 
     def _kill(self, pid: int) -> None:
         os.kill(pid, signal.SIGKILL)
         with suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)
         # Freeing a device's memory can take long, so its death is left to ring the bell.
-        self._selector.unregister(self._clients[pid])
+        self._poll.unregister(self._clients[pid])
 
-    def _dismiss(self, pid: int, status: int) -> None:
-        with self._clients.pop(pid) as connection:
-            with suppress(KeyError):
-                self._selector.unregister(connection)
-            with suppress(OSError):
-                client.send(connection, "ended", status)
+    def _bury(self) -> None:
+        for pid in [*self._spares, *self._clients]:
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended and pid in self._spares:
+                self._spares.pop(pid).close()
+            elif ended:
+                with self._clients.pop(pid) as connection:
+                    with suppress(KeyError):
+                        self._poll.unregister(connection)
+                    with suppress(OSError):
+                        client.send(connection, ("ended", status))
 
 
 def _listen(address: str, slot: int) -> socket.socket:
@@ -138,7 +137,7 @@ def _settle() -> None:
         finalizer.atexit = False
 
 
-def main(address: str, notes: str) -> Callable[[], None]:
+def main(address: str, notes: str) -> Program:
     """Returns only in a fork, with what that is to run."""
     # A scheduler signals every process of a job. The ranks' time to save must not end with the server.
     signal.pthread_sigmask(signal.SIG_BLOCK, [getattr(signal, f"SIG{name}") for name in client.FORWARDED])
@@ -154,7 +153,8 @@ def main(address: str, notes: str) -> Callable[[], None]:
         importer.run()
         agent.rehearse()
         _settle()
-        return Server(importer).serve()
+        line = Server(importer.listeners).serve()
     except Unfit as reason:
         note(notes, "unfit", value=str(reason))
         os._exit(1)
+    return adopt(line, importer)

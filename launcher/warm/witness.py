@@ -96,11 +96,15 @@ class Witness:
             for earlier in list(self._asked):
                 if earlier in sys.modules and (state := self._asked.pop(earlier, None)):
                     self._imported(earlier, *state)
-            if not getattr(self._library, "_initializing", False):
+            if name == "torch" or not self._inside_library():
                 self._asked[name] = (
                     dict(os.environ),
                     [entry for entry in sys.path if isinstance(entry, str)],
                 )
+
+    def _inside_library(self) -> bool:
+        """What a library imports comes with it, and needs no note."""
+        return getattr(self._library, "_initializing", False)
 
     def _imported(self, name: str, env: dict[str, str], path: list[str]) -> None:
         file = source_of(sys.modules[name])
@@ -110,7 +114,8 @@ class Witness:
         if is_users(name, file):
             self._note_file(file)
         elif package in LIBRARIES:
-            self._library = sys.modules[name].__spec__
+            if not self._inside_library():
+                self._library = sys.modules[name].__spec__
             if name == package:
                 self._note_file(file)
             self._note("library", name=name, changes=changes(self._env, env), path=path)

@@ -96,7 +96,6 @@ def test_a_warm_rank_is_like_a_cold_one(attempts):
     assert len(set(numbers)) == len(numbers)
 
     server = psutil.Process(job.warmth._server._notes.first("pid"))
-    family = [server, *server.children()]
-    assert len(family) == 2  # it divided when the library read RANK
+    family = [server, *server.children(recursive=True)]
     job.warmth.close()
     assert not any(process.is_running() and process.status() != "zombie" for process in family)

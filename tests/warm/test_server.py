@@ -62,6 +62,12 @@ def test_the_first_start_is_cold_and_later_ones_warm(job):
     assert [run.out.split()[0] for run in runs] == ["imported", "preloaded", "preloaded"]
 
 
+def test_torch_may_be_imported_by_another_library(job):
+    job.write("site-packages/timm.py", "import torch\n")
+    job.write("train.py", "import timm\n" + SCRIPT)
+    assert [job.run().out, job.run().out] == ["imported None 1\n", "preloaded None 1\n"]
+
+
 def test_a_module_runs_as_main(job):
     job.plan.command[1:] = ["-u", "-m", "train"]
     job.write("train.py", SCRIPT + "print(__name__, __spec__.name, sys.argv, sys.path)\n")
