@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from .state import Probe
 
 _NAMES = ("nan_watch", "lr_scale", "fp32")
+
+
+def install(torch: Any, probe: Probe) -> None:
+    # Before 2.1 the CUDA allocator refuses `expandable_segments`.
+    if torch.__version__.startswith(("1.", "2.0.")):
+        probe.on("claim", lambda: probe.fact("old_allocator"))
 
 
 def report(probe: Probe) -> None:

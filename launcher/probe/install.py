@@ -19,7 +19,7 @@ from .endings import Endings
 from .state import Probe
 
 # These patch torch in every run, and look up settings and remedies only when they are called.
-_OBSERVERS = ("ranks", "steps", "precision", "ddp", "loaders", "ticker", "frameworks", "saves")
+_OBSERVERS = ("ranks", "abilities", "steps", "precision", "ddp", "loaders", "ticker", "frameworks", "saves")
 # These patch nothing unless one of their remedies is in force.
 _ON_REQUEST = {
     "kernels": ("cudnn_off", "plain_attention"),

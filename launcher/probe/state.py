@@ -6,6 +6,7 @@ import json
 import math
 import os
 import sys
+import threading
 import time
 import traceback
 from collections import deque
@@ -41,6 +42,7 @@ class Probe:
         self.weights = Weights()
         self.unable: dict[str, str] = {}  # what cannot be done for this trainer, and why
         self._unsent: deque[dict[str, Any]] = deque(maxlen=10_000)
+        self._sending = threading.RLock()  # a signal handler may emit while its thread is sending
         self._said: set[tuple[str, str]] = set()
         self._listeners: dict[str, list[Callback]] = {}
 
@@ -65,18 +67,15 @@ class Probe:
             self.send()
 
     def send(self) -> None:
-        # No lock, as a signal handler may come in here while the thread that it interrupts holds it.
-        while self.claimed:
-            try:
+        with self._sending:
+            while self.claimed and self._unsent:
                 event = self._unsent.popleft()
-            except IndexError:
-                return
-            line = json.dumps(_plain({"rank": self.rank, "pid": os.getpid(), **event}), default=str)
-            try:
-                jsonlines.append(self.folder.rank(self.rank, "events"), line.encode())
-            except OSError:
-                self._unsent.appendleft(event)
-                return
+                line = json.dumps(_plain({"rank": self.rank, "pid": os.getpid(), **event}), default=str)
+                try:
+                    jsonlines.append(self.folder.rank(self.rank, "events"), line.encode())
+                except OSError:
+                    self._unsent.appendleft(event)
+                    return
 
     def applied(self, remedy: str) -> None:
         self._emit_once("applied", remedy, remedy=remedy)
@@ -153,6 +152,7 @@ class Probe:
             self._said.clear()
         self.claimed = False
         self.is_fork = self.active
+        self._sending = threading.RLock()
         self.beat.close()
         self.losses.forget()
         self.weights.forget()

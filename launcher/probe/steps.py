@@ -94,7 +94,7 @@ class Steps:
             if self._backwards == 2:
                 self.probe.fact("accumulates")
             self.probe.beat.tick()
-            if self.probe.claimed and loss.numel() == 1 and loss.is_floating_point():
+            if self.probe.claimed:
                 self.probe.losses.add(scaling[1] if scaling and scaling[0] == id(loss) else loss)
 
     def take(self, optimizer: Any, update: Callable[[], Any]) -> Any:

@@ -87,12 +87,13 @@ def capturing() -> bool:
 def local(tensor: Any) -> Any:
     """This rank's part of a tensor as a plain one, so that no use of it is a collective; or None."""
     torch = sys.modules["torch"]
-    tensor = getattr(tensor, "_local_tensor", tensor).detach()
+    if type(tensor) is not torch.Tensor or tensor.requires_grad:
+        tensor = getattr(tensor, "_local_tensor", tensor).detach()
     if type(tensor) is not torch.Tensor:
         if type(tensor).__dict__.get("__torch_dispatch__"):  # fake, quantised or the like
             return None
         tensor = tensor.as_subclass(torch.Tensor)
-    readable = tensor.is_cuda or tensor.device.type not in _UNREADABLE
+    readable = tensor.device.type not in _UNREADABLE
     return tensor if readable and tensor.layout is torch.strided and tensor.numel() else None
 
 

@@ -34,6 +34,12 @@ def join(**options):
     dist.init_process_group("gloo", store, rank=rank, world_size=world, **options)
     return rank
 
+def meet():
+    # Unlike after a barrier, a rank may exit at once without failing the other's last collective.
+    open(f"met-{dist.get_rank()}", "w").close()
+    while not (os.path.exists("met-0") and os.path.exists("met-1")):
+        time.sleep(0.01)
+
 def answer(value):
     with open("answer.json", "w") as file:
         json.dump(value, file)
@@ -88,7 +94,8 @@ class Attempt:
         return [event for event in jsonlines.read(self.folder.rank(rank, "events")) if event["kind"] == kind]
 
     def names(self, kind, rank=0):
-        return {event.get("name") or event["remedy"] for event in self.events(kind, rank)}
+        names = {event.get("name") or event["remedy"] for event in self.events(kind, rank)}
+        return names - {"old_allocator"}  # a fact about torch, not about the script
 
     def beat(self, rank=0):
         return traces.read_beat(self.folder.rank(rank, "beat"))

@@ -148,7 +148,7 @@ def test_one_ranks_shard_is_judged_without_the_others(probed):
         for _ in range(2):
             model(torch.ones(1, 4)).sum().backward()
             optimizer.step()
-        dist.barrier()
+        meet()
         if rank == 1:
             model.weight.to_local().data[0, 0] = float("nan")
         """,

@@ -121,7 +121,7 @@ def test_events_wait_until_the_disk_takes_them(script):
         size = probe.folder.rank(3, "events").stat().st_size
         resource.setrlimit(resource.RLIMIT_FSIZE, (size + 9, limits[1]))
         probe.emit("saved", loss=float("nan"))
-        assert probe.has_news
+        assert probe.folder.rank(3, "events").stat().st_size == size + 9
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     """).run(**RANK)
     assert attempt.codes == [0], attempt.stderr

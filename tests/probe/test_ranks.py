@@ -9,7 +9,7 @@ def test_the_failing_rank_is_first_on_record_under_finally(probed):
         """
         rank = join()
         try:
-            dist.barrier()
+            meet()
             if rank == 1:
                 {}["label"]
             dist.barrier()
@@ -52,7 +52,7 @@ def test_workers_that_the_script_starts_become_ranks(probed):
             dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
             print("I am", rank)
             train(torch.optim.SGD([weight()], lr=1.0), 3)
-            dist.barrier()
+            meet()
             if rank == 1:
                 {}["label"]
         workers = [torch.multiprocessing.get_context("fork").Process(target=work, args=(r,)) for r in (0, 1)]

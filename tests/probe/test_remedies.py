@@ -208,3 +208,10 @@ def test_xformers_and_flash_attn_are_replaced(probed):
     )
     assert attempt.answer == "the real kernel ran"
     assert "alibi_slopes" in attempt.events("unavailable")[0]["reason"]
+
+
+def test_a_torch_without_expandable_segments_is_reported(probed):
+    attempt = probed("answer([int(part) for part in torch.__version__.split('.')[:2]])", world=1)
+    assert [event["name"] for event in attempt.events("fact")] == ["old_allocator"] * (
+        attempt.answer < [2, 1]
+    )
