@@ -58,7 +58,8 @@ def parse(path: Path | str) -> yaml.Node | None:
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:
-        raise _explain(path, error) from error
+        spaces = " The file has no-break spaces, as text from a web page has." * ("\xa0".encode() in data)
+        raise UsageError(f"{_explain(path, error)}{spaces}") from error
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise UsageError(f"{path}, line {line}: this is not UTF-8 text.") from error

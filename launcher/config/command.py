@@ -1,5 +1,6 @@
 """From the plan and one attempt's orders to the process that is started. On the restart path: no Hydra."""
 
+import math
 import os
 import shlex
 import shutil
@@ -18,19 +19,15 @@ from launcher.traces import ATTEMPT_VARIABLE, NODE_VARIABLE
 # SLURM runs one task per node, the supervisor. Trainers that see these take that task for one of their ranks,
 # and Lightning then requeues by itself too.
 _TASK_VARIABLES = [f"SLURM_{name}" for name in ("NTASKS", "NPROCS", "NTASKS_PER_NODE", "PROCID", "LOCALID")]
-_RANK_VARIABLES = [
-    "RANK",
-    "LOCAL_RANK",
-    "PMI_RANK",
-    "PMI_SIZE",
-    "PMIX_RANK",
-    "LAUNCHER_OWNER",
-]  # of an outer run
+# Those of an outer run.
+_RANK_VARIABLES = ["RANK", "LOCAL_RANK", "PMI_RANK", "PMI_SIZE", "PMIX_RANK", "LAUNCHER_OWNER"]
 # DINOv2 and its kin prefer SLURM's ranks to torchrun's as soon as there is a job id.
 _JOB_VARIABLES = ["SLURM_JOB_ID", "SLURM_JOBID"]
 # torchrun reads its options from these too, and they would win over our rendezvous.
 _RENDEZVOUS_VARIABLES = ["PET_STANDALONE", "PET_RDZV_ENDPOINT"]
-_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
+# torch reads only the first of these that is set.
+_ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_SHUTDOWN, _SHUTDOWN_DEFAULT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30
 _SETUP = 'eval {line} || {{ s=$?; echo "launch: setup line {n} failed with status $s" >&2; exit $s; }}'
 _FOLLOW_PYTHON = 'found=$(command -v python) && [ "$found" != {before} ] && program=$found'
 _IN_TRAINER = ("__init__.py", "layout.py", "jsonlines.py", "traces.py", "probe", "checkpoints", "warm")
@@ -61,20 +58,21 @@ def render(plan: Plan, orders: Orders, node: int) -> Invocation:
     if plan.nodes > 1 and not under_torchrun:
         # Not on one node: some trainers refuse an environment in which only a part of torchrun's is set.
         env |= {"MASTER_ADDR": orders.master_addr, "MASTER_PORT": str(orders.port), "NODE_RANK": str(node)}
+    if under_torchrun and plan.grace > _SHUTDOWN_DEFAULT and _SHUTDOWN not in os.environ:
+        env[_SHUTDOWN] = str(math.ceil(plan.grace))  # or one rank's exit cuts short another's last save
     env |= own_env
     for name, value in orders.remedies.items():
         if not switches.find(plan, name, value):
             env |= {key: _beside_users(key, text, env) for key, text in CATALOGUE[name].env.items()}
     env |= {ATTEMPT_VARIABLE: str(plan.folder.attempt(orders.number).path), NODE_VARIABLE: str(node)}
-    hidden = (
-        _TASK_VARIABLES + _RANK_VARIABLES + (_JOB_VARIABLES + _RENDEZVOUS_VARIABLES if under_torchrun else [])
-    )
-    return Invocation(argv, env, [name for name in hidden + plan.unset if name not in env], plan.cwd)
+    hidden = _TASK_VARIABLES + _RANK_VARIABLES + plan.unset
+    hidden += _JOB_VARIABLES + _RENDEZVOUS_VARIABLES if under_torchrun else []
+    return Invocation(argv, env, [name for name in hidden if name not in env], plan.cwd)
 
 
 def _beside_users(name: str, value: str, env: dict[str, str]) -> str:
     """The allocator's variable is a list, of which the user may have set other items."""
-    theirs = env.get(name, os.environ.get(name)) if name == _ALLOCATOR else None
+    theirs = next(filter(None, map((os.environ | env).get, _ALLOCATOR)), None) if name in _ALLOCATOR else None
     return f"{theirs},{value}" if theirs else value
 
 

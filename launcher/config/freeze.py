@@ -98,12 +98,8 @@ def shape(settings: Settings, extra: list[str], given: set[str]) -> Tree:
             raise UsageError(f"{key}={getattr(settings, key)}, but the torchrun command says {stated[key]}.")
     if stated.get("nproc") == "auto":
         stated["nproc"] = "gpu" if _gpus(settings, command.env) else "cpu"
-    if (
-        command.options is not None
-        and command.program
-        and not settings.recipe.name
-        and settings.nproc == "auto"
-    ):
+    typed_torchrun = command.options is not None and command.program and not settings.recipe.name
+    if typed_torchrun and settings.nproc == "auto":
         stated.setdefault("nproc", "1")  # torchrun's own default
     return stated
 
@@ -201,7 +197,7 @@ def _recipe(settings: Settings, values: dict[str, str], cwd: str) -> Recipe:
         key: [absolute(fill(pattern, literal), literal["."]) for pattern in patterns]
         for key, patterns in dataclasses.asdict(recipe.checkpoints).items()
     }
-    unset = {name: "" for name, value in settings.vars.items() if value is None and recipe.name}
+    unset = {name: "" for name, value in settings.vars.items() if value is None}
     needs = dataclasses.replace(recipe.needs, values=unset | recipe.needs.values)
     return dataclasses.replace(recipe, checkpoints=Layout(**layout), needs=needs)
 

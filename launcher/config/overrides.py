@@ -49,7 +49,7 @@ def expand(words: list[str], multirun: bool, groups: dict[str, list[str]]) -> li
 
 
 def _choices(word: str, multirun: bool, groups: dict[str, list[str]]) -> list[Override]:
-    parsed = _parse(word)
+    parsed = _parse(word, multirun)
     name, key = word.partition("=")[0], parsed.get_key_element().lstrip("+~")
     spellings = {_literal(text): text for text in _LITERAL.findall(word.partition("=")[2])}
     if not parsed.is_sweep_override():
@@ -71,7 +71,7 @@ def _choices(word: str, multirun: bool, groups: dict[str, list[str]]) -> list[Ov
     return [Override(f"{name}={_spell(value)}", key, value, swept=True) for value in plain]
 
 
-def _parse(word: str) -> grammar.Override:
+def _parse(word: str, multirun: bool) -> grammar.Override:
     """Hydra's reading or, where it has none, the obvious one: a URL, or `[--resume,{checkpoint}]`."""
     name, equals, value = word.partition("=")
     if not equals and not word.startswith("~"):
@@ -80,9 +80,10 @@ def _parse(word: str) -> grammar.Override:
     if len(word) > MAX_LENGTH:
         raise UsageError(f"The value of {name[:40]} is longer than {MAX_LENGTH} characters.")
     readings = [word]
-    if value.startswith("["):
+    is_grammar = re.match(r"['\"]|\{[\w-]+:|(choice|range|interval|glob|sort|shuffle|tag)\(", value)
+    if value.startswith("[") or (multirun and "," in value and not is_grammar):
         readings.append(f"{name}={_LIST_ITEM.sub(lambda item: item[1] or _quote(item[0].strip()), value)}")
-    elif not re.match(r"['\"]|\{[\w-]+:|(choice|range|interval|glob|sort|shuffle|tag)\(", value):
+    elif not is_grammar:
         readings.append(f"{name}={_quote(value)}")
     for reading in readings:
         with suppress(HydraException, RecursionError):
@@ -127,7 +128,7 @@ def apply(tree: Tree, overrides: list[Override]) -> Tree:
     """The schema judges the keys later, so only a new var needs `+`: there a typo would hide."""
     tree = merge(tree)
     for override in overrides:
-        *parents, leaf = override.key.split(".")
+        *parents, leaf = override.key.split(".", 1 if override.key.startswith("vars.") else -1)
         node: Any = tree
         for parent in parents:
             node = node.get(parent) if isinstance(node, dict) else None
@@ -140,7 +141,9 @@ def apply(tree: Tree, overrides: list[Override]) -> Tree:
         if parents == ["vars"] and not exists and not override.word.startswith("+"):
             hint = nearest(override.key, [f"vars.{name}" for name in node or ()])
             raise UsageError(f"There is no {override.key}.{hint} To add it, write +{override.key}=….")
-        layer = override.value
+        # A var or a variable is text, even where it looks like a list.
+        as_typed = parents in (["vars"], ["env"]) and override.value is not None
+        layer = Text(override.spelling) if as_typed else override.value
         for name in (leaf, *reversed(parents)):
             layer = {Text(name): layer}
         tree = merge(tree, layer)

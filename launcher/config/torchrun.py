@@ -1,5 +1,6 @@
 """Takes a command apart: is it torchrun's, and which of its options are the user's to keep?"""
 
+import os
 import re
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -21,6 +22,7 @@ _OPTIONS = {
     *("nnodes", "nproc_per_node", "rdzv_conf", "start_method", "event_log_handler", "role", "log_dir"),
     *("redirects", "tee", "local_ranks_filter", "duplicate_stdout_filters", "duplicate_stderr_filters"),
     *("local_addr", "logs_specs", "numa_binding", "signals_to_handle", "shutdown_timeout"),
+    "log_line_prefix_template",
 }
 
 
@@ -67,8 +69,9 @@ def _options(command: Command) -> Command:
         command.module = RUN
     if "standalone" in given:
         given.setdefault("nnodes", "1")
+    variables = os.environ | command.env  # torchrun's defaults, which Kubeflow's operator sets
     for key, name in (("nodes", "nnodes"), ("nproc", "nproc_per_node")):
-        if (value := given.pop(name, None)) is not None:
+        if value := given.pop(name, None) or variables.get(f"PET_{name.upper()}"):
             command.shape[key] = value.rpartition(":")[2]  # of an elastic range, the most
     command.words = words
     # Every version of torchrun reads the spelling with underscores.

@@ -85,7 +85,7 @@ def typed(value: Any, kind: Any, path: str = "", key: str = "") -> Any:
     if isinstance(value, dict):
         hint = ' A placeholder needs quotes, as in "{run_dir}".'
         raise complaint(next(iter(value), key), f"{path} takes {wanted}, not a mapping.{hint}")
-    raise complaint(key, f"{path} takes {wanted}, not {'null' if value is None else 'a list'}.")
+    raise complaint(key, f"{path} takes {wanted}, {'but is empty' if value is None else 'not a list'}.")
 
 
 def _items(value: Any, path: str, key: str) -> list[Any]:

@@ -38,7 +38,9 @@ class Shell:
 @pytest.fixture
 def shell(tmp_path, monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("SLURM", "XDG_", "CUDA_", "PYTORCH_", "PYTHONPATH", "ENVIRONMENT")):
+        if name.startswith(
+            ("SLURM", "XDG_", "CUDA_", "PYTORCH_", "PET_", "TORCH_", "PYTHONPATH", "ENVIRONMENT")
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setattr("launcher.config.machine._installed_gpus", lambda: 0)

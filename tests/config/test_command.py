@@ -71,6 +71,12 @@ def test_torchrun_keeps_its_meaning_but_not_its_ports_and_restarts(shell, line, 
     assert parts(argv) == (ours.format(nproc).split() + kept, words)
 
 
+def test_torchruns_own_variables(shell, monkeypatch):
+    monkeypatch.setenv("PET_NPROC_PER_NODE", "8")
+    assert [shell.plan(f"-- torchrun {option} x").nproc for option in ("", "--nproc=2")] == [8, 2]
+    assert render(shell.plan("grace=2m -- train.py")).env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] == "120"
+
+
 def test_the_old_launcher_still_passes_local_rank(shell):
     assert render(shell.plan("-- python -m torch.distributed.launch x")).argv[2] == "torch.distributed.launch"
 
@@ -198,7 +204,7 @@ remedies:
   ddp: {args: --ddp}
 """
     shell.write("conf/launcher/recipe/mine.yaml", recipe)
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64")
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:64")
     plan = shell.plan("+recipe=mine")
     remedies = {
         "micro_batch": 0.5,

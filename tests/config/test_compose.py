@@ -109,6 +109,10 @@ def test_a_var_keeps_its_spelling(shell, text):
     assert shell.plan("", f"+vars.x={text}", "--", "train.py").vars == {"x": text}
 
 
+def test_a_var_may_have_dots_in_its_name_and_brackets_in_its_value(shell):
+    assert shell.plan("+vars.model.sizes=[1,2] -- x").vars == {"model.sizes": "[1,2]"}
+
+
 def test_lists_and_urls_as_people_type_them(shell):
     url = "json://localhost:1/x?a=b&c=d"
     assert shell.plan(f"'notify={url}' -- train.py").notify == [url]
@@ -154,6 +158,10 @@ def test_a_sweep(shell):
     assert not plan.policy.numerics
     alone = shell.plan("", *plan.arguments)
     assert (alone.vars, alone.policy.numerics, alone.command) == (plan.vars, False, plan.command)
+
+
+def test_a_sweep_over_text_that_hydra_would_reject(shell):
+    assert [plan.vars["x"] for plan in shell.launch("-m +vars.x=é,a=b -- x").plans] == ["é", "a=b"]
 
 
 def test_swept_values_cannot_leave_the_sweeps_folder(shell):

@@ -46,6 +46,7 @@ def test_nothing_is_missing(shell, line):
         ("python=/absent/python -- train.py", "no interpreter /absent/python"),
         ("python=./bare -- train.py", "lacks torch"),
         ("run_dir=train.py/x -- train.py", "is not a folder"),
+        ("+vars.x=null -- train.py {x}", "vars.x is not set"),
         ("nodes=2 -- train.py", "executor=slurm"),
         ("prefix=absent -- train.py", "prefix: there is no program"),
         ("hook=absent -- train.py", "hook: there is no program"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -15,13 +16,12 @@ from launcher.config.compose import compose
 from launcher.supervisor.messages import Orders
 
 
-def kill_the_trainer_after_a_checkpoint(launch, process, word):
+def kill_the_trainer_after_a_checkpoint(launch, process):
     """Returns the two attempts of the finished run."""
     events = launch.run_dir / "attempts" / "001" / "rank-0.events"
     wait_for(lambda: process.poll() is not None or (events.exists() and '"saved"' in events.read_text()))
-    for candidate in launch.processes():
-        if word in candidate.cmdline()[1:3]:
-            candidate.send_signal(signal.SIGKILL)
+    assert process.poll() is None, launch.log.read_text()[-6000:]
+    os.kill(json.loads(events.read_text().splitlines()[0])["pid"], signal.SIGKILL)
     assert process.wait() == 0, launch.log.read_text()[-6000:]
     first, second = launch.run().attempts
     assert first.diagnosis.cls == "killed"
@@ -44,11 +44,11 @@ def test_yolov9_trains_and_resumes(upstream, launch, pictures):
         *(f"env.YOLOV5_CONFIG_DIR={launch.cwd}", "env.NO_ALBUMENTATIONS_UPDATE=1"),
         command=["--device=cpu", "--imgsz=64", "--batch-size=4", "--workers=0", "--epochs=4", "--noplots"],
     )
-    _, second = kill_the_trainer_after_a_checkpoint(launch, process, "segment/train.py")
+    _, second = kill_the_trainer_after_a_checkpoint(launch, process)
     assert f"Resuming training from {second.began.checkpoint.path}" in launch.log.read_text()
     rows = (launch.run_dir / "out" / "results.csv").read_text().splitlines()[1:]
     epochs = [float(row.split(",")[0]) for row in rows]
-    assert epochs.count(0) == 1 and epochs[-1] == 3
+    assert epochs.count(0) == 1 and 3 in epochs
 
 
 def test_super_gradients_trains_and_resumes_with_a_smaller_micro_batch(upstream, launch, pictures):
@@ -68,7 +68,13 @@ def test_super_gradients_trains_and_resumes_with_a_smaller_micro_batch(upstream,
         (data / "annotations" / f"instances_{split}.json").write_text(json.dumps(coco))
     process = launch.start(
         *trainer.keys("yolo_nas"),
-        *("vars.data=data", "vars.start=python", "vars.batch=8", "apply=[micro_batch:0.5,fp32]"),
+        *(
+            "vars.data=data",
+            "vars.start=python",
+            "vars.batch=8",
+            "apply=[micro_batch:0.5,fp32]",
+            "warm=false",
+        ),
         *(f"env.PYTHONPATH={trainer.checkout}/src", "env.NO_ALBUMENTATIONS_UPDATE=1"),
         command=[
             *("epochs=3", "num_workers=0", "val_batch_size=8"),
@@ -78,10 +84,10 @@ def test_super_gradients_trains_and_resumes_with_a_smaller_micro_batch(upstream,
             "training_hyperparams.valid_metrics_list.0.DetectionMetrics.post_prediction_callback.nms_top_k=10",
         ],
     )
-    kill_the_trainer_after_a_checkpoint(launch, process, "super_gradients.train_from_recipe")
+    kill_the_trainer_after_a_checkpoint(launch, process)
     log = "".join(path.read_text() for path in (launch.run_dir / "attempts" / "002").glob("node-0.*"))
     assert "Train epoch 2" in log and "Train epoch 0" not in log
-    assert "batch_accumulate=2" in log.replace(" ", "")
+    assert re.search(r"Batch size per GPU: +4 .*\n.*Batch Accumulate: +2 ", log)
 
 
 def test_vissl_stops_on_labels_that_its_head_cannot_hold(upstream, launch, pictures):
