@@ -84,6 +84,7 @@ def script(plans: list[Plan], array: bool) -> str:
     result = f'"{folder.slurm / EXIT_FILE}"'
     return "\n".join(
         [
+            "unset SUBMITIT_EXECUTOR  # or a trainer would take itself for submitit's task",
             *choice,
             f'exec >>"{folder.log}" 2>&1',
             "trap : TERM USR1 USR2  # if this shell ended, so would the trainer's time to save",

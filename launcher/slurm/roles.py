@@ -41,7 +41,7 @@ def _lead(plan: Plan, site: SlurmSite) -> int:
     if plan.executor != "slurm":
         threading.Thread(target=_stop_with_launch, daemon=True).start()
     if ended := read_run(plan.folder).ended:
-        say(f"Nothing is left for job {site.job_id} to do: the run has {ended.state}.")
+        say(f"Nothing is left for job {site.job_id} to do: the run ended as {ended.state}.")
         code = ended.exit_code
         site.close(code)
     else:

@@ -1,6 +1,7 @@
 """One call of sbatch, through submitit."""
 
 import io
+import os
 import shlex
 import tempfile
 from contextlib import redirect_stderr
@@ -22,6 +23,8 @@ class _Executor(submitit.SlurmExecutor):
         # A line break would end an #SBATCH line and start a command; a backslash would be dropped.
         self.arguments = {key: value for key, value in options.items() if not _fits_a_line(str(value))}
         directives = {key: value for key, value in options.items() if key not in self.arguments}
+        if any(name.startswith("SBATCH_") for name in os.environ):
+            self.arguments = options  # those variables outrank a script, but not the command line
         # Its defaults for these are refused by some sites, or hide the partition's own.
         self.update_parameters(job_name=None, time=None, wckey=None)
         self.update_parameters(use_srun=False, stderr_to_stdout=True)

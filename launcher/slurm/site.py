@@ -101,7 +101,9 @@ class SlurmSite(Site):
         try:
             refusal = self._requeue()
         except SlurmError as error:
-            refusal = str(error)
+            # Not the run's end: SLURM may well requeue the job itself. If not, the run shows as lost.
+            say(f"warning: SLURM has not confirmed the requeue: {error}")
+            return None
         if refusal:
             self._verdict = None  # it may have been cancelled meanwhile
             return refusal
@@ -148,21 +150,25 @@ class SlurmSite(Site):
         return verdict
 
     def _requeue(self) -> str | None:
+        """Raises SlurmError if the controller does not answer, as happens in a wave of preemptions."""
+        for _ in range(2):
+            with suppress(SlurmError):
+                return self._try_requeue()
+            time.sleep(2)
+        return self._try_requeue()
+
+    def _try_requeue(self) -> str | None:
         before = job.condition(self.job_id)
         if before.restarts > self._restarts:
             return None
         if not self._may_requeue:
             return f"job {self.job_id} is not the launcher's to requeue"
-        timed_out = not before.running and before.reason == "TimeLimit"
+        refusal = f"SLURM has ended job {self.job_id}"
         try:
-            job.requeue(self.job_id, even_if_ended=timed_out)
-        except SlurmError:
-            if job.condition(self.job_id).restarts == self._restarts:  # or SLURM was quicker
-                raise
-        with suppress(SlurmError):
-            if job.condition(self.job_id).restarts == self._restarts:
-                return f"SLURM has ended job {self.job_id}"
-        return None
+            job.requeue(self.job_id, even_if_ended=not before.running and before.reason == "TimeLimit")
+        except SlurmError as error:  # also when SLURM was quicker, so only the count tells
+            refusal = str(error)
+        return None if job.condition(self.job_id).restarts > self._restarts else refusal
 
 
 def _address(name: str) -> str:

@@ -61,6 +61,12 @@ def test_a_line_break_stays_out_of_the_script():
     assert sbatch.command(batch.options, Path("job.sh")) == "sbatch '--job-name=a\ntouch pwned' job.sh"
 
 
+def test_a_setting_outranks_the_shells_sbatch_variables(monkeypatch):
+    monkeypatch.setenv("SBATCH_PARTITION", "cpu")
+
+    assert "--partition=gpu" in describe(launch(plan(partition="gpu"))).splitlines()[0].split()
+
+
 def test_a_sweep_is_one_array_for_each_size_of_job():
     plans = [plan(f"/runs/{index}", nodes=nodes, parallel=2) for index, nodes in enumerate([1, 2, 1, 1])]
 
