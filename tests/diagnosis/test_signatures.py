@@ -29,10 +29,16 @@ shared_memory | !OSError: [Errno 28] No space left on device | multiprocessing/s
 shared_memory | !OSError: [Errno 24] Too many open files
 cuda_oom | !torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2.00 GiB
 cuda_oom | !RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`
+shared_memory | !RuntimeError: unable to resize file </torch_1_2_0> to the right size: Invalid argument (22)
+shared_memory | !DistBackendError: failed to create shared memory file /dev/shm/nccl-a, error Denied (13)
 disk_full | !OSError: [Errno 122] Disk quota exceeded
 disk_full | !RuntimeError: [enforce fail at inline_container.cc:595] . unexpected pos 64 vs 0
 io_error | !OSError: [Errno 116] Stale file handle
 io_error | !requests.exceptions.HTTPError: 503 Server Error: Service Unavailable for url
+io_error | !huggingface_hub.errors.HfHubHTTPError: Server error '503 Service Unavailable' for url 'a'
+io_error | !httpx.HTTPStatusError: Client error '429 Too Many Requests' for url 'a'
+io_error | !httpx2.ReadTimeout: The read operation timed out
+io_error | !httpcore2.ReadError: [Errno 9] Bad file descriptor
 index_out_of_range | a.cu:1: f: block: [0,0,0], thread: [0,0,0] Assertion `t >= 0 && t < n_classes` failed.
 index_out_of_range | a.cu:1: f: thread: [0,0,0] Assertion `idx_dim >= 0 && "index out of bounds"` failed.
 index_out_of_range | !AssertionError: pred.shape[1]=10 and target.max().item()=12
@@ -54,6 +60,7 @@ user_error | !AttributeError: 'DataParallel' object has no attribute 'config'
 user_error | !torch.distributed.DistBackendError: NCCL error in: a.cpp:1, invalid usage, NCCL version 2.21
 user_error | train.py: error: unrecognized arguments: --local-rank=0
 user_error | !OSError: x is not a local folder and is not a valid model identifier listed on
+user_error | !DistBackendError: NCCL error. Last error: Multiple Ranks are using the same GPU/Partition.
 ddp_graph_changed | !RuntimeError: Your training graph has changed in this iteration
 data_parallel | !StopIteration | torch/nn/parallel/parallel_apply.py _worker
 data_parallel | !RuntimeError: chunk expects a tensor | torch/nn/parallel/data_parallel.py scatter
@@ -70,6 +77,10 @@ environment | !OSError: libcudart.so.11.0: cannot open shared object file: No su
 environment | !RuntimeError: PassManager::run failed
 environment | job.sh: line 9: torchrun: command not found
 checkpoint_corrupt | !safetensors_rust.SafetensorError: Error while deserializing header: HeaderTooLarge
+checkpoint_corrupt | !KeyError: "filename 'storages' not found" | tarfile.py getmember
+checkpoint_corrupt | !RuntimeError: Cannot use weights_only with files saved in the legacy .tar format.
+checkpoint_corrupt | !UnpicklingError: Weights only load failed. Unpickler error: Unsupported operand 118
+user_error | !UnpicklingError: Weights only load failed. Unpickler error: Unsupported operand 149
 data_error | !EOFError: Ran out of input
 data_error | !OSError: image file is truncated (9 bytes not processed)
 data_error | !FileNotFoundError: [Errno 2] No such file or directory: 'data/1.jpg'
@@ -83,12 +94,21 @@ rendezvous | !RuntimeError | torch/distributed/rendezvous.py _create_c10d_store
 hang | !RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 1800000ms for recv operation
 hang | what():  [enforce fail at pair.cc:446] op.preamble.length <= op.nbytes. 128 vs 4
 hang | !RuntimeError: DataLoader timed out after 60 seconds
+hang | [PG ID 0 Rank 6] Received a dump signal due to a collective timeout from rank 7 and we will try
+hang | !RuntimeError: Rank 0 timed out in monitoredBarrier after 100 ms.
+hang | !RuntimeError: Operation timed out!
+hang | !torch.distributed.DistBackendError: NCCL timeout in: a.cpp:1
+rendezvous | !RuntimeError: [gloo/transport/tcp/pair.cc:799] Connect timeout [none]
+network | !RuntimeError: NET/IB: Got CQE with error (devIndex=0, wr_id=1, qp_num=2)
 network | ncclSystemError: System call (e.g. socket, malloc) or external library call failed
 native_crash | Fatal Python error: Segmentation fault
 native_crash | !torch.multiprocessing.spawn.ProcessExitedException: process 0 terminated with signal SIGSEGV
 native_crash | job.sh: line 3: 12 Aborted (core dumped) python train.py
 killed | job.sh: line 3: 12 Killed                  python train.py
 killed | srun: error: n1: task 0: Killed
+unknown | error: *** STEP 4.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TASK FAILURE ***
+unknown | error: *** STEP 4.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE to SIGNAL Killed ***
+unknown | error: *** STEP 4.0 ON n1 FAILED (non-zero exit code or other failure mode) ***
 none | !SystemExit: 0
 none | !AssertionError: can only test a child process | torch/utils/data/dataloader.py __del__
 none | CommandNotFoundError: Your shell has not been properly configured

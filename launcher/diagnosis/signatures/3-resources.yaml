@@ -7,7 +7,7 @@
 - name: shm-full
   library: torch, NCCL
   class: shared_memory
-  match: 'insufficient shared memory|out of shared memory|unable to (write to file|open shared memory object|allocate shared memory|mmap \d+ bytes from file </torch_)(.*torch_|\(shm\)|\d)|(creating|attaching to) shared memory segment|failed to extend /dev/shm|No space left on device.*/dev/shm|worker \(pid \d+\) is killed by signal: Bus error'
+  match: 'insufficient shared memory|out of shared memory|unable to (write to file|resize file|open shared memory object|allocate shared memory|mmap \d+ bytes from file </torch_)(.*torch_|\(shm\)|\d)|(creating|attaching to) shared memory segment|failed to create shared memory file|failed to extend /dev/shm|No space left on device.*/dev/shm|worker \(pid \d+\) is killed by signal: Bus error'
   explains: [native_crash, network, disk_full]
   advice: /dev/shm is too small. Start the container with --shm-size or --ipc=host, or use fewer DataLoader workers.
 - name: semaphore-space

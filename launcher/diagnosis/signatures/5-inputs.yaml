@@ -18,7 +18,7 @@
 - name: shared-gpu
   library: NCCL
   class: user_error
-  match: 'Duplicate GPU detected'
+  match: 'Duplicate GPU detected|Multiple Ranks are using the same GPU'
   explains: [network, cuda_error]
   advice: Two ranks use one GPU. Call torch.cuda.set_device(LOCAL_RANK) first, and start no more ranks than there are GPUs.
 - name: nccl-setup
@@ -53,6 +53,19 @@
   class: user_error
   match: '\S: error: (unrecognized arguments|argument |the following arguments are required|ambiguous option)|Could not override .\S+.\.|Cannot find primary config|python[\d.]*(\.exe)?: can.t open file'
   advice: The program rejected its command line.
+- name: zeroed-file
+  library: torch
+  class: checkpoint_corrupt
+  match: 'filename .storages. not found|with files saved in the legacy \.tar format'
+  advice: >-
+    torch took the file for a tar archive, as it does one that begins with zeros: a node died before its data
+    reached the disk. Use the checkpoint before it. A real tar file of very old torch needs weights_only=False.
+- name: no-pickle
+  library: torch
+  class: checkpoint_corrupt
+  match: 'Unsupported operand (0|60|80|118)\b|A load persistent id instruction was encountered'
+  explains: [weights-only]
+  advice: The file is no checkpoint. It was cut short, or is a web page or a Git LFS pointer saved in its place.
 - name: weights-only
   library: torch
   class: user_error
@@ -61,15 +74,15 @@
     Since torch 2.6, torch.load refuses pickled objects by default. The file is not damaged: if you trust it, pass
     weights_only=False or set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1.
 - name: hub-refusal
-  library: huggingface_hub
+  library: huggingface_hub, httpx
   class: user_error
-  match: '40[134] Client Error|HTTP Error 40[134]|is not a valid model identifier|gated repo|Incorrect path_or_model_id'
+  match: '40[134] Client Error|Client error .40[134] |HTTP Error 40[134]|is not a valid model identifier|gated repo|Incorrect path_or_model_id'
   advice: The server refused the name or the credentials. Check the model's name or path, and your token.
 - name: download
-  library: requests, urllib, huggingface_hub, boto
+  library: requests, httpx, urllib, huggingface_hub, boto
   class: io_error
   type: '.'
-  match: 'HTTPS?ConnectionPool|(5\d\d Server|429 Client) Error|HTTP Error (5\d\d|429)|IncompleteRead|ChunkedEncodingError|urlopen error|Connection aborted|couldn.t connect to .https|Couldn.t reach |Could not connect to the endpoint|Read timeout on endpoint|(httpx|httpcore|aiohttp)\.\S*(Timeout|Connect|Protocol|Payload)|Consistency check failed|wandb.*CommError'
+  match: 'HTTPS?ConnectionPool|(5\d\d Server|429 Client) Error|(Server error .5\d\d|Client error .429) |HTTP Error (5\d\d|429)|IncompleteRead|ChunkedEncodingError|urlopen error|Connection aborted|couldn.t connect to .https|Couldn.t reach |Could not connect to the endpoint|Read timeout on endpoint|(httpx|httpcore|aiohttp)\d?\.\S*(Timeout|Connect|Protocol|Payload|ReadError)|Consistency check failed|wandb.*CommError'
   advice: A download failed. Try again, or fetch the files beforehand and train from a local copy.
 - name: remote-file
   library: datasets, fsspec

@@ -28,7 +28,7 @@
   library: torch.distributed
   class: rendezvous
   role: symptom
-  match: 'client socket has (timed out|failed to connect to any)|Timed out initializing process group|waiting for clients\. \d+/\d+ clients joined|Rendezvous(Timeout|Closed|State)Error|connect\(\) timed out|connectFullMesh failed|retrieving ncclUniqueId from'
+  match: 'client socket has (timed out|failed to connect to any)|Timed out initializing process group|waiting for clients\. \d+/\d+ clients joined|Rendezvous(Timeout|Closed|State)Error|connect\(\) timed out|connectFullMesh failed|gloo/transport/.*Connect timeout|retrieving ncclUniqueId from'
   advice: Not every rank reached the store. Check the master address and port, the world size, and that all nodes started.
 - name: store-start
   library: torch.distributed
@@ -46,7 +46,7 @@
   library: NCCL, gloo, torch.distributed
   class: hang
   role: symptom
-  match: 'Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation|failed to pass monitoredBarrier|watchdog got stuck for|Heartbeat monitor timed out|Socket Timeout|wait timeout after \d+ms|Application timeout caused pair closure'
+  match: 'Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation|dump signal due to a collective timeout|NCCL (operation timed out|timeout in: )|RuntimeError: Operation timed out!|(failed to pass|timed out in) monitoredBarrier|watchdog got stuck for|Heartbeat monitor timed out|Socket Timeout|(wait|barrier) timeout after \d+ms|Application timeout caused pair closure'
 - name: collective-mismatch
   library: gloo, torch.distributed
   class: hang
@@ -59,7 +59,7 @@
   library: NCCL
   class: network
   role: symptom
-  match: 'NET/(IB|OFI) ?: .*(Got completion|completed with error)|nccl(System|Internal)Error|NCCL error.*(unhandled system|internal) error|Call to ibv_\w+ failed'
+  match: 'NET/(IB|OFI)(/GIN)? ?: .*(Got completion|Got CQE with error|async fatal event|completed with error)|nccl(System|Internal)Error|NCCL error.*(unhandled system|internal) error|Call to ibv_\w+ failed'
   advice: NCCL's transport failed. NCCL_DEBUG=WARN names the call; check the fabric and NCCL_SOCKET_IFNAME.
 - name: peer-gone
   library: gloo, NCCL, torch.distributed
@@ -137,4 +137,4 @@
   library: torchrun, DeepSpeed, Lightning, SLURM, Open MPI
   class: unknown
   role: exit
-  match: 'failed \(exitcode: \d|exits with return code = [1-9]|Exited with exit code [1-9]|terminated with (exit )?code [1-9]|State: FAILED|exited with non-zero status|Root Cause \(first observed failure\)'
+  match: 'failed \(exitcode: \d|exits with return code = [1-9]|Exited with exit code [1-9]|terminated with (exit )?code [1-9]|State: FAILED|CANCELLED AT \S+ DUE (TO TASK FAILURE|[tT][oO] SIGNAL Killed)|FAILED \(non-zero exit code or other|exited with non-zero status|Root Cause \(first observed failure\)'
