@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -26,11 +27,12 @@ PATIENCE = 20.0  # seconds for an interpreter to start, or for a killed process 
 
 
 class Notes:
-    """A file in memory that the owner's processes append to. It holds environments, so it is on no disk."""
+    """A file that the owner's processes append to. It holds environments, so it has no name."""
 
     def __init__(self) -> None:
-        self._descriptor = os.memfd_create("launcher-warm")
-        os.fchmod(self._descriptor, 0o600)
+        # Not os.memfd_create, which conda's Python lacks.
+        with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
+            self._descriptor = os.dup(file.fileno())
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
 
     def read(self) -> list[dict[str, Any]]:
@@ -103,13 +105,16 @@ class Warmth:
 
         Either way it adds to `invocation.env` the variable that has cold ranks note their imports.
         """
+        try:
+            return self._start(invocation)
+        except Exception as error:  # no fault of a warm start may fail the run
+            return f"the warm start failed: {error!r}"
+
+    def _start(self, invocation: Invocation) -> tuple[list[str], dict[str, str]] | str:
         self._forget_attempt()
         if reason := _never_warm(self._plan, invocation):
             return reason
-        try:
-            self._notes = Notes()
-        except OSError as error:
-            return f"warm starts cannot be prepared here: {error}"
+        self._notes = Notes()
         agent = _is_torchrun(invocation)
         invocation.env[NOTES_VARIABLE] = f"{'ranks' if agent else 'command'}:{self._notes.path}"
         if self._server is None:
@@ -133,6 +138,12 @@ class Warmth:
 
     def prepare(self, invocation: Invocation) -> None:
         """Start a server, if this attempt began cold and its ranks have shown what to preload."""
+        try:
+            self._prepare(invocation)
+        except Exception as error:
+            self._absence = f"the fork server could not be started: {error!r}"
+
+    def _prepare(self, invocation: Invocation) -> None:
         let_down = self._server is self._in_use and self.why_cold()
         if self._notes is None or (self._server and (self._server.refusal() or not let_down)):
             return
@@ -141,10 +152,7 @@ class Warmth:
         self._drop()
         if preload:
             log = Path(invocation.env[ATTEMPT_VARIABLE]) / f"fork-server-{self._node}.txt"
-            try:
-                self._server = Server(preload, invocation, log)
-            except OSError as error:
-                self._absence = f"the fork server could not be started: {error}"
+            self._server = Server(preload, invocation, log)
 
     def processes(self) -> list[psutil.Process]:
         """The attempt's forked agent and ranks, and their descendants."""

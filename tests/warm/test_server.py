@@ -68,6 +68,14 @@ def test_torch_may_be_imported_by_another_library(job):
     assert [job.run().out, job.run().out] == ["imported None 1\n", "preloaded None 1\n"]
 
 
+@pytest.mark.parametrize("part", ["Notes", "from_notes"])
+def test_a_fault_of_our_own_means_a_cold_start(job, monkeypatch, part):
+    monkeypatch.setattr(f"launcher.supervisor.warmth.{part}", lambda *arguments: 1 / 0)
+    job.run()
+    ended = job.run()
+    assert ended.code == 0 and "ZeroDivisionError" in ended.why_cold
+
+
 def test_a_module_runs_as_main(job):
     job.plan.command[1:] = ["-u", "-m", "train"]
     job.write("train.py", SCRIPT + "print(__name__, __spec__.name, sys.argv, sys.path)\n")
