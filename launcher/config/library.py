@@ -92,9 +92,9 @@ class Library(ConfigRepository):
         self._composed: dict[tuple[str, ...], Tree] = {}
         self.sources = [_Folder(folder, self._contents) for folder in (*folders, bundled("conf"))]
         self.site = merge(*(read(folder / SITE) for folder in reversed(folders) if (folder / SITE).exists()))
-        self.groups = {
-            group: self.get_group_options(group) for group in self.get_group_options("", ObjectType.GROUP)
-        }
+        groups = self.get_group_options("", ObjectType.GROUP)
+        # A user's `signatures` folder is the diagnosis's, and that word is a key.
+        self.groups = {group: self.get_group_options(group) for group in groups if group != "signatures"}
 
     def selects(self, override: Override) -> bool:
         """Whether it chooses a file of a config group, rather than sets a key."""

@@ -143,7 +143,7 @@ def apply(tree: Tree, overrides: list[Override]) -> Tree:
             raise UsageError(f"There is no {override.key}.{hint} To add it, write +{override.key}=….")
         # A var or a variable is text, even where it looks like a list.
         as_typed = parents in (["vars"], ["env"]) and override.value is not None
-        layer = Text(override.spelling) if as_typed else override.value
+        layer: Any = Text(override.spelling) if as_typed else override.value
         for name in (leaf, *reversed(parents)):
             layer = {Text(name): layer}
         tree = merge(tree, layer)

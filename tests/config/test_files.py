@@ -104,6 +104,8 @@ def test_groups_of_the_users_own(shell):
     assert (plan.executor, plan.nodes, plan.limits.attempts, plan.hang.timeout) == ("slurm", 8, 3, 9)
     assert (plan.name, plan.vars["steps"], plan.vars["data"]) == ("mine", "5", "digits")
     assert shell.plan("+recipe=odise").cwd == "/code"
+    shell.write("conf/launcher/signatures/mine.yaml")
+    assert shell.plan("signatures=/more.yaml -- x").signatures == ["/more.yaml"]
 
 
 def test_plain_reading(shell):
