@@ -18,6 +18,7 @@ class Remedy:
     kind: type = bool  # a float is a factor, and two of them multiply
     opposite: str = ""  # the meaning of `false`
     env: dict[str, str] = field(default_factory=dict)
+    replaces: str = ""
     once: bool = False  # holds for a single attempt
 
 
@@ -31,7 +32,7 @@ CATALOGUE = {
     "static_graph": Remedy("DDP's static graph on", "probe", opposite="DDP's static graph off"),
     "non_reentrant": Remedy("non-reentrant activation checkpointing", "probe"),
     "ddp": Remedy("DDP in place of DataParallel", "probe", numerics=True),
-    "one_device": Remedy("one device in place of DataParallel", "probe", numerics=True),
+    "one_device": Remedy("one device in place of DataParallel", "probe", numerics=True, replaces="ddp"),
     "expandable_segments": Remedy(
         "expandable CUDA memory segments",
         "environment",
@@ -118,4 +119,6 @@ def combine(base: Remedies, added: Remedies) -> Remedies:
         earlier = base.get(name)
         factors = isinstance(earlier, float) and isinstance(value, float)
         combined[name] = float(earlier or 0) * float(value) if factors else value
+        if CATALOGUE[name].replaces:
+            combined.pop(CATALOGUE[name].replaces, None)
     return combined

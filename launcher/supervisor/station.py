@@ -9,8 +9,10 @@ import msgspec
 import psutil
 
 from launcher.config import command
+from launcher.diagnosis import catalogue
 from launcher.diagnosis.live import Scene, advice, examine
 from launcher.diagnosis.model import Diagnosis
+from launcher.errors import UsageError
 from launcher.layout import write_atomically
 from launcher.ledger.file import FULL
 from launcher.plan import Plan
@@ -134,6 +136,8 @@ class Station:
             self.warming = True
             self._processes()  # so that the tree knows its ranks, should it lose its warden
             self.warmth.prepare(self.invocation)
+            with suppress(UsageError):  # compiled now, and not between a failure and the restart
+                catalogue.load(self.plan.signatures)
 
     def _processes(self) -> list[psutil.Process]:
         return [*(self.tree.processes() if self.tree else []), *self.warmth.processes()]

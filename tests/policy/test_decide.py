@@ -136,6 +136,11 @@ def test_a_set_that_has_failed_is_not_tried_again():
     assert decide(default_policy(), [first, second], Options()).remedies == {"fp32": True, "lr_scale": 0.2}
 
 
+def test_one_device_replaces_a_ddp_that_was_asked_for():
+    asked = failure("data_parallel", remedies={"ddp": True})
+    assert decide(default_policy(), [asked], Options()).remedies == {"one_device": True}
+
+
 def test_a_skipped_rung_is_explained():
     (decision,) = play([failure("nan_loss", "half_precision")], forbid=["lr_scale"])
     assert (decision.remedies, decision.skipped) == (
