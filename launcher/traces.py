@@ -35,13 +35,12 @@ def read_beat(path: Path) -> Beat | None:
         return None
 
 
-def read_losses(path: Path, last: int | None = None) -> list[tuple[int, float]]:
-    """Rank 0's (step, loss) pairs of one attempt, or only the `last` of them."""
+def read_losses(path: Path, part: slice = slice(None)) -> list[tuple[int, float]]:
+    """Rank 0's (step, loss) pairs of one attempt."""
     try:
         with path.open("rb") as file:
-            count = file.seek(0, 2) // LOSS.size
-            start = 0 if last is None else max(0, count - last)
+            start, stop, _ = part.indices(file.seek(0, 2) // LOSS.size)
             file.seek(start * LOSS.size)
-            return list(LOSS.iter_unpack(file.read((count - start) * LOSS.size)))
+            return list(LOSS.iter_unpack(file.read((stop - start) * LOSS.size)))
     except OSError:
         return []

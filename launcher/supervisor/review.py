@@ -10,6 +10,7 @@ from launcher.errors import GiveUp
 from launcher.layout import AttemptFolder
 from launcher.ledger.records import Began, Finished
 from launcher.plan import Plan
+from launcher.policy.onset import is_ruined
 from launcher.supervisor.alarm import Alarm
 from launcher.supervisor.attempt import interrupted
 from launcher.supervisor.journal import Journal
@@ -32,7 +33,7 @@ class Reviewer:
     alarm: Alarm
 
     def close(self, began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> None:
-        losses = read_losses(self.plan.folder.attempt(began.number).losses, last=CURVE)
+        losses = read_losses(self.plan.folder.attempt(began.number).losses, slice(-CURVE, None))
         finished = conclude(self.plan, began, outcomes, reason, losses)
         if reason is None or reason.cls == "node_failure":
             self._blame_interruption(finished)
@@ -48,6 +49,9 @@ class Reviewer:
             self.journal.note(f"not confirmed to have taken effect: {remedy}", warning=True)
         if not finished.diagnosis and any(outcome.exit_code for outcome in outcomes):
             self.journal.note("a rank crashed while it shut down, after every rank's script had ended", True)
+        first = read_losses(self.plan.folder.attempt(1).losses, slice(10))
+        if not finished.diagnosis and is_ruined(first, losses[-10:]):
+            self.journal.note("the loss ended far above where it began: the model may be ruined", True)
         self.journal.write(finished)
 
     def _blame_interruption(self, finished: Finished) -> None:

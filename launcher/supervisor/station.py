@@ -188,7 +188,8 @@ class Station:
         beats = [rank.beat for rank in self.ranks.values() if rank.beat]
         diagnosis = self.refusal
         unfinished = any(rank.beat and rank.ending != "exit" for rank in self.ranks.values())
-        if diagnosis is None and (self.exit_code != 0 or unfinished or not beats):
+        unwatched = not any(beat.first_step_time for beat in beats)  # only its log can show a NaN then
+        if diagnosis is None and (self.exit_code != 0 or unfinished or unwatched):
             diagnosis = examine(
                 Scene(
                     host=self.host,

@@ -77,6 +77,12 @@ def test_a_pipe_does_not_turn_a_death_into_a_finish(launch, script, cls):
     assert launch.classes() == [cls]
 
 
+def test_a_nan_in_the_log_counts_where_the_probe_saw_no_optimizer(launch):
+    script = "for n in range(9): print(f'| epoch 1 | {n}/9 batches | loss', 'nan' if n > 2 else 5.1)"
+    launch.train("policy=observe", command=["env", "RANK=0", "LOCAL_RANK=0", "python", "-c", script], check=1)
+    assert launch.classes() == ["nan_loss"]
+
+
 def test_the_attempt_limit_and_a_fresh_budget(launch):
     command = [sys.executable, "-c", FLAKY]
     assert "2 attempts" in launch.train("limits.attempts=2", command=command, check=1).err

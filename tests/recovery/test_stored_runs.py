@@ -1,0 +1,31 @@
+"""Run folders of every released format open and resume. The fixtures are never made again."""
+
+import json
+import shutil
+from contextlib import suppress
+
+from harness import PYTHON, ROOT, TOY
+
+
+def test_a_run_in_format_1_opens_and_resumes(launch):
+    """The toy trainer met a NaN at step 24, and stopped on a bug at step 33."""
+    shutil.copytree(ROOT / "tests" / "fixtures" / "run-v1", launch.cwd, dirs_exist_ok=True)
+    shutil.copy(TOY, launch.cwd / "train.py")
+    for path in launch.run_dir.rglob("*"):
+        with suppress(IsADirectoryError, UnicodeDecodeError):
+            if "/project" in (text := path.read_text()):
+                path.write_text(text.replace("/project", str(launch.cwd)).replace("/env/bin/python", PYTHON))
+
+    status = json.loads(launch("status", "--json", launch.run_dir, check=0).out)
+    assert (status["state"], status["numerics_changed"]) == ("failed", True)
+    assert [(one["class"], one["step"]) for one in status["attempts"]] == [
+        ("nan_loss", 27),
+        ("user_error", 33),
+    ]
+    assert "KeyError" in launch("logs", launch.run_dir, check=0).out
+    launch("report", launch.run_dir, check=0)
+    assert "KeyError" in (launch.run_dir / "report.html").read_text()
+
+    assert "resumed from step 30" in launch("resume", launch.run_dir, check=0).out
+    assert launch.run().last.finished.applied == ["lr_scale"]
+    assert json.loads((launch.out / "result.json").read_text())["finite"]
