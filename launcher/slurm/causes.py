@@ -32,7 +32,9 @@ def interruption(
         unexplained = because("preempted", "SLURM sent SIGTERM and could not be asked why.")
         return near_limit if number in WARNINGS else unexplained
     requeued = job.restarts > restarts
-    cut_short = not job.running and not requeued and bool(deadline and job.end and job.end < deadline)
+    # `scancel` can come before our first question, and then we know no deadline to hold the end against.
+    early = deadline is None or bool(job.end and job.end < deadline)
+    cut_short = early and not job.running and not requeued and job.state != "PREEMPTED"
     if job.state == "CANCELLED" or (job.preempted and cut_short):
         return because("cancelled", "The job was cancelled.")
     if job.preempted:

@@ -79,7 +79,7 @@ def small_disk(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
     if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True
+        ["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], capture_output=True
     ).returncode:
         pytest.skip("mounting a small disk needs root")
     yield disk
@@ -88,13 +88,14 @@ def small_disk(tmp_path):
 
 def test_a_full_disk_under_checkpoints_and_ledger_is_waited_out(small_disk, launch, undisturbed):
     launch.run_dir, launch.out = small_disk / "run", small_disk / "out"
-    supervisor = launch.start(command=toy(launch, "--fault=wait@22"))
-    launch.wait_for((launch.out / "waiting-22").exists)
+    # One checkpoint so far, and a large one: neither a spare copy nor the ledger's reserve can make room.
+    supervisor = launch.start(command=toy(launch, "--fault=wait@7", "--ballast=150000"))
+    launch.wait_for((launch.out / "waiting-7").exists)
     subprocess.run(["dd", "if=/dev/zero", f"of={small_disk / 'filler'}", "bs=4096"], capture_output=True)
-    (launch.out / "go-22").touch()
+    (launch.out / "go-7").touch()
     launch.wait_for(lambda: "waiting for space" in launch.log.read_text())
     (small_disk / "filler").unlink()
     assert supervisor.wait() == 0, launch.log.read_text()
     assert launch.classes() == ["disk_full", None]
-    assert launch.run().last.began.checkpoint.step == 20
+    assert launch.run().last.began.checkpoint.step == 5
     assert digest(launch.out) == undisturbed

@@ -22,6 +22,7 @@ def job(state, restarts=0, preempted=False, end=NOW, reason="None"):
         (SIGTERM, job("RUNNING", end=5000), None, None, "cancelled"),
         (SIGUSR2, job("COMPLETING"), None, 1060, "cancelled"),
         (SIGTERM, job("COMPLETING", preempted=True), None, 1060, "cancelled"),
+        (SIGTERM, job("COMPLETING", preempted=True), None, None, "cancelled"),
         (SIGTERM, job("COMPLETING", preempted=True), None, NOW, "preempted"),
         (SIGTERM, job("COMPLETING", restarts=1, preempted=True, end=None), None, None, "preempted"),
         (SIGTERM, job("RUNNING", preempted=True, end=1060), None, None, "preempted"),
