@@ -1,5 +1,6 @@
 """Times recovery from a crash: the launcher, warm and cold, beside other ways to restart a job."""
 
+import math
 import sys
 import time
 from collections import defaultdict
@@ -82,7 +83,9 @@ def run(contender, arguments, options, slurm_env=None):
             if "done" in marks or marks == known:
                 break
         seconds = time.monotonic() - began
-        if "done" not in marks:
+        if "done" not in marks and contender in ("max-restarts", "ft"):  # now and then their ranks never meet
+            seconds = math.inf
+        elif "done" not in marks:
             give_up(NAMES[contender], folder)
     events = [line.split() for line in marks.splitlines()]
     pairs = zip(events, events[1:], strict=False)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 JOB = str(HERE / "job.py")
 LAUNCH = [sys.executable, "-m", "launcher"]
+PATIENCE = 300  # seconds
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
@@ -47,9 +49,14 @@ def start(argv, folder, env=None):
 
 
 def timed(argv, folder, env=None):
-    """Seconds from start to exit, and the exit status."""
-    began = time.monotonic()
-    status = start(argv, folder, env).wait()
+    """Seconds from start to exit, and the exit status. One that hangs is asked to end."""
+    began, process = time.monotonic(), start(argv, folder, env)
+    alarm = threading.Timer(PATIENCE, process.terminate)  # `wait` with a timeout would poll
+    alarm.start()
+    try:
+        status = process.wait()
+    finally:
+        alarm.cancel()
     return time.monotonic() - began, status
 
 
