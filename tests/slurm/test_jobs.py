@@ -7,7 +7,6 @@ import json
 import shlex
 import subprocess
 from contextlib import ExitStack
-from types import SimpleNamespace
 
 import pytest
 from cluster import Job
@@ -30,26 +29,38 @@ def job(cluster, tmp_path):
         yield job
 
 
+SLOW = {
+    "limit": lambda job: (["slurm.time=9", "slurm.warning=480"], job.acts("wait", "ok")),
+    "ecc": lambda job: (["nodes=2"], job.acts("1=ecc", "ok")),
+    "oom": lambda job: (["slurm.mem=350M"], job.acts("eat")),
+    "array": lambda job: (
+        ["-m", "+vars.acts=ok,io+ok,wait+bug", "slurm.parallel=2"],
+        job.acts("{acts}", out="{run_dir}/out"),
+    ),
+    "nan": lambda job: (
+        ["nodes=2", "nproc=1", "warm=true"],
+        [TOY, job.out, "--steps=20", "--fault=nan@12:1", "--raise-on-nan"],
+    ),
+}
+
+
 @pytest.fixture(scope="module", autouse=True)
 def slow(cluster, tmp_path_factory):
+    """Hands out each of the jobs once. A test that runs again gets a new one."""
     with ExitStack() as stack:
-        jobs = SimpleNamespace()
-        for name in ("limit", "ecc", "oom", "array", "nan"):
-            setattr(jobs, name, stack.enter_context(Job(tmp_path_factory.mktemp(name), cluster)))
-        jobs.limit.train("slurm.time=9", "slurm.warning=480", command=jobs.limit.acts("wait", "ok"), check=0)
-        jobs.ecc.train("nodes=2", command=jobs.ecc.acts("1=ecc", "ok"), check=0)
-        jobs.oom.train("slurm.mem=350M", command=jobs.oom.acts("eat"), check=0)
-        acts = jobs.array.acts("{acts}", out="{run_dir}/out")
-        sweep = ["-m", "+vars.acts=ok,io+ok,wait+bug", "slurm.parallel=2"]
-        jobs.array.train(*sweep, command=acts, check=0)
-        fault = [TOY, jobs.nan.out, "--steps=20", "--fault=nan@12:1", "--raise-on-nan"]
-        jobs.nan.train("nodes=2", "nproc=1", "warm=true", command=fault, check=0)
 
-        yield jobs
+        def submit(name):
+            job = stack.enter_context(Job(tmp_path_factory.mktemp(name), cluster))
+            overrides, command = SLOW[name](job)
+            job.train(*overrides, command=command, check=0)
+            return job
+
+        jobs = {name: submit(name) for name in SLOW}
+        yield lambda name: jobs.pop(name, None) or submit(name)
 
 
 def test_an_array_keeps_its_elements_apart(cluster, slow):
-    job = slow.array
+    job = slow("array")
     folders = {
         int(job.run(path.parent).job_id[-1]): path.parent for path in job.run_dir.rglob("ledger.jsonl")
     }
@@ -130,35 +141,39 @@ def test_in_salloc_the_run_is_on_the_node_and_dies_with_launch(cluster, job):
 
 
 def test_a_nan_on_the_second_node_is_mended_inside_the_allocation(slow):
-    run = slow.nan.result()
+    job = slow("nan")
+    run = job.result()
 
     assert run.state == "succeeded"
     (started,) = records(run, Started)
     diagnosis = run.attempts[0].diagnosis
     assert (diagnosis.cls, diagnosis.rank, diagnosis.host) == ("nan_loss", 1, started.hosts[1])
     assert run.attempts[1].finished.resumed
-    assert json.loads((slow.nan.out / "result.json").read_text())["finite"]
+    assert json.loads((job.out / "result.json").read_text())["finite"]
 
 
 def test_a_node_with_ecc_errors_is_left_out(slow):
-    run = slow.ecc.result()
+    job = slow("ecc")
+    run = job.result()
 
     first, second = (started.hosts for started in records(run, Started))
-    assert (run.state, slow.ecc.classes()) == ("succeeded", ["gpu_hardware", None])
+    assert (run.state, job.classes()) == ("succeeded", ["gpu_hardware", None])
     assert records(run, Requeued)[0].excluded == [first[1]]
     assert first[1] not in second
 
 
 def test_a_job_that_outgrows_its_memory_gets_more(cluster, slow):
+    job = slow("oom")
     if not cluster.limits_memory:
         pytest.skip("memory limits need a writable cgroup v1")
-    run = slow.oom.result()
+    run = job.result()
 
-    assert (run.state, slow.oom.classes()) == ("succeeded", ["host_oom", None])
+    assert (run.state, job.classes()) == ("succeeded", ["host_oom", None])
     assert "MinMemoryNode=700M" in cluster("scontrol", "show", "job", run.job_id)
 
 
 def test_the_warning_of_the_time_limit_requeues_the_job(slow):
-    assert slow.limit.result().state == "succeeded"
-    assert slow.limit.classes()[0] == "time_limit"
-    assert (slow.limit.out / "signal-0").read_text() == "SIGTERM"
+    job = slow("limit")
+    assert job.result().state == "succeeded"
+    assert job.classes()[0] == "time_limit"
+    assert (job.out / "signal-0").read_text() == "SIGTERM"

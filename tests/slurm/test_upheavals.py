@@ -41,7 +41,7 @@ def cut_power(cluster, job, node):
     return host
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def story(cluster, tmp_path_factory):
     with ExitStack() as stack:
         story = SimpleNamespace()
@@ -75,7 +75,16 @@ def story(cluster, tmp_path_factory):
         yield story
 
 
-def test_each_upheaval_has_its_class(story):
+def test_runs_live_through_preemption_a_time_limit_and_power_cuts(story, launch):
+    each_upheaval_has_its_class(story)
+    assert story.waiting.wait() == 0  # `wait=true` has followed the job through its requeues
+    an_earlier_remedy_stays_in_force(story)
+    the_weights_are_those_of_an_undisturbed_run(story, launch)
+    exit_0_in_the_grace_time_is_no_finish(story)
+    scancel_in_the_grace_time_is_final(story)
+
+
+def each_upheaval_has_its_class(story):
     run = story.trainer.run()
 
     assert story.trainer.classes() == [
@@ -90,16 +99,12 @@ def test_each_upheaval_has_its_class(story):
     assert len({record.job_id for record in run.records if isinstance(record, Started)}) == 1
 
 
-def test_wait_follows_the_job_through_its_requeues(story):
-    assert story.waiting.wait() == 0
-
-
-def test_an_earlier_remedy_stays_in_force(story):
+def an_earlier_remedy_stays_in_force(story):
     for attempt in story.trainer.run().attempts[1:]:
         assert attempt.finished.applied == ["find_unused_parameters"]
 
 
-def test_the_weights_are_those_of_an_undisturbed_run(story, launch):
+def the_weights_are_those_of_an_undisturbed_run(story, launch):
     ranks = " & ".join(shlex.join(map(str, toy(launch.out, rank=rank))) for rank in (0, 1))
     launch.train("apply=[find_unused_parameters]", command=["sh", "-c", f"{ranks}; wait"])
 
@@ -109,12 +114,12 @@ def test_the_weights_are_those_of_an_undisturbed_run(story, launch):
     assert disturbed["digest"] == undisturbed["digest"]
 
 
-def test_exit_0_in_the_grace_time_is_no_finish(story):
+def exit_0_in_the_grace_time_is_no_finish(story):
     assert story.polite.classes() == ["preempted", None]
     assert story.polite.run().state == "succeeded"
 
 
-def test_scancel_in_the_grace_time_is_final(story):
+def scancel_in_the_grace_time_is_final(story):
     story.doomed.result()
 
     assert story.doomed.status()[0]["state"] == "cancelled"
