@@ -55,6 +55,9 @@ class Follower:
 
     def may_matter(self, name: Any, mode: Any, flags: int) -> bool:
         """Quick, as every import and every sample of a data set comes this way."""
+        # The probe writes its own files under a lock that a save waits for: they must not wait for a save.
+        if os.fsdecode(name).startswith(f"{self.recorder.probe.folder.path}{os.sep}"):
+            return False
         if flags & _WRITING:
             return True
         resuming = self.recorder.probe.settings.get("checkpoint") and self.recorder.may_resume
