@@ -62,18 +62,23 @@ class Files:
             os.replace(temporary, target)
 
     def move(self, source: str, target: str) -> None:
-        """A file or a folder."""
+        """A file, a link or a folder, to a path that is free."""
         try:
             os.replace(source, target)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-            if os.path.isdir(source):
-                shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
-                shutil.rmtree(source)
-            else:
-                self.copy(source, target)
-                os.unlink(source)
+            shutil.move(source, target, copy_function=self._copy_to_disk)
+
+    def _copy_to_disk(self, source: str, target: str) -> None:
+        """The original is about to go, and a node that fails takes its page cache with it."""
+        self.copy(source, target)
+        with open(target, "rb") as file:
+            try:
+                os.fsync(file.fileno())
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync
+                    raise
 
     def empty(self, path: str) -> None:
         """Put an empty file with the same mode in its place. Other links keep the content."""
