@@ -145,3 +145,15 @@ def test_one_long_line(filler):
     answer = diagnose(f"start {filler * (60_000 // len(filler))} {OOM} {filler * 500}")
     assert answer.cls == "cuda_oom"
     assert "out of memory" in answer.summary and len(answer.summary) < 500
+
+
+@pytest.mark.parametrize("before", [True, False], ids=["before", "after"])
+def test_a_long_line_is_never_cut_inside_a_token(before):
+    """Only a whole token can be recognised and masked."""
+    token = "Q7" * 20
+    for gap in range(0, 500, 10):
+        words = ["a " * 200, token, "b " * (gap // 2), "No space left on device", "c " * 200]
+        answer = diagnose(" ".join(words if before else reversed(words)) + "\n")
+        assert "No space left" in answer.summary
+        for shown in (answer.summary, *(line.text for line in answer.evidence)):
+            assert not {"Q", "7"} & set(shown.replace(token, "")), gap
