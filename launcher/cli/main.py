@@ -24,6 +24,8 @@ def main(argv: list[str] | None = None) -> int:
     except UsageError as error:
         print(f"launch: {error}", file=sys.stderr)
         return 2
+    except SystemExit as leaving:  # argparse, after a wrong option or --help
+        return int(leaving.code or 0)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # `launch status | head`

@@ -154,6 +154,11 @@ def test_a_folder_without_runs_is_a_wrong_call(run, tmp_path, verb):
     assert "no run" in run(verb, tmp_path, check=2)
 
 
+def test_main_returns_the_status_of_a_wrong_option_and_of_help(run):
+    assert "--jsn" in run("status", "--jsn", check=2)
+    assert "usage" in run("status", "--help")
+
+
 def test_resume_refuses_a_folder_of_unrelated_runs(run, tmp_path):
     for name in "ab":
         write(tmp_path / "runs" / name, failed())
