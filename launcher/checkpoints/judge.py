@@ -135,7 +135,9 @@ def _format(path: str) -> str | None:
         start = file.read(9)
     if b"PK\x03\x04".startswith(start[:4]):  # an empty file too
         return "zip"
-    return "safetensors" if start[8:] == b"{" or path.endswith(".safetensors") else None
+    # A text may have a brace there too, but its first bytes never spell so small a length.
+    has_header = start[8:] == b"{" and int.from_bytes(start[:8], "little") <= _MOST_HEADER
+    return "safetensors" if has_header or path.endswith(".safetensors") else None
 
 
 def is_torn(path: str) -> bool:

@@ -23,6 +23,7 @@ _COMPANION = re.compile(
 _SHARD = re.compile(r"(?:rank|shard|proc|gpu|rng|states?)[-_]?(\d+)", re.I)
 _LIBRARY = re.compile(r"training_args\.bin|trainer_state\.json|optimizer\.bin|random_states_\d+\.pkl")
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".torch", ".safetensors", ".pth.tar")
+_TEXT_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".txt", ".md", ".csv", ".log", ".py")
 
 
 @lru_cache(maxsize=2**14)
@@ -76,6 +77,10 @@ def is_checkpoint_folder(path: str) -> bool:
 
 def has_checkpoint_suffix(path: str) -> bool:
     return path.endswith(_SUFFIXES)
+
+
+def is_text(path: str) -> bool:
+    return path.endswith(_TEXT_SUFFIXES)
 
 
 @lru_cache(maxsize=2**14)

@@ -195,3 +195,46 @@ def test_a_recipes_files_that_the_probe_did_not_see_are_judged_from_disk(make_ru
     assert review.newest.step == 20
     assert run.attempt("resume(chosen); train()").resumed
     assert run.names() == ["iter_10.pt", "iter_20.pt"]
+
+
+@pytest.mark.parametrize("text", ["", '{"meta":{"lr":1}}'], ids=["marker", "json"])
+def test_a_plain_file_in_a_recipes_folder_is_not_taken_for_a_torn_checkpoint(make_run, text):
+    run = make_run(patterns=["iter_*"])
+    run.attempt(f"""
+        for _ in range(3):
+            train(10)
+            os.mkdir(f"out/iter_{{step()}}")
+            torch.save(state(), f"out/iter_{{step()}}/state.pt")
+            open(f"out/iter_{{step()}}/DONE", "w").write({text!r})
+    """)
+    assert (run.restore(), run.moved) == (30, [])
+    assert run.restore(before=20) == 20
+    assert (run.names(), run.names("iter_20")) == (["iter_10", "iter_20"], ["DONE", "state.pt"])
+
+
+def test_the_settings_in_a_recipes_folder_are_no_checkpoint_and_survive_a_rollback(make_run):
+    run = make_run(patterns=["last"])
+    review = run.attempt("""
+        os.mkdir("out/last")
+        open("out/last/config.json", "w").write("{}")
+        for _ in range(3):
+            train(10)
+            torch.save(model.state_dict(), "out/last/weights.pt")
+        train(5)
+    """)
+    assert review.newest.step == 30
+    assert run.restore(before=20) == run.step_in("last/weights.pt") == 20
+    assert run.names("last") == ["config.json", "weights.pt"]
+
+
+def test_a_recipes_folders_in_a_format_that_cannot_be_judged_go_back_whole(make_run):
+    run = make_run(patterns=["iter_*"])
+    run.attempt("""
+        for _ in range(3):
+            train(10)
+            os.mkdir(f"out/iter_{step()}")
+            for name, text in {"__0_0.distcp": "weights", "__1_0.distcp": "", "meta.json": "{}"}.items():
+                open(f"out/iter_{step()}/{name}", "w").write(text)
+    """)
+    assert run.restore(before=20) == 20
+    assert (run.names(), len(run.names("iter_20"))) == (["iter_10", "iter_20"], 3)

@@ -90,7 +90,8 @@ class Survey:
     def _declared(self) -> list[str]:
         matches = [path for pattern in self.patterns for path in glob.glob(pattern)]
         real = [path for path in matches if not os.path.islink(path)]
-        return [file for path in real for file in (files_under(path) if os.path.isdir(path) else [path])]
+        inside = [file for path in real for file in files_under(path) if not _is_plain(file)]
+        return inside + [path for path in real if not os.path.isdir(path)]
 
     def _strange(self, path: str) -> Stamp | None:
         """The stamp of a file that was written since the run began, and that no record describes."""
@@ -149,6 +150,13 @@ class Survey:
         while any(version.generation == generation for version in known):
             generation = generation._replace(round=generation.round + 1)
         return generation
+
+
+def _is_plain(path: str) -> bool:
+    """Holds no weights: a text, a marker such as `DONE`, or the empty part of a rank with nothing to save."""
+    with suppress(OSError):
+        return names.is_text(path) or not (names.has_checkpoint_suffix(path) or os.path.getsize(path))
+    return False
 
 
 def _count(path: str) -> int | None:
