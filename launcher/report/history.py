@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from launcher.ledger.records import Began, Ended, Finished, Opened, Started
+from launcher.ledger.records import Began, Decided, Ended, Finished, Opened, Started
 from launcher.ledger.run import Attempt, Run
 from launcher.remedies import Remedies, Value
 
@@ -42,6 +42,12 @@ def stretches(run: Run, latest_step: int | None = None) -> list[Stretch]:
         if end > start or not attempt.diagnosis:  # one that failed before its first step abandons nothing
             branch_point = min(branch_point, start)
     return found[::-1]
+
+
+def is_inherited(run: Run, attempt: Attempt) -> bool:
+    """Whether the attempt was answered by a later supervisor than the one that began it."""
+    later = run.records[run.records.index(attempt.began) :]
+    return isinstance(next((each for each in later if isinstance(each, Started | Decided)), None), Started)
 
 
 def _in_effect(attempt: Attempt) -> Remedies:

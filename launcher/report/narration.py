@@ -13,6 +13,8 @@ from launcher.layout import RunFolder
 from launcher.ledger.records import AnyRecord, Began, Decided, Finished, Noted, Progress, Requeued
 from launcher.ledger.run import Run
 from launcher.report import wording
+from launcher.report.advice import parting_advice
+from launcher.report.history import is_inherited
 from launcher.units import format_duration
 
 STATE_COLOURS = {
@@ -50,7 +52,7 @@ def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
         case Decided(decision=decision):
             yield from (Remark(f"  Skipped: {skipped}") for skipped in decision.skipped)
             if decision.action != "stop":
-                yield Remark(wording.response(decision), "yellow")
+                yield Remark(wording.response(decision, is_inherited(run, run.attempts[-1])), "yellow")
         case Requeued(excluded=excluded):
             yield Remark(
                 f"The job is back in the queue{', without ' if excluded else ''}{', '.join(excluded)}."
@@ -103,7 +105,7 @@ def account(run: Run, state: str) -> list[tuple[str, str]]:
         place = wording.place(attempt, with_host=bool(run.started and run.started.hosts[1:]))
         lines.append(("Failed", f"attempt {attempt.number}{place}: {wording.cause(diagnosis)}"))
     if state == "failed" and run.last and (last := run.last.diagnosis):
-        lines += [("Error", last.summary), ("Where", last.where or ""), ("Advice", last.advice)]
+        lines += [("Error", last.summary), ("Where", last.where or ""), ("Advice", parting_advice(run))]
     numerical, others = wording.differences(run)
     lines += [("Changed", f"{text}. This changes the numerics.") for text in numerical]
     lines += [("Changed", f"{text}. The numerics are the same.") for text in others]

@@ -5,7 +5,6 @@ It is made from the losses and the ledger, which was cleared of secrets by the p
 
 import json
 import os
-import shlex
 import time
 from contextlib import suppress
 from functools import cache
@@ -21,6 +20,7 @@ from launcher.layout import RunFolder, write_atomically
 from launcher.ledger.file import read_run
 from launcher.ledger.records import Noted
 from launcher.report import chart, history, overview, wording
+from launcher.report.advice import parting_advice
 from launcher.report.state import Status, find_runs
 from launcher.report.summary import step_and_loss
 from launcher.report.terminal import visible
@@ -42,12 +42,11 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"wording": wording, "colours": chart.COLOURS}
+    environment.globals |= {"wording": wording, "history": history, "colours": chart.COLOURS}
     environment.filters |= {
         "duration": units.format_duration,
         "counted": units.counted,
         "spelt": lambda chosen: ", ".join(remedies.spell(chosen)),
-        "command": shlex.join,
         "clock": lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds)),
         "indented": lambda data: json.dumps(data, indent=2, ensure_ascii=False),
     }
@@ -86,6 +85,7 @@ def write_run(status: Status) -> Path:
         run=run,
         name=run.opened.name if run.opened else status.folder.path.name,
         loss=loss,
+        advice=parting_advice(run),
         stretches=stretches,
         chart=svg and Markup(svg),
         spent=history.time_spent(run, _last_steps(status), step),

@@ -1,5 +1,6 @@
 """The sentences that the terminal, the page and the notifications share."""
 
+import re
 import shlex
 from itertools import pairwise
 
@@ -30,6 +31,7 @@ ACTIONS = {
 }
 UNVERIFIED = "The probe could not watch the weights, so the exit status is the only sign of success."
 CODE_CHANGED = "The code was modified between attempts {} and {}. snapshot=true prevents that."
+_DOUBLE_QUOTED = re.compile(r"""(?=.*')[^"$`\\!]*""")
 
 
 def sentence(text: str) -> str:
@@ -78,10 +80,12 @@ def place(attempt: Attempt, with_host: bool = True) -> str:
     return (f" at step {step:,}" if step else "") + (f" on {' of '.join(parts)}" if parts else "")
 
 
-def response(decision: Decision) -> str:
-    """`Rolling back, with learning rate ×0.5.`"""
+def response(decision: Decision, inherited: bool) -> str:
+    """`Rolling back, with learning rate ×0.5.` After an inherited failure, the wait is over already."""
     text = f"Leaving out {decision.exclude}" if decision.exclude else ACTIONS[decision.action]
-    if decision.delay:
+    if inherited and decision.action == "requeue":
+        text = "Going on, now that the job is back from the queue"
+    if decision.delay and not inherited:
         text += f" in {format_duration(decision.delay)}"
     if decision.remedies and decision.action != "stop":
         text += f", with {' and '.join(remedies.describe(decision.remedies))}"
@@ -134,4 +138,10 @@ def next_command(run: Run) -> str | None:
     words = run.opened.arguments
     split = words.index("--") if "--" in words else len(words)
     keys = [word for word in words[:split] if word.lstrip("+").partition("=")[0] not in ("apply", "run_dir")]
-    return shlex.join(["launch", f"apply=[{','.join(remedies.spell(lasting))}]", *keys, *words[split:]])
+    return command_line([f"apply=[{','.join(remedies.spell(lasting))}]", *keys, *words[split:]])
+
+
+def command_line(arguments: list[str]) -> str:
+    """For a shell. Hydra's values often hold single quotes, each of which `shlex` would spell `'"'"'`."""
+    words = (f'"{word}"' if _DOUBLE_QUOTED.fullmatch(word) else shlex.quote(word) for word in arguments)
+    return " ".join(["launch", *words])

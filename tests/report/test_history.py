@@ -1,11 +1,13 @@
 import shlex
+import subprocess
 
 import pytest
 from ledgers import failed, fold, opening, recovered, saved
 
 from launcher.diagnosis.model import Diagnosis
 from launcher.layout import RunFolder
-from launcher.ledger.records import Began, Ended, Finished, Opened, Progress, Started
+from launcher.ledger.records import Began, Decided, Ended, Finished, Opened, Progress, Started
+from launcher.policy.model import Decision
 from launcher.report import history, narration, wording
 
 NAN = Diagnosis("nan_loss")
@@ -72,6 +74,37 @@ def test_the_next_command_has_the_remedies_and_a_folder_of_its_own():
     words = shlex.split(wording.next_command(fold(recovered())))
     assert words == ["launch", "apply=[lr_scale:0.5]", "nproc=2", "--", "train.py", "--note", "a b"]
     assert wording.next_command(fold(failed())) is None
+
+
+def test_a_command_with_hydras_quotes_is_legible_and_a_shell_reads_it_back():
+    words = ["python='/my env/python'", "a='$HOME'", "b='\\'", 'c="\'"', "d='`x`!'", "e='\n'", ""]
+    line = wording.command_line(words)
+    assert line.startswith("""launch "python='/my env/python'" """)
+    printed = subprocess.check_output(["sh", "-c", f'launch() {{ printf "%s|" "$@"; }}; {line}'], text=True)
+    assert printed.split("|")[:-1] == words
+
+
+@pytest.mark.parametrize(
+    "decision, fresh, inherited",
+    [
+        (
+            Decision("requeue", ""),
+            "Going back to the queue.",
+            "Going on, now that the job is back from the queue.",
+        ),
+        (Decision("restart", "", delay=4), "Restarting in 4.0s.", "Restarting."),
+    ],
+)
+def test_a_later_supervisor_announces_no_wait_that_is_over(decision, fresh, inherited):
+    for successor, said in (([], fresh), ([Started(["node2"], 2, 0.0)], inherited)):
+        records = [
+            *opening(),
+            Began(1),
+            *successor,
+            Finished(1, Diagnosis("node_failure")),
+            Decided(decision),
+        ]
+        assert [remark.text for remark in narration.narrate(records[-1], fold(records))] == [said]
 
 
 def test_the_closing_summary_of_a_recovery():
