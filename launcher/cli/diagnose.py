@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import os
 import shutil
 import sys
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.diagnosis import catalogue, logs
@@ -29,7 +31,7 @@ def main(argv: list[str]) -> int:
     for source in arguments.logs:
         try:
             for name, answer in _answers(source, signatures):
-                _print(_as_json(name, answer) if arguments.json else _as_text(name, answer))
+                print(_as_json(name, answer) if arguments.json else _as_text(name, answer), flush=True)
         except BrokenPipeError:
             raise
         except OSError as error:
@@ -37,7 +39,7 @@ def main(argv: list[str]) -> int:
             reason = f"Cannot read {error.filename or source}: {error.strerror}."
             print(reason, file=sys.stderr)
             if arguments.json:  # scripts pair the lines with the files that they gave
-                _print(_as_json(source, Diagnosis("unknown", reason, advice=reason)))
+                print(_as_json(source, Diagnosis("unknown", reason, advice=reason)), flush=True)
     return status
 
 
@@ -45,6 +47,9 @@ def _answers(source: str, signatures: catalogue.Catalogue) -> Iterator[tuple[str
     path = Path(source)
     if source != "-" and RunFolder(path).ledger.is_file() and (recorded := _recorded(RunFolder(path))):
         yield source, recorded
+    elif source != "-" and (runs := _runs_in(path)):
+        for run in runs:
+            yield from _answers(str(run), signatures)
     elif source != "-" and path.is_dir():
         for job, files in logs.jobs(path).items():
             yield f"{source} (job {job})" if job else source, logs.diagnose_files(files, path, signatures)
@@ -53,21 +58,27 @@ def _answers(source: str, signatures: catalogue.Catalogue) -> Iterator[tuple[str
             yield source, logs.diagnose_stream(file, signatures)
 
 
+def _runs_in(folder: Path) -> list[Path]:
+    """Those of a sweep, say. Read as one job's logs, a run that recovered would hide one that did not."""
+    return sorted(child for child in folder.glob("*") if os.path.isfile(RunFolder(child).ledger))
+
+
 def _recorded(folder: RunFolder) -> Diagnosis | None:
     """For a run of our own, what the supervisor found: it saw hangs and weights that no log shows."""
-    from launcher.ledger.file import read_run  # plain logs should not pay for this import
+    # Plain logs should not pay for these imports.
+    from launcher.ledger.file import read_run
+    from launcher.report.advice import parting_advice
 
     run = read_run(folder)
     if run.state == "cancelled" and run.ended:
         return Diagnosis("cancelled", run.ended.reason, advice=advice("cancelled"))
-    if run.attempts and run.attempts[-1].finished:
-        return run.attempts[-1].diagnosis or Diagnosis("none", advice="The last attempt did not fail.")
+    if run.state == "failed" and run.ended:
+        if run.last and run.last.diagnosis:
+            return replace(run.last.diagnosis, advice=parting_advice(run))
+        return Diagnosis("unknown", run.ended.reason, advice="Put that right, then `launch resume` the run.")
+    if run.last and run.last.finished:
+        return run.last.diagnosis or Diagnosis("none", advice="The last attempt did not fail.")
     return None
-
-
-def _print(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def _as_json(name: str, answer: Diagnosis) -> str:

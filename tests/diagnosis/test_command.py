@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from harness import ROOT
+from ledgers import failed, recovered, write
 from logs import OOM, PEER, slurm, steps, traceback
 
 from launcher import yamlfile
@@ -16,7 +17,7 @@ from launcher.cli.diagnose import main
 from launcher.diagnosis.model import CLASSES, Diagnosis
 from launcher.layout import RunFolder
 from launcher.ledger.file import Ledger
-from launcher.ledger.records import Began, Finished, Opened
+from launcher.ledger.records import Began, Ended, Finished, Opened
 
 
 @pytest.fixture
@@ -85,6 +86,23 @@ def test_a_run_of_ours_is_read_from_its_ledger(run, tmp_path):
     for record in (Opened(name="a", arguments=[]), Began(number=1), Finished(1, Diagnosis("hang", rank=1))):
         ledger.write(record)
     assert [(a["class"], a["rank"]) for a in run({}, "--json", ".")] == [("hang", 1)]
+
+
+def test_a_sweep_is_one_answer_for_each_run(run, tmp_path):
+    first = write(tmp_path / "sweep/0", failed()).attempt(1)
+    second = write(tmp_path / "sweep/1", recovered()).attempt(2)
+    for attempt, text in ((first, traceback("KeyError: 'lr'")), (second, steps(0, 3))):
+        attempt.path.mkdir(parents=True)
+        attempt.rank(0, "err").write_text(text)
+    answers = [(a["file"], a["class"]) for a in run({}, "--json", "sweep")]
+    assert answers == [("sweep/0", "user_error"), ("sweep/1", "none")]
+
+
+def test_a_launch_that_gave_up_before_its_first_attempt_did_fail(run, tmp_path):
+    write(tmp_path, [*recovered(), Opened("toy", []), Ended("failed", "sbatch refused the job", 2)])
+    assert [(a["class"], a["summary"]) for a in run({}, "--json", ".")] == [
+        ("unknown", "sbatch refused the job")
+    ]
 
 
 @pytest.mark.parametrize("folder", ["conf/launcher", "config/launcher"])
