@@ -1,7 +1,7 @@
 """Each signature against a message in its library's words. Those of GPUs and schedulers are stand-ins."""
 
 import pytest
-from logs import OOM, SITE, diagnose, traceback
+from logs import OOM, SITE, diagnose, torchrun_report, traceback
 
 from launcher.diagnosis import catalogue
 from launcher.diagnosis.advice import advice
@@ -42,6 +42,8 @@ io_error | !httpcore2.ReadError: [Errno 9] Bad file descriptor
 index_out_of_range | a.cu:1: f: block: [0,0,0], thread: [0,0,0] Assertion `t >= 0 && t < n_classes` failed.
 index_out_of_range | a.cu:1: f: thread: [0,0,0] Assertion `idx_dim >= 0 && "index out of bounds"` failed.
 index_out_of_range | !AssertionError: pred.shape[1]=10 and target.max().item()=12
+index_out_of_range | !RuntimeError: Index 1 of input takes value 9 which is not in the valid range [0, 5)
+index_out_of_range | !RuntimeError: embedding_bag: Expected idx >= 0 && idx < num_embeddings but found idx
 device_assert | a.cu:1: f: thread: [0,0,0] Assertion `input_val >= zero && input_val <= one` failed.
 device_assert | !RuntimeError: CUDA error: device-side assert triggered
 nan_loss | !Exception: Current loss scale already at minimum - cannot decrease scale anymore. Exiting run.
@@ -101,6 +103,7 @@ hang | !torch.distributed.DistBackendError: NCCL timeout in: a.cpp:1
 rendezvous | !RuntimeError: [gloo/transport/tcp/pair.cc:799] Connect timeout [none]
 network | !RuntimeError: NET/IB: Got CQE with error (devIndex=0, wr_id=1, qp_num=2)
 network | ncclSystemError: System call (e.g. socket, malloc) or external library call failed
+network | !RuntimeError: NCCL Error 2: unhandled system error (run with NCCL_DEBUG=INFO for details)
 native_crash | Fatal Python error: Segmentation fault
 native_crash | !torch.multiprocessing.spawn.ProcessExitedException: process 0 terminated with signal SIGSEGV
 native_crash | job.sh: line 3: 12 Aborted (core dumped) python train.py
@@ -120,6 +123,51 @@ def test_message(row):
     wanted, line, *frame = row.split(" | ")
     frames = [(f"{SITE}/{place.split()[0]}", place.split()[1], "call()") for place in frame]
     assert diagnose(traceback(line[1:], *frames) if line[0] == "!" else line).cls == wanted
+
+
+SYSTEM = "unhandled system error (run with NCCL_DEBUG=INFO for details)"
+USAGE = "invalid usage (run with NCCL_DEBUG=WARN for details)"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "result", "last"),
+    [
+        ("network", SYSTEM, "socketPollConnect: connect to 10.0.0.2<4000> failed : No route to host"),
+        ("network", "internal error - please report this issue to the NCCL developers", ""),
+        ("network", "remote process exited or there was a network error", ""),
+        ("cuda_oom", "unhandled cuda error", "Cuda failure 2 'out of memory'"),
+        ("shared_memory", SYSTEM, "Error while creating shared memory segment /dev/shm/nccl-a (size 8)"),
+        ("hang", USAGE, "NET/IB : req 0/1 tag 0 peer 10.0.0.2<4000> collective mismatch error, local size 8"),
+        ("hang", USAGE, "NET/Socket : peer 10.0.0.2<40> message truncated : receiving 8 bytes instead of 4"),
+        ("user_error", USAGE, ""),
+    ],
+)
+@pytest.mark.parametrize(
+    "form",
+    [
+        "torch.distributed.DistBackendError: NCCL error in: a.cpp:1, {}, NCCL version 2.21\nLast error:\n{}",
+        "RuntimeError: NCCL Async Error: {} \nNCCL Last Error: {}",
+    ],
+    ids=["until torch 2.14", "from torch 2.15"],
+)
+def test_nccls_results_in_the_words_of_both_backends(form, wanted, result, last):
+    answer = diagnose(traceback(form.format(result, last)) + torchrun_report(0))
+    assert answer.cls == wanted
+    assert wanted != "user_error" or "NCCL rejected" in answer.advice
+
+
+@pytest.mark.parametrize(
+    ("wanted", "reason"),
+    [
+        ("hang", "timeout - timeout watchdog detected operation timeout"),
+        ("hang", "timeout - collective operation timed out"),
+        ("network", f"error - nccl hit async error: {SYSTEM}"),
+        ("network", "error - nccl hit async error: remote process exited or there was a network error"),
+    ],
+)
+def test_an_abort_by_the_newer_nccl_backend_is_no_crash(wanted, reason):
+    log = f"Aborting process on rank 0 due to {reason}\n" + torchrun_report(0, code=-6)
+    assert diagnose(log).cls == wanted
 
 
 def test_built_in_signatures_are_whole():

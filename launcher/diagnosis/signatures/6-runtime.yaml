@@ -46,7 +46,7 @@
   library: NCCL, gloo, torch.distributed
   class: hang
   role: symptom
-  match: 'Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation|dump signal due to a collective timeout|NCCL (operation timed out|timeout in: )|RuntimeError: Operation timed out!|(failed to pass|timed out in) monitoredBarrier|watchdog got stuck for|Heartbeat monitor timed out|Socket Timeout|(wait|barrier) timeout after \d+ms|Application timeout caused pair closure'
+  match: 'Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation|dump signal due to a collective timeout|watchdog detected operation timeout|collective operation timed out|NCCL (operation timed out|timeout in: )|RuntimeError: Operation timed out!|(failed to pass|timed out in) monitoredBarrier|watchdog got stuck for|Heartbeat monitor timed out|Socket Timeout|(wait|barrier) timeout after \d+ms|Application timeout caused pair closure'
 - name: collective-mismatch
   library: gloo, torch.distributed
   class: hang
@@ -55,11 +55,19 @@
   advice: >-
     The ranks called different collectives. Look for a branch that only some ranks take, or for parameters that
     only some ranks use (find_unused_parameters=True).
+- name: nccl-mismatch
+  library: NCCL
+  class: hang
+  match: 'NET/(IB|Socket) : .*(collective mismatch error|message truncated : receiving)'
+  explains: [nccl-misuse]
+  advice: >-
+    The ranks gave a collective tensors of different sizes. Look for a branch that only some ranks take, or for
+    NCCL_PROTO or NCCL_ALGO set on only some of them.
 - name: fabric
   library: NCCL
   class: network
   role: symptom
-  match: 'NET/(IB|OFI)(/GIN)? ?: .*(Got completion|Got CQE with error|async fatal event|completed with error)|nccl(System|Internal)Error|NCCL error.*(unhandled system|internal) error|Call to ibv_\w+ failed'
+  match: 'NET/(IB|OFI)(/GIN)? ?: .*(Got completion|Got CQE with error|async fatal event|completed with error)|nccl(System|Internal)Error|NCCL error.*internal error|unhandled system error|internal error - please report this issue to the NCCL|Call to ibv_\w+ failed'
   advice: NCCL's transport failed. NCCL_DEBUG=WARN names the call; check the fabric and NCCL_SOCKET_IFNAME.
 - name: peer-gone
   library: gloo, NCCL, torch.distributed
@@ -72,7 +80,7 @@
   class: user_error
   role: symptom
   type: '.'
-  match: 'NCCL error.*invalid (usage|argument)'
+  match: 'NCCL [Ee]rror.*invalid (usage|argument)|invalid (usage|argument) \(run with NCCL_DEBUG'
   advice: NCCL rejected a call, most often since ranks share a GPU or disagree on the world size. NCCL_DEBUG=WARN says which.
 - name: backend
   library: torch.distributed
