@@ -51,5 +51,6 @@ def install(torch: Any, probe: Probe) -> None:
     around(torch.autocast, "__init__", autocast)
     after_making("torch.distributed.fsdp", "MixedPrecision", fsdp_policy)
     after_making("torch.distributed.fsdp", "MixedPrecisionPolicy", fsdp_policy)
+    after_making("torch.distributed._composable.fsdp", "MixedPrecisionPolicy", fsdp_policy)  # 2.3 to 2.5
     after_making("deepspeed.runtime.engine", "DeepSpeedEngine", deepspeed_engine)
     probe.on("compile", bypass_compile_cache)

@@ -39,6 +39,25 @@ def test_precision_that_is_set_elsewhere_is_reported(probed, source, reason):
     assert (attempt.names("applied"), attempt.names("unavailable")) == (set(), {"fp32"})
 
 
+def test_fsdp2s_policy_is_noticed_where_torch_2_3_to_2_5_have_it(probed):
+    source = """
+        import importlib, pathlib, sys, types
+        name = "torch.distributed._composable.fsdp"
+        if torch.__version__.split(".")[:2] not in (["2", "3"], ["2", "4"], ["2", "5"]):
+            pathlib.Path("fsdp.py").write_text(
+                "import dataclasses\\n"
+                "MixedPrecisionPolicy = dataclasses.make_dataclass('Policy', ['param_dtype'])"
+            )
+            parent = sys.modules["torch.distributed._composable"] = types.ModuleType("_composable")
+            parent.__path__ = ["."]
+            sys.modules.pop(name, None)
+        importlib.import_module(name).MixedPrecisionPolicy(param_dtype=torch.float16)
+        train(torch.optim.SGD([weight()], lr=1.0))
+    """
+    attempt = probed(source, fp32=True)
+    assert "FSDP" in attempt.events("abilities")[0]["unavailable"]["fp32"]
+
+
 DDP = """
     from torch.utils.checkpoint import checkpoint
     class Net(nn.Module):
