@@ -22,7 +22,7 @@ _OPTIONS = {
     *("nnodes", "nproc_per_node", "rdzv_conf", "start_method", "event_log_handler", "role", "log_dir"),
     *("redirects", "tee", "local_ranks_filter", "duplicate_stdout_filters", "duplicate_stderr_filters"),
     *("local_addr", "logs_specs", "numa_binding", "signals_to_handle", "shutdown_timeout"),
-    "log_line_prefix_template",
+    *("log_line_prefix_template", "exit_barrier_timeout"),
 }
 
 

@@ -49,6 +49,7 @@ def parts(argv):
         ("nproc=2 -- torchrun train.py", 2, [], ["train.py"]),
         ("-- torchrun --standalone --nproc 2 --max-restarts=3 --master_port 5 train.py", 2, [], ["train.py"]),
         ("+vars.n=4 -- torchrun --nproc_per_node={n} --rdzv-endpoint h:1 -m pkg", 4, ["--module"], ["pkg"]),
+        ("-- torchrun --exit-barrier-timeout 9 x", 1, ["--exit_barrier_timeout=9"], ["x"]),
         (
             "-- torchrun -t 3 --no-python --new-option=1 sh x",
             1,
