@@ -76,11 +76,17 @@ def _is_due(plan: Plan) -> bool:
         )
     if run.state != "succeeded":
         return True
-    before = load_plan(plan.run_dir)
-    if (before.command, before.vars, before.apply) != (plan.command, plan.vars, plan.apply):
+    if _experiment(load_plan(plan.run_dir)) != _experiment(plan):
         return True
     say(f"{plan.run_dir} has finished already. Another run_dir runs it again.")
     return False
+
+
+def _experiment(plan: Plan) -> list[object]:
+    """What decides the result, as it was typed: a snapshot rewrites the plan's own paths."""
+    typed = plan.source.settings
+    command = plan.source.command, typed.get("recipe", {}).get("command")
+    return [command, plan.vars, plan.apply, *(typed.get(key) for key in ("env", "nodes", "nproc"))]
 
 
 def _is_own_job(job_id: str | None) -> bool:

@@ -68,6 +68,13 @@ def test_a_finished_run_is_unverified_without_the_probe_and_is_not_run_again(lau
     assert (launch.cwd / "count").read_text() == "once\n"
 
 
+def test_a_finished_run_goes_again_only_when_its_experiment_has_changed(launch):
+    (launch.cwd / "train.sh").write_text(f"echo $SEED >> {launch.cwd}/seeds")
+    for overrides in (["+env.SEED=1"], ["+env.SEED=1", "grace=5"], ["+env.SEED=2"]):
+        launch.train("snapshot=true", *overrides, command=["sh", "train.sh"], check=0)
+    assert (launch.cwd / "seeds").read_text().split() == ["1", "2"]
+
+
 @pytest.mark.parametrize(
     ("script", "cls"), [("import os; os.kill(os.getpid(), 9)", "killed"), ("{}['label']", "user_error")]
 )
