@@ -6,13 +6,11 @@ import re
 from launcher.diagnosis.advice import BEHIND_NAN, advice
 from launcher.diagnosis.catalogue import compiled, encode
 from launcher.diagnosis.findings import Finding
-from launcher.diagnosis.lines import Printed
+from launcher.diagnosis.lines import Printed, cut
 from launcher.diagnosis.model import Diagnosis, Line, Tier
 from launcher.diagnosis.runs import Ending
 
 WIDTH = 400
-# What a cut leaves of a word is dropped, as a part of a token would not be recognised and masked.
-CUT_WORD = re.compile(rf"""^[^\s"',]{{0,{WIDTH // 4}}}""")
 NAN_STEPS = 3  # steps with a NaN loss, and none without, at the end of a log that shows no error
 # Failures that say nothing themselves, and that a NaN loss just before accounts for.
 AFTER_NAN = {"unknown", "bare-assertion", "loss-keys-differ", "device_assert"}
@@ -142,11 +140,5 @@ def _clipped(text: str, finding: Finding | None) -> str:
         data, pattern = encode(text), finding and finding.signature.match
         found = compiled(pattern).search(data) if pattern else None
         start = len(data[: found.start()].decode(errors="ignore")) if found else 0
-        start = 0 if start < WIDTH // 2 else start - WIDTH // 4
-        shown = text[start : start + WIDTH]
-        if start:
-            shown = "…" + CUT_WORD.sub("", shown)
-        if start + WIDTH < len(text):
-            shown = CUT_WORD.sub("", shown[::-1])[::-1] + "…"
-        text = shown
+        text = cut(text, WIDTH, start=0 if start < WIDTH // 2 else start - WIDTH // 4)
     return "".join(character if character.isprintable() else " " for character in text)

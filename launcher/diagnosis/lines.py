@@ -21,6 +21,7 @@ PREFIX = re.compile(
     re.VERBOSE,
 )
 # Where a new line must have begun. A pasted log may have lost its breaks, and ranks write into each other.
+FIRST_WORD = re.compile(r"""^[^\s"',]{0,100}""")
 GLUED = re.compile(r'Traceback \(most recent|File "[^"]{1,300}", line \d|\[rank\d{1,6}\]:|slurmstepd')
 BREAK = re.compile(
     r"""(?=Original\ Traceback\ \(|(?<!Original\ )(?<!traceback\ :\ )Traceback\ \(most\ recent
@@ -67,3 +68,13 @@ def _unprefixed(line: Printed) -> Printed:
             # The innermost prefix comes last, and it is the one that knows the global rank.
             stream, rank = prefix[prefix.lastgroup], int(prefix[prefix.lastgroup])
     return Printed(text[at:].strip(), number, stream, rank)
+
+
+def cut(text: str, width: int, start: int = 0) -> str:
+    """What a cut leaves of a word is dropped, as a part of a token would not be recognised and masked."""
+    shown = text[start : start + width]
+    if start:
+        shown = "…" + FIRST_WORD.sub("", shown)
+    if start + width < len(text):
+        shown = FIRST_WORD.sub("", shown[::-1])[::-1] + "…"
+    return shown

@@ -3,8 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
-from launcher.diagnosis.lines import Printed
+from launcher.diagnosis.lines import Printed, cut
 
+SOURCE_WIDTH = 300
 FRAMES = [
     re.compile(r'File "(?P<path>[^"]{1,300})", line (?P<line>\d{1,7}),?(?: in ?(?P<name>[\w<>.]{0,99}))?'),
     re.compile(r"^│ (?P<path>\S{1,300}):(?P<line>\d{1,7}) in (?P<name>[\w<>]{0,99})"),  # rich
@@ -89,7 +90,7 @@ class Chain:
 def parse_frame(line: Printed) -> Frame | None:
     for pattern in FRAMES:
         if found := pattern.search(line.text):
-            source = line.text[found.end() :].strip(" │")[:300]
+            source = cut(line.text[found.end() :].strip(" │"), SOURCE_WIDTH)
             return Frame(
                 found["path"].replace("\\", "/"), int(found["line"]), found["name"] or "", line, source
             )
@@ -161,7 +162,7 @@ class Reader:
     def _other(self, text: str) -> bool:
         self._since_frame += 1
         if self._since_frame == 1 and self._frames and not self._frames[-1].source:
-            self._frames[-1].source = text[:300]
+            self._frames[-1].source = cut(text, SOURCE_WIDTH)
             return True
         if self._since_frame == PATIENCE:
             self._frames, self._headed, self._ignored = [], False, False

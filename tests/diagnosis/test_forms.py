@@ -157,3 +157,10 @@ def test_a_long_line_is_never_cut_inside_a_token(before):
         assert "No space left" in answer.summary
         for shown in (answer.summary, *(line.text for line in answer.evidence)):
             assert not {"Q", "7"} & set(shown.replace(token, "")), gap
+
+
+def test_a_long_line_of_source_is_never_cut_inside_a_token():
+    source = f"login({'a, ' * 90}token='{'Q7' * 20}')"
+    frame = f'Traceback (most recent call last):\n  File "train.py", line 3, in <module>\n    {source}\n'
+    answer = repr(diagnose(frame + "KeyError: 'name'\n"))
+    assert "login(a, " in answer and "Q7" not in answer.replace("Q7" * 20, "")
