@@ -160,6 +160,7 @@ def describe(plan: Plan) -> list[str]:
     nodes = "1 node" if plan.nodes == 1 else f"{plan.nodes} nodes"
     ranks = f"{plan.nodes * plan.nproc} on {nodes}, under torchrun"
     gpus = plan.slurm.gpu_count if plan.executor == "slurm" else machine.gpus(plan.env)
+    unfilled = [word for word in place.values() if word in " ".join(argv)]
     return [
         f"ranks: {ranks if under_torchrun else f'the command runs once per node, on {nodes}'}",
         f"devices: {f'{gpus} GPU per node' if gpus else 'CPU'}",
@@ -167,4 +168,5 @@ def describe(plan: Plan) -> list[str]:
         f"working folder: {plan.cwd}",
         *(f"setup: {line}" for line in plan.setup),
         f"command: {shlex.join([*plan.prefix, *argv])}",
+        *([f"filled in at each start: {', '.join(unfilled)}"] if unfilled else []),
     ]

@@ -227,3 +227,9 @@ def test_the_restart_path_does_not_import_hydra():
     code = "import sys, launcher.config.command, launcher.yamlfile; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"hydra", "omegaconf", "torch"} & set(modules)
+
+
+def test_the_description_says_which_braces_are_filled_later(shell):
+    program = ["--", sys.executable, "-c", "pass"]
+    assert command.describe(shell.plan("", *program, "{port}"))[-1] == "filled in at each start: {port}"
+    assert command.describe(shell.plan("", *program, "{other}"))[-1].startswith("command: ")
