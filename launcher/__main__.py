@@ -1,5 +1,5 @@
 import sys
 
-from launcher.cli.main import main
+from launcher.cli.main import program
 
-sys.exit(main())
+sys.exit(program())

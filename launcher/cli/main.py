@@ -1,5 +1,6 @@
 """The entry point: picks the verb, and turns a user's mistake into one message."""
 
+import gc
 import io
 import os
 import signal
@@ -31,6 +32,13 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:  # `launch status | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+
+
+def program() -> int:
+    """`main`, in a process that ends with it."""
+    status = main()
+    gc.freeze()  # or the interpreter's exit collects all that Hydra has made, for a tenth of a second
+    return status
 
 
 def _verb(arguments: list[str]) -> tuple[str, list[str]]:
