@@ -124,8 +124,8 @@ def verbs(options):
 
 def main():
     rows = {row.__name__: row for row in (healthy, probe, save, output, quiet, verbs)}
-    parser = parser_for(__doc__, rows, repeats=1)
-    parser.add_argument("--steps", type=int, default=200, help="of 20 ms each, in the healthy job")
+    parser = parser_for(__doc__, rows, repeats=3)
+    parser.add_argument("--steps", type=int, default=250, help="of 20 ms each, in the healthy job")
     parser.add_argument("--scale", type=float, default=1.0, help="of all sizes and durations")
     options = parser.parse_args()
     print_row("Measure", "Bare", "Under `launch`", "Ratio or share", header=True)

@@ -1,6 +1,5 @@
 """Times recovery from a crash: the launcher, warm and cold, beside other ways to restart a job."""
 
-import math
 import sys
 import time
 from collections import defaultdict
@@ -53,19 +52,14 @@ def command(contender, folder, job, options, on_slurm):
     if on_slurm:
         srun = ["srun", "--nodes=2", "--ntasks-per-node=1", "--kill-on-bad-exit=1"]
         return [*srun, "sh", "-c", ON_EACH_NODE, sys.executable, free_port(), *job]
-    if contender == "ft":
-        rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{free_port()}"]
-        quick = ["--monitor-interval=0.1", "--ft-enable-nic-monitor=false"]
-        ft_launcher = [options.ft_python, "-m", "nvidia_resiliency_ext.fault_tolerance.launcher"]
-        return [*ft_launcher, "--nproc-per-node=2", *rendezvous, *quick, f"--max-restarts={TRIES}", *job]
-    restarts = TRIES if contender == "max-restarts" else 0
-    return [
-        *TORCHRUN,
-        "--nproc-per-node=2",
-        f"--master-port={free_port()}",
-        f"--max-restarts={restarts}",
-        *job,
-    ]
+    if contender == "fresh":
+        return [*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}", *job]
+    # The static rendezvous ignores the variable that `run` sets, and its restarted ranks may never meet.
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{free_port()}"]
+    ft_launcher = [options.ft_python, "-m", "nvidia_resiliency_ext.fault_tolerance.launcher"]
+    quick = ["--monitor-interval=0.1", "--ft-enable-nic-monitor=false"]
+    peer = [*ft_launcher, *quick] if contender == "ft" else TORCHRUN
+    return [*peer, "--nproc-per-node=2", *rendezvous, f"--max-restarts={TRIES}", *job]
 
 
 def run(contender, arguments, options, slurm_env=None):
@@ -83,9 +77,7 @@ def run(contender, arguments, options, slurm_env=None):
             if "done" in marks or marks == known:
                 break
         seconds = time.monotonic() - began
-        if "done" not in marks and contender in ("max-restarts", "ft"):  # now and then their ranks never meet
-            seconds = math.inf
-        elif "done" not in marks:
+        if "done" not in marks:
             give_up(NAMES[contender], folder)
     events = [line.split() for line in marks.splitlines()]
     pairs = zip(events, events[1:], strict=False)
@@ -144,7 +136,7 @@ def goodput(contenders, options):
 def main():
     parser = parser_for(__doc__, ROWS, repeats=1)
     parser.add_argument("--contenders", nargs="+", choices=list(NAMES), help="in place of each row's own")
-    parser.add_argument("--crashes", type=int, default=3, help="in each run that times restarts")
+    parser.add_argument("--crashes", type=int, default=5, help="in each run that times restarts")
     parser.add_argument("--fault", choices=["kill", "raise"], default="kill", help="how a rank crashes")
     parser.add_argument("--seconds", type=float, default=60, help="of training in the goodput row")
     parser.add_argument("--ft-python", help="an interpreter that has nvidia-resiliency-ext")
