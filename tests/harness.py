@@ -18,6 +18,7 @@ TRAINERS = ROOT / "tests" / "trainers"
 TOY = TRAINERS / "toy.py"
 # The trainer's interpreter, which may be another environment with another torch.
 PYTHON = os.environ.get("LAUNCHER_TEST_PYTHON", sys.executable)
+OVERRIDES = os.environ.get("LAUNCHER_TEST_OVERRIDES", "").split()
 PATIENCE = 240
 
 
@@ -84,7 +85,8 @@ class Launch:
     def training(self, *overrides, command):
         """The arguments that run `command` in this test's run_dir."""
         python = [] if sys.executable == PYTHON else [f"python={PYTHON}"]
-        return [f"run_dir={self.run_dir}", "policy.backoff=0.05", *python, *overrides, "--", *command]
+        ours = [f"run_dir={self.run_dir}", "policy.backoff=0.05", *python, *OVERRIDES]
+        return [*ours, *overrides, "--", *command]
 
     def train(self, *overrides, command, check=None):
         return self(*self.training(*overrides, command=command), check=check)

@@ -139,7 +139,7 @@ def test_one_ranks_shard_is_judged_without_the_others(probed):
     attempt = probed(
         """
         from torch.distributed import fsdp
-        if not hasattr(fsdp, "fully_shard"):
+        if not hasattr(fsdp, "fully_shard") or not hasattr(torch.cpu.Stream, "record_event"):
             answer("no FSDP for the CPU")
             sys.exit()
         rank = join()
