@@ -12,6 +12,8 @@ import psutil
 
 from launcher.layout import RunFolder
 from launcher.ledger.file import read_run
+from launcher.supervisor import tree
+from launcher.traces import STACK_SIGNAL
 
 ROOT = Path(__file__).resolve().parents[1]
 TRAINERS = ROOT / "tests" / "trainers"
@@ -67,20 +69,30 @@ class Launch:
             process.wait()
 
     def __call__(self, *arguments, check=None, input=None):
-        process = subprocess.run(
-            self._argv(arguments),
-            cwd=self.cwd,
-            env=self.env,
-            input=input or "",
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=PATIENCE + 100,
-        )
-        result = Result(process.returncode, process.stdout, process.stderr)
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        with subprocess.Popen(
+            self._argv(arguments), cwd=self.cwd, env=self.env, text=True, errors="replace", **pipes
+        ) as process:
+            try:
+                out, err = process.communicate(input or "", timeout=PATIENCE + 100)
+            except subprocess.TimeoutExpired as hung:
+                said = b"".join((stream or b"")[-4000:] for stream in (hung.stdout, hung.stderr))
+                raise AssertionError(f"{said.decode(errors='replace')}\n{self._whereabouts()}") from hung
+            finally:
+                process.kill()
+        result = Result(process.returncode, out, err)
         print(result.text[-20000:])  # shown when a test fails
         assert check is None or result.code == check, f"exit status {result.code}:\n{result.text[-6000:]}"
         return result
+
+    def _whereabouts(self):
+        """Each process's state and the ranks' stacks, as pytest soon deletes a test's folder."""
+        processes = self.processes()
+        lines = [str(process) for process in processes]
+        tree.send(processes, STACK_SIGNAL)
+        time.sleep(2)
+        lines += [f"{path}:\n{path.read_text()}" for path in sorted(self.run_dir.glob("attempts/*/*.stack"))]
+        return "\n".join(lines)
 
     def training(self, *overrides, command):
         """The arguments that run `command` in this test's run_dir."""
