@@ -149,7 +149,8 @@ def test_a_server_lost_between_attempts_costs_one_cold_start(job, number):
     job.run()
     server = server_of(job)
     server.send_signal(number)
-    wait_for(lambda: not is_alive(server) or server.status() == psutil.STATUS_STOPPED)
+    killed = number == signal.SIGKILL  # then it may be gone before it can be asked for its status
+    wait_for(lambda: not is_alive(server) if killed else server.status() == psutil.STATUS_STOPPED)
     lost, later = job.run(), job.run()
     assert "the fork server" in lost.why_cold and (lost.code, later.code, later.why_cold) == (0, 0, None)
     assert not is_alive(server)
