@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 # Every repeat in this package's `re` patterns is bounded or cannot overlap its neighbour.
 ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\)|\([AB0])")
+FIRST_WORD = re.compile(r"""^[^\s"',]{0,100}""")
 PREFIX = re.compile(
     r"""\s{0,200}(?:
       \[rank(?P<rank>\d{1,6})\]:
@@ -21,7 +22,6 @@ PREFIX = re.compile(
     re.VERBOSE,
 )
 # Where a new line must have begun. A pasted log may have lost its breaks, and ranks write into each other.
-FIRST_WORD = re.compile(r"""^[^\s"',]{0,100}""")
 GLUED = re.compile(r'Traceback \(most recent|File "[^"]{1,300}", line \d|\[rank\d{1,6}\]:|slurmstepd')
 BREAK = re.compile(
     r"""(?=Original\ Traceback\ \(|(?<!Original\ )(?<!traceback\ :\ )Traceback\ \(most\ recent
