@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Callable
 
 PACKAGE = Path(__file__).resolve().parent
 
@@ -17,6 +18,35 @@ def user_folders() -> list[Path]:
     """The folders of the user's own recipes, policies and settings, the more specific first."""
     home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     return [Path.cwd() / "conf" / "launcher", home / "launcher"]
+
+
+def state_folder() -> Path:
+    """What the user's runs know of each other."""
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "launcher")
+
+
+def is_copy(old: str, new: str) -> bool:
+    """Whether the run folder `new`, which was made as `old`, is still there too."""
+    return os.path.realpath(old) != os.path.realpath(new) and os.path.exists(RunFolder(old).ledger)
+
+
+def relocation(old: str, new: str) -> Callable[[str], str | None]:
+    """Where the paths of a run are, now that its folder is `new`. A copy owns nothing outside itself."""
+    moves = [(old, new)]
+    copied = is_copy(old, new)
+    while not copied and not os.path.exists(os.path.dirname(old)):  # a folder above it was moved
+        (old, was), (new, name) = os.path.split(old), os.path.split(new)
+        if was != name:
+            break
+        moves.append((old, new))
+
+    def place(path: str) -> str | None:
+        for before, after in moves:
+            if (path + os.sep).startswith(before + os.sep):
+                return after + path[len(before) :]
+        return None if copied else path
+
+    return place
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
@@ -35,6 +65,7 @@ class AttemptFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.settings = path / "probe.json"
+        self.inventory = path / "checkpoints.json"
         self.losses = path / "losses.bin"
 
     def rank(self, rank: int, kind: str) -> Path:

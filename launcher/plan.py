@@ -1,5 +1,7 @@
 """The frozen plan: all that a supervisor needs, settled before anything starts."""
 
+import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,7 @@ import msgspec
 
 from launcher.checkpoints.model import Layout, Rollback
 from launcher.errors import UsageError
-from launcher.layout import RunFolder, write_atomically
+from launcher.layout import RunFolder, relocation, write_atomically
 from launcher.policy.model import Policy
 from launcher.slurm.settings import Slurm
 
@@ -132,3 +134,33 @@ def load_plan(run_dir: Path | str) -> Plan:
         return msgspec.json.decode(path.read_bytes(), type=Plan)
     except (OSError, msgspec.DecodeError) as error:
         raise UsageError(f"Cannot read the plan {path}: {error}") from error
+
+
+def relocated(plan: Plan, folder: RunFolder) -> Plan:
+    """The plan of a run whose folder has been moved, alone or with the project around it."""
+    place = relocation(plan.run_dir, str(folder.path))
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: moved(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [moved(item) for item in value]
+        return (
+            re.sub(r"(?<![^='\":])/[^'\":]*", lambda path: place(path[0]) or path[0], value)
+            if isinstance(value, str)
+            else value
+        )
+
+    def followed(word: str) -> str:
+        """A relative path into the run's folder, where that has left the working folder behind."""
+        name, equals, value = word.rpartition("=")
+        old = os.path.normpath(os.path.join(plan.cwd, value))
+        is_inside = Path(old).is_relative_to(plan.run_dir) and not Path(plan.cwd).is_relative_to(plan.run_dir)
+        return name + equals + (place(old) or value) if is_inside and place(plan.cwd) == plan.cwd else word
+
+    new = msgspec.convert(moved(msgspec.to_builtins(plan)), Plan)
+    new.command, new.source.command = (
+        list(map(followed, words)) for words in (new.command, new.source.command)
+    )
+    new.run_dir = str(folder.path)
+    return new

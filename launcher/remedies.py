@@ -20,12 +20,13 @@ class Remedy:
     env: dict[str, str] = field(default_factory=dict)
     replaces: str = ""
     once: bool = False  # holds for a single attempt
+    staged: bool = False  # holds only for the stage that failed, where the probe applies it
 
 
 CATALOGUE = {
-    "lr_scale": Remedy("learning rate ×{}", "probe", numerics=True, kind=float),
+    "lr_scale": Remedy("learning rate ×{}", "probe", numerics=True, kind=float, staged=True),
     "fp32": Remedy("fp32 in place of half precision", "probe", numerics=True),
-    "skip_batches": Remedy("no updates from the batches of steps {}", "probe", numerics=True, kind=str),
+    "skip_batches": Remedy("no updates from the batches of steps {}", "probe", True, str, staged=True),
     "find_unused_parameters": Remedy(
         "DDP's search for unused parameters on", "probe", opposite="DDP's search for unused parameters off"
     ),
@@ -111,6 +112,10 @@ def describe(remedies: Remedies) -> list[str]:
 def numerical(remedies: Remedies) -> Remedies:
     """Those that make the run another experiment than the one that was asked for."""
     return {name: value for name, value in remedies.items() if CATALOGUE[name].numerics}
+
+
+def staged(remedies: Remedies) -> Remedies:
+    return {name: value for name, value in remedies.items() if CATALOGUE[name].staged}
 
 
 def combine(base: Remedies, added: Remedies) -> Remedies:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 ATTEMPT_VARIABLE = "LAUNCHER_ATTEMPT"
 NODE_VARIABLE = "LAUNCHER_NODE"
+BEATS_VARIABLE = "LAUNCHER_BEATS"  # a folder of the node's own
 
 # Ignored by default, so it is safe to send to a process that the probe never reached.
 STACK_SIGNAL = signal.SIGURG
@@ -20,7 +21,7 @@ LOSS = struct.Struct("<qd")
 class Beat(NamedTuple):
     """A rank's signs of progress, in a small file that the rank has mapped into memory."""
 
-    step: int = 0  # optimizer steps since the run's start
+    step: int = 0  # optimizer steps since the stage's start
     ticks: int = 0  # steps, batches, forward passes and saves of this process
     saving: int = 0  # saves under way
     loss: float = float("nan")
@@ -44,3 +45,9 @@ def read_losses(path: Path, part: slice = slice(None)) -> list[tuple[int, float]
             return list(LOSS.iter_unpack(file.read((stop - start) * LOSS.size)))
     except OSError:
         return []
+
+
+def last_stage(losses: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    """Each stage counts its steps anew."""
+    first = next((at for at in range(len(losses) - 1, 0, -1) if losses[at][0] <= losses[at - 1][0]), 0)
+    return losses[first:]

@@ -79,7 +79,8 @@ ladders:
   disk_full:
     - {action: wait_for_space, times: 3}
   checkpoint_corrupt:
-    - {action: previous_checkpoint, times: 3}
+    - {action: previous_checkpoint, times: 4}
+    - {}
   data_error:
     - {}
   unknown:

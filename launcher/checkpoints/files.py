@@ -1,4 +1,4 @@
-"""Moving and copying files so that a death at any moment leaves a whole one."""
+"""Knowing a file again, and moving or copying it so that a death at any moment leaves a whole one."""
 
 from __future__ import annotations
 
@@ -6,94 +6,115 @@ import errno
 import fcntl
 import os
 import shutil
+import stat
+import tempfile
+import zlib
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Iterator
+from typing import Iterator, NamedTuple
 
+SMALL = 16 * 2**20  # bytes; copying such a file takes no time to speak of
 _FICLONE = 0x40049409
-_PREFIX = ".launcher-"
+_BLOCK, _BLOCKS = 4096, 8
 
 
-class Files:
-    """Every temporary folder is first noted in `notes`, so that `sweep` finds what the dead left."""
+class Stamp(NamedTuple):
+    """The size, a checksum of samples and the time of a file. A torch file's last block has all its CRCs."""
 
-    def __init__(self, notes: Path) -> None:
-        self.notes = notes
+    size: int
+    digest: int
+    mtime: int | None = None  # nanoseconds
 
-    @contextmanager
-    def staging(self, path: str) -> Iterator[str]:
-        """A temporary path on the file system of `path`, which is gone afterwards.
+    @classmethod
+    def of(cls, path: str) -> Stamp | None:
+        """None unless a regular file or a symlink is there."""
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            status = os.lstat(path)
+            if stat.S_ISLNK(status.st_mode):
+                return cls(status.st_size, zlib.crc32(os.fsencode(os.readlink(path))), status.st_mtime_ns)
+            if stat.S_ISREG(status.st_mode):
+                with open(path, "rb", buffering=0) as file:
+                    status = os.fstat(file.fileno())  # opening it has made NFS ask the server
+                    last, digest = max(0, status.st_size - _BLOCK), 0
+                    for offset in sorted({last * index // _BLOCKS for index in range(_BLOCKS + 1)}):
+                        digest = zlib.crc32(os.pread(file.fileno(), _BLOCK, offset), digest)
+                return cls(status.st_size, digest, status.st_mtime_ns)
+        return None
 
-        It has the same name, as torch writes a file's name into it, and lies in a hidden folder
-        beside it, where a script's glob for checkpoints does not look.
-        """
-        parent, name = os.path.split(path)
-        folder = os.path.join(parent, _PREFIX + os.urandom(6).hex())
-        note = self.notes / os.path.basename(folder)
-        with suppress(OSError):
-            note.symlink_to(folder)
-        try:
-            os.mkdir(folder)
-            yield os.path.join(folder, name)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            with suppress(OSError):
-                note.unlink()
+    def fits(self, others: list[Stamp]) -> bool:
+        """Whatever the time, which `touch` and `cp` change."""
+        return any(self[0] == other[0] and self[1] == other[1] for other in others)
 
-    def sweep(self) -> None:
-        """Only while no trainer runs."""
-        for note in self.notes.glob(_PREFIX + "*"):
-            folder = os.readlink(note)
-            if os.path.basename(folder) == note.name:
-                shutil.rmtree(folder, ignore_errors=True)
-            note.unlink()
 
-    def copy(self, source: str, target: str) -> None:
-        with self.staging(target) as temporary:
+def is_under(path: str, folder: str) -> bool:
+    return (path + os.sep).startswith(folder + os.sep)
+
+
+def files_under(folder: str) -> list[str]:
+    return sorted(os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
+
+
+def copy(source: str, target: str) -> None:
+    # The name is the same each time, so that a repeat takes over what a death has left.
+    temporary = os.path.join(os.path.dirname(target), f".launcher-{zlib.crc32(os.fsencode(target))}")
+    try:
+        if os.path.islink(source):
+            os.symlink(os.readlink(source), temporary)
+        else:
             try:
                 with open(source, "rb") as original, open(temporary, "wb") as clone:
                     fcntl.ioctl(clone, _FICLONE, original.fileno())
             except OSError:
                 shutil.copyfile(source, temporary)
-            status = os.stat(source)
-            with suppress(OSError):
-                shutil.copymode(source, temporary)
-            os.utime(temporary, ns=(status.st_atime_ns, status.st_mtime_ns))
-            os.replace(temporary, target)
-
-    def move(self, source: str, target: str) -> None:
-        """A file, a link or a folder, to a path that is free."""
-        try:
-            os.replace(source, target)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            shutil.move(source, target, copy_function=self._copy_to_disk)
-
-    def _copy_to_disk(self, source: str, target: str) -> None:
-        """The original is about to go, and a node that fails takes its page cache with it."""
-        self.copy(source, target)
-        with open(target, "rb") as file:
-            try:
-                os.fsync(file.fileno())
-            except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync
-                    raise
-
-    def empty(self, path: str) -> None:
-        """Put an empty file with the same mode in its place. Other links keep the content."""
-        with self.staging(path) as temporary:
-            Path(temporary).touch()
-            shutil.copymode(path, temporary)
-            os.replace(temporary, path)
+        with suppress(OSError):
+            shutil.copystat(source, temporary, follow_symlinks=False)
+        os.replace(temporary, target)
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)
 
 
-def same_file(first: str, second: str) -> bool:
+def move(source: str, target: str) -> None:
+    """A file, a link or a folder, to a path that is free."""
     try:
-        return os.path.samefile(first, second)
-    except OSError:
-        return False
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        shutil.move(source, target, copy_function=_copy_to_disk)
 
 
-def files_under(folder: str) -> list[str]:
-    return sorted(os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
+def _copy_to_disk(source: str, target: str) -> None:
+    """The original is about to go, and a node that fails takes its page cache with it."""
+    copy(source, target)
+    with open(target, "rb") as file:
+        try:
+            os.fsync(file.fileno())
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync
+                raise
+
+
+def is_replaceable(path: str, scratch: str) -> bool:
+    """Whether a new file from `scratch` can take its place, with nobody the wiser."""
+    with suppress(OSError):
+        status = os.stat(path)
+        is_own = status.st_uid == os.geteuid() and status.st_gid in (os.getegid(), *os.getgroups())
+        if not (is_own and os.access(path, os.W_OK) and os.access(os.path.dirname(path), os.W_OK)):
+            return False
+        for descriptor in os.listdir("/proc/self/fd"):
+            with suppress(OSError):
+                if os.path.samestat(status, os.fstat(int(descriptor))):
+                    return False
+        return status.st_nlink == 1 and status.st_dev == os.stat(scratch).st_dev
+    return False
+
+
+@contextmanager
+def successor(path: str, scratch: str, name: str) -> Iterator[str]:
+    """An empty file with the group, mode and attributes of `path`. Not beside it, where a listing looks."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        new = os.path.join(folder, name)
+        open(new, "xb").close()
+        os.chown(new, -1, os.stat(path).st_gid)
+        shutil.copystat(path, new)
+        yield new

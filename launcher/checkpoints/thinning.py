@@ -1,58 +1,72 @@
-"""Which spare generations to drop: the further back, the wider the gaps between those that stay."""
+"""Which spare copies to drop: the further back, the wider the gaps between the generations that stay."""
 
 from __future__ import annotations
 
+import os
+from bisect import bisect_left
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 from typing import Sequence
 
-from . import names
-from .store import Store
-from .versions import Generation, Version, by_generation
-
-_SIDE_COPIES = 2  # of best.pt and the like, which nobody resumes from
+from .catalog import Catalog, Version
+from .journal import SPARE
 
 
 def survivors(positions: Sequence[float], sizes: Sequence[int], keep: int, cap: float) -> list[int]:
     """Indexes into the rising `positions`. The newest stays even if it alone is over the cap."""
-    kept = list(range(len(positions))) if keep > 0 else []
+    kept: list[int] = []
 
     def gap_without(place: int) -> float:
         before, after = positions[kept[place - 1]], positions[kept[place + 1]]
-        return (after - before) / (positions[-1] - (before + after) / 2 or 1)
+        return (after - before) / (positions[kept[-1]] - (before + after) / 2 or 1)
 
-    while len(kept) > 1 and (len(kept) > keep or sum(sizes[index] for index in kept) > cap):
-        del kept[min(range(1, len(kept) - 1), key=gap_without, default=0)]
+    for newest in range(len(positions) if keep > 0 else 0):
+        kept.append(newest)
+        while len(kept) > 1 and (len(kept) > keep or sum(sizes[index] for index in kept) > cap):
+            del kept[min(range(1, len(kept) - 1), key=gap_without, default=0)]
     return kept
 
 
-def thin(store: Store, keep: int, cap: float) -> int:
-    """Returns the bytes freed. Ranks that do this at once reach the same verdict."""
-    spares = by_generation(store.spares())
-    unhealthy = {version.generation for version in store if not version.healthy}
-    main = {g: spare for g, spare in spares.items() if g not in unhealthy and any(map(is_main, spare))}
-    side = {g: spare for g, spare in spares.items() if g not in unhealthy and g not in main}
-    kept = _choose(main, keep, cap)
-    room = cap - sum(_size(spares[generation]) for generation in kept)
-    if room > 0:
-        kept += _choose(side, min(keep, _SIDE_COPIES) if main else keep, room)
-    freed = 0
-    for generation in spares.keys() - set(kept):
-        freed += store.drop(spares[generation])
-        store.forget_if_gone(generation)
-    return freed
+def thin(catalog: Catalog, keep: int, cap: float, idle: bool) -> None:
+    """`idle`: no trainer runs, so a copy that has no record will never get one."""
+    names = [str(path) for path in (catalog.kept / SPARE).glob("step-*")]
+    saves = [each for each in catalog.generations.values() if each.is_checkpoint and each.healthy]
+    saves.sort(key=lambda generation: generation.order)
+    orders = [generation.order for generation in saves]
+    # The saves that need a copy: its own and, if it was overwritten, all up to that moment.
+    spans: dict[Version, range] = {}
+    for name in names:
+        version = catalog.copies.get(name)
+        if version and version.copy == name and version.ended_by and version.generation.healthy:
+            first = bisect_left(orders, version.generation.order)
+            is_overwritten = version.path in version.ended_by.versions
+            spans[version] = range(
+                first, bisect_left(orders, version.ended_by.order) if is_overwritten else first + 1
+            )
+    sizes: Counter[int] = Counter()
+    for version, span in spans.items():
+        if version.holds and span:
+            sizes[span[0]] += version.stamps[0].size
+    places = sorted(sizes)
+    kept = {places[index] for index in survivors(places, [sizes[place] for place in places], keep, cap)}
+    kept |= {len(saves) - 1}
+    # Where the weights are still in place, all that a rollback needs is the small files beside them.
+    in_place = {place for place, save in enumerate(saves) if all(v.ended_by is None for v, _ in save.state)}
+    wanted = {
+        version.copy
+        for version, span in spans.items()
+        if any(place in span for place in kept) or (not version.holds and not in_place.isdisjoint(span))
+    }
+    for name in names:
+        if name not in wanted and (idle or name in catalog.copies):
+            Path(name).unlink(missing_ok=True)
+            catalog.copies.pop(name, None)
 
 
-def _choose(spares: dict[Generation, list[Version]], keep: int, cap: float) -> list[Generation]:
-    generations = list(spares)
-    positions: list[float] = [generation.step for generation in generations]
-    if positions != sorted(set(positions)):  # the probe sees no steps, or the script began anew
-        positions = sorted(min(version.time for version in spare) for spare in spares.values())
-    sizes = [_size(spare) for spare in spares.values()]
-    return [generations[index] for index in survivors(positions, sizes, keep, cap)]
-
-
-def is_main(version: Version) -> bool:
-    return version.weights and not version.backup and not names.is_best(version.path)
-
-
-def _size(versions: list[Version]) -> int:
-    return sum(version.stamp.size for version in versions if version.stamp)
+def spare_bytes(kept: Path) -> int:
+    total = 0
+    for path in (kept / SPARE).glob("step-*"):
+        with suppress(OSError):
+            total += os.lstat(path).st_size
+    return total

@@ -7,7 +7,8 @@ from launcher.cli.run import execute
 from launcher.config.compose import recompose
 from launcher.config.launch import Launch
 from launcher.errors import UsageError
-from launcher.plan import load_plan
+from launcher.layout import RunFolder, is_copy
+from launcher.plan import Plan, load_plan, relocated
 from launcher.report.narration import short
 from launcher.report.overview import tally
 from launcher.report.state import ACTIVE, Status, survey_under
@@ -37,17 +38,24 @@ def main(argv: list[str]) -> int:
         say(f"{short(root)} has finished already.")
         return 0
 
-    plans = [recompose(load_plan(status.folder.path), overrides) for status in chosen]
-    for status, plan in zip(chosen, plans, strict=True):
-        if os.path.realpath(plan.run_dir) != os.path.realpath(status.folder.path):
-            raise UsageError(
-                f"{short(status.folder.path)} was moved or copied from {plan.run_dir}. Move it back."
-            )
+    plans = [recompose(_in_place(status.folder), overrides) for status in chosen]
     if len({plan.executor for plan in plans}) > 1:
         raise UsageError("These runs have different executors. Choose one, as in executor=local.")
     sweep = str(chosen[0].folder.path) != root
     notes = [f"Resuming {len(chosen)} of {counted(len(statuses), 'run')}: {tally(chosen)}."] if sweep else []
-    return execute(Launch(plans, root, sweep, notes=notes, **manner))
+    return execute(Launch(plans, root, sweep, resumes=True, notes=notes, **manner))
+
+
+def _in_place(folder: RunFolder) -> Plan:
+    plan = load_plan(folder.path)
+    if is_copy(plan.run_dir, str(folder.path)):
+        raise UsageError(
+            f"{short(folder.path)} is a copy of {plan.run_dir}, and its command may write to that run's files. "
+            "Resume the original, or launch a command of its own into the copy."
+        )
+    return (
+        plan if os.path.realpath(plan.run_dir) == os.path.realpath(folder.path) else relocated(plan, folder)
+    )
 
 
 def _split(words: list[str]) -> tuple[dict[str, bool], list[str]]:

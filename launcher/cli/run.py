@@ -9,7 +9,8 @@ from launcher.config import command, preflight
 from launcher.config.launch import Launch
 from launcher.errors import UsageError
 from launcher.executors import local
-from launcher.ledger.file import Ledger, locked, read_run
+from launcher.ledger.file import Ledger, read_run
+from launcher.ledger.lock import locked
 from launcher.ledger.records import Ended, Opened
 from launcher.plan import Plan, load_plan
 from launcher.redaction import Redactor
@@ -37,7 +38,7 @@ def execute(launch: Launch) -> int:
     plans = [plan for plan in launch.plans if _is_due(plan)]
     if not plans:
         return 0
-    launch = dataclasses.replace(launch, plans=[_open(plan) for plan in plans])
+    launch = dataclasses.replace(launch, plans=[_open(plan, launch.resumes) for plan in plans])
     remember(launch.root)
     if launch.plans[0].executor == "local":
         return local.detach(launch) if launch.detach else local.run(launch.plans)
@@ -76,7 +77,8 @@ def _is_due(plan: Plan) -> bool:
         )
     if run.state != "succeeded":
         return True
-    if _experiment(load_plan(plan.run_dir)) != _experiment(plan):
+    before = load_plan(plan.run_dir)
+    if (_experiment(before), before.apply) != (_experiment(plan), plan.apply):
         return True
     say(f"{plan.run_dir} has finished already. Another run_dir runs it again.")
     return False
@@ -86,7 +88,11 @@ def _experiment(plan: Plan) -> list[object]:
     """What decides the result, as it was typed: a snapshot rewrites the plan's own paths."""
     typed = plan.source.settings
     command = plan.source.command, typed.get("recipe", {}).get("command")
-    return [command, plan.vars, plan.apply, *(typed.get(key) for key in ("env", "nodes", "nproc"))]
+    return [command, *(typed.get(key) for key in ("vars", "env", "nodes", "nproc"))]
+
+
+def _is_other_experiment(plan: Plan) -> bool:
+    return plan.folder.plan.exists() and _experiment(load_plan(plan.run_dir)) != _experiment(plan)
 
 
 def _is_own_job(job_id: str | None) -> bool:
@@ -94,7 +100,7 @@ def _is_own_job(job_id: str | None) -> bool:
     return job_id is not None and job_id in (os.environ.get("SLURM_JOB_ID"), element)
 
 
-def _open(plan: Plan) -> Plan:
+def _open(plan: Plan, resumes: bool) -> Plan:
     """Freeze the plan in its folder, and give the run a fresh budget."""
     try:
         Path(plan.run_dir).mkdir(parents=True, exist_ok=True)
@@ -103,6 +109,7 @@ def _open(plan: Plan) -> Plan:
             requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
             if requeued and ledger.run.ended is None and _is_own_job(ledger.run.job_id):
                 return load_plan(plan.run_dir)  # the same plan, same budget
+            fresh = not resumes and bool(ledger.run.attempts) and _is_other_experiment(plan)
             if plan.snapshot:
                 plan = provenance.snapshot(plan)
             plan.save()
@@ -117,6 +124,8 @@ def _open(plan: Plan) -> Plan:
                     remedies=remedies.parse(plan.apply),
                     swept=redactor.data(plan.swept),
                     provenance=provenance.collect(plan),
+                    forbidden=plan.policy.forbidden(),
+                    fresh=fresh,
                 )
             )
             if not ledger.flush():

@@ -6,7 +6,8 @@ import time
 from contextlib import nullcontext
 
 from launcher.errors import UsageError
-from launcher.ledger.file import Ledger, locked, read_run
+from launcher.ledger.file import Ledger, read_run
+from launcher.ledger.lock import locked
 from launcher.ledger.records import Ended
 from launcher.plan import load_plan
 from launcher.report.narration import short

@@ -76,6 +76,11 @@ def _beside_users(name: str, value: str, env: dict[str, str]) -> str:
     return f"{theirs},{value}" if theirs else value
 
 
+def resume_words(plan: Plan, checkpoint: Checkpoint | None, place: dict[str, str] | None = None) -> list[str]:
+    values = plan.vars | {"run_dir": plan.run_dir, "checkpoint": checkpoint.path} if checkpoint else {}
+    return [fill(word, values | (place or {})) for word in plan.resume_args if checkpoint]
+
+
 def _trainer(
     plan: Plan, remedies: Remedies, place: dict[str, str], checkpoint: Checkpoint | None
 ) -> tuple[list[str], dict[str, str], bool]:
@@ -84,7 +89,7 @@ def _trainer(
     words, switched = switches.apply(plan, remedies, values)
     if checkpoint:
         values |= {"checkpoint": checkpoint.path}
-        words += [fill(word, values) for word in plan.resume_args]
+        words += resume_words(plan, checkpoint, place)
     env = {name: fill(value, values) for name, value in plan.env.items()} | switched
     options = plan.torchrun
     if options is None and "ddp" in for_probe(plan, remedies) and not remedies.get("one_device"):
@@ -118,7 +123,7 @@ def stage(plan: Plan) -> None:
     for name in _IN_TRAINER:
         for source in [PACKAGE / name] if name.endswith(".py") else (PACKAGE / name).rglob("*.py"):
             target = package(plan) / source.relative_to(PACKAGE)
-            if not target.exists():  # other nodes, or an earlier start, may be running from it
+            if not target.exists() or target.read_bytes() != source.read_bytes():  # an older release's
                 target.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(target, source.read_bytes())
 

@@ -13,4 +13,5 @@ class Launch:
     dry_run: bool = False
     wait: bool = False
     detach: bool = False
+    resumes: bool = False  # by `launch resume`: the same experiments, whatever keys have changed
     notes: list[str] = field(default_factory=list)  # to print before the start

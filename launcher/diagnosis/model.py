@@ -26,7 +26,7 @@ CLASSES = {
     "preempted": "preempted by the scheduler",
     "time_limit": "the job reached its time limit",
     "disk_full": "no space or quota left",
-    "checkpoint_corrupt": "a truncated or unreadable checkpoint",
+    "checkpoint_corrupt": "a checkpoint that the script cannot resume from",
     "data_error": "a bad sample",
     "unknown": "no evidence of a cause",
     "index_out_of_range": "a label or token out of range",

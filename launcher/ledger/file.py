@@ -1,10 +1,8 @@
 """Reading and appending to a ledger on disk."""
 
 import errno
-import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import msgspec
 
@@ -69,18 +67,3 @@ class Ledger:
     def release(self) -> None:
         with suppress(OSError):
             self.folder.reserve.unlink()
-
-
-@contextmanager
-def locked(folder: RunFolder) -> Iterator[None]:
-    """Keep a second supervisor off the run. The kernel lets go when its holder dies."""
-    with folder.lock.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(
-                f"{folder.path} is running already. `launch stop` ends it; another run_dir starts a new run."
-            ) from None
-        except OSError:
-            pass  # Lustre without its flock option, for one: `launch` checks the ledger's supervisor too.
-        yield

@@ -26,6 +26,8 @@ class Opened(Record):
     swept: dict[str, str] = {}
     provenance: dict[str, Any] = {}
     format: int = FORMAT
+    forbidden: list[str] = []  # remedies that its policy rules out
+    fresh: bool = False  # it is another experiment than the last one in this folder
 
 
 class Submitted(Record):
@@ -56,6 +58,25 @@ class Began(Record):
     checkpoint: Checkpoint | None = None  # the one that it should load
     moved: list[str] = []  # what was put aside for that
     code: str | None = None  # a fingerprint of the user's code
+    staged: dict[int, Remedies] = {}  # by stage: those of the remedies that are for it alone
+    elsewhere: Remedies = {}  # what holds in their place for the other stages, from `apply=`
+
+    def remedies_in(self, stage: int | None) -> Remedies:
+        if stage is None:
+            return self.remedies
+        bound = {name for own in self.staged.values() for name in own}
+        common = {name: value for name, value in self.remedies.items() if name not in bound}
+        return common | self.elsewhere | self.staged.get(stage, {})
+
+
+class Resumed(Record):
+    """Where a stage of the attempt really stood before its first update."""
+
+    number: int
+    stage: int  # counts the models that the run has trained: folds, trials, pretraining and fine-tuning
+    how: str  # fresh, resumed, weights_only, continued or unplaced
+    step: int = 0
+    path: str | None = None  # the file that it loaded
 
 
 class Finished(Record):
@@ -68,12 +89,15 @@ class Finished(Record):
     onset: int | None = None  # the step at which the loss began to climb
     first_step_time: float | None = None
     checkpoint: Checkpoint | None = None  # the newest healthy one
-    resumed: bool | None = None  # whether it loaded the chosen checkpoint; None: none, or not known
+    resumed: bool | None = None  # whether it went on from a checkpoint; None: there was none, or not known
     applied: list[str] = []  # the remedies that were confirmed to have taken effect
     unavailable: dict[str, str] = {}  # remedies that cannot work for this trainer, with the reason
     watched: bool = False  # whether the probe saw the weights
     start: str = "cold"  # or warm
     why_cold: str | None = None
+    stage: int | None = None  # in which it ended
+    origin: int | None = None  # the step at which it entered that stage
+    further: bool | None = False  # it began beyond every earlier attempt; None: it may have, unseen
 
 
 class Decided(Record):
@@ -97,7 +121,9 @@ class Ended(Record):
     exit_code: int
 
 
-AnyRecord = Opened | Submitted | Detached | Started | Began | Finished | Decided | Requeued | Noted | Ended
+AnyRecord = (
+    Opened | Submitted | Detached | Started | Began | Resumed | Finished | Decided | Requeued | Noted | Ended
+)
 
 
 class Progress(Struct):

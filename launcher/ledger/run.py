@@ -12,6 +12,7 @@ from launcher.ledger.records import (
     Finished,
     Opened,
     Requeued,
+    Resumed,
     Started,
     Submitted,
 )
@@ -26,10 +27,19 @@ class Attempt:
     launch: int  # counts the run's launches; each has its own budget
     finished: Finished | None = None
     decision: Decision | None = None
+    resumed: dict[int, Resumed] = field(default_factory=dict)  # by stage
 
     @property
     def number(self) -> int:
         return self.began.number
+
+    @property
+    def from_step(self) -> int | None:
+        """The step of the checkpoint that the trainer was seen to resume from."""
+        if self.resumed:
+            return next((each.step for each in reversed(self.resumed.values()) if each.step), None)
+        chosen = self.began.checkpoint  # the first release did not verify, but saw the file being read
+        return chosen.step if chosen and self.finished and self.finished.resumed else None
 
     @property
     def diagnosis(self) -> Diagnosis | None:
@@ -48,14 +58,25 @@ class Run:
     remedies: Remedies = field(default_factory=dict)  # in force now
     launch: int = 0
     applied: Remedies = field(default_factory=dict)  # what the latest launch's `apply=` changed
+    lifted: set[str] = field(default_factory=set)  # what the latest launch forbids, and does not ask for
+    staged: dict[int, Remedies] = field(default_factory=dict)  # by stage: what was decided for it alone
+    first_attempt: int = 0  # of the present experiment, where the folder has held another
 
     @property
     def last(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts else None
 
     @property
+    def has_stages(self) -> bool:
+        """Whether it has trained more than one model."""
+        ended_in = (attempt.finished.stage or 1 for attempt in self.attempts if attempt.finished)
+        return max([1, *ended_in, *(stage for attempt in self.attempts for stage in attempt.resumed)]) > 1
+
+    @property
     def numerics_changed(self) -> bool:
-        return any(remedies.numerical(attempt.began.remedies) for attempt in self.attempts)
+        own = self.attempts[max(0, self.first_attempt - 1) :]
+        behind = self.attempts if own and own[0].from_step else own
+        return any(remedies.numerical(attempt.began.remedies) for attempt in behind)
 
     def failures(self) -> list[Failure]:
         """Those that share the last attempt's budget."""
@@ -66,17 +87,20 @@ class Run:
             if attempt.launch != self.attempts[-1].launch or not finished or not finished.diagnosis:
                 continue
             loads = loads if finished.resumed is None else finished.resumed
-            start = chosen.step if chosen and loads else 0
+            hoped = chosen.step if chosen and loads else 0
+            start = hoped if finished.origin is None else finished.origin
             failures.append(
                 Failure(
                     diagnosis=finished.diagnosis,
-                    remedies=attempt.began.remedies,
+                    remedies=attempt.began.remedies_in(finished.stage),
                     start=start,
                     step=start if finished.step is None else finished.step,
                     onset=finished.onset,
                     checkpoint=finished.checkpoint.step if finished.checkpoint and loads else 0,
                     unavailable=finished.unavailable,
                     decision=attempt.decision,
+                    stage=finished.stage,
+                    further=finished.further,
                 )
             )
         return failures
@@ -86,26 +110,54 @@ class Run:
         match record:
             case Opened():
                 # The same `apply=` as last time must not undo a deeper cut that the ladder has made since.
-                before = self.opened.remedies if self.opened else {}
+                if record.fresh:
+                    self.remedies, self.staged, self.first_attempt = {}, {}, len(self.attempts) + 1
+                before = self.opened.remedies if self.opened and not record.fresh else {}
                 self.applied = {
                     key: value for key, value in record.remedies.items() if before.get(key) != value
                 }
+                # What is both asked for and forbidden stays, unless the ban is the newer wish.
+                known = self.opened.forbidden if self.opened else ()
+                asked = {name for name in record.remedies if name in self.applied or name in known}
+                self.lifted = set(record.forbidden) - (asked & {*self.remedies, *self.applied})
                 self.opened, self.started, self.ended, self.job_id = record, None, None, None
                 self.state, self.launch = "pending", self.launch + 1
-                self.remedies = self.remedies | self.applied
+                self._overrule()
             case Submitted():
                 self.job_id = record.job_id
             case Started():
                 self.started, self.ended, self.state, self.job_id = record, None, "running", record.job_id
             case Began():
                 self.attempts.append(Attempt(record, self.launch))
+            case Resumed() if self.attempts:
+                self.attempts[-1].resumed[record.stage] = record
             case Finished() if self.attempts:
                 self.attempts[-1].finished = record
             case Decided() if self.attempts:
                 self.attempts[-1].decision = record.decision
-                overdue = self.attempts[-1].launch < self.launch
-                self.remedies = record.decision.remedies | (self.applied if overdue else {})
+                if self.attempts[-1].number >= self.first_attempt:
+                    self._decide(self.attempts[-1], record.decision.remedies)
             case Requeued():
                 self.state = "pending"
             case Ended():
                 self.ended, self.state = record, record.state
+
+    def _decide(self, attempt: Attempt, decided: Remedies) -> None:
+        stage = attempt.finished.stage if attempt.finished else None
+        own = remedies.staged(decided)
+        if stage is not None and own != remedies.staged(attempt.began.remedies_in(stage)):
+            self.staged = self.staged | {stage: own}
+        # Those of other stages are still listed, unless this stage has its own.
+        others = {name: value for each in self.staged.values() for name, value in each.items()}
+        self.remedies = others | decided
+        if attempt.launch < self.launch:
+            self._overrule()
+
+    def _overrule(self) -> None:
+        """The latest launch has the last word."""
+
+        def left(some: Remedies) -> Remedies:
+            return {name: value for name, value in some.items() if name not in {*self.lifted, *self.applied}}
+
+        self.remedies = left(self.remedies) | self.applied
+        self.staged = {stage: left(own) for stage, own in self.staged.items() if left(own)}

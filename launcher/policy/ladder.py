@@ -77,6 +77,15 @@ class Climb:
                 return "the policy keeps the numerics"
             if reason := self.streak[-1].unavailable.get(name):
                 return reason
+        if reason := self.streak[-1].unavailable.get(rung.action):
+            return reason
+        if (
+            rung.action == "restart"
+            and not extra
+            and self.streak[1:]
+            and self.streak[-1].repeats(self.streak[-2])
+        ):
+            return "it has failed the same way after the same work"
         if rung.action == "requeue" and not self.options.scheduler:
             return "there is no job to requeue"
         if "lr_scale" in extra and float(total["lr_scale"]) < self.policy.min_lr_scale:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from launcher.remedies import Remedies
+from launcher.remedies import CATALOGUE, Remedies
 
 ACTIONS = ("restart", "rollback", "previous_checkpoint", "wait_for_space", "requeue", "exclude_node")
 
@@ -46,6 +46,13 @@ class Policy:
     max_backoff: float = 300.0
     min_lr_scale: float = 0.01
     space_wait: float = 3600.0  # seconds to wait for room on a full disk
+
+    def forbidden(self) -> list[str]:
+        return [
+            name
+            for name, remedy in CATALOGUE.items()
+            if name in self.forbid or (remedy.numerics and not self.numerics)
+        ]
 
 
 @dataclass

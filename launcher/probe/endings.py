@@ -98,9 +98,9 @@ class Endings:
         probe = self.probe
         if self._ended or probe.failed:
             return
+        probe.announce("exit")
         with probe.guard("recording its end"):
-            if probe.step:  # it has resumed a run that was complete
-                ranks.claim_if_vacant(probe)
+            probe.stages.verify_idle()
         if not probe.claimed:
             return
         self._ended = True
@@ -110,6 +110,9 @@ class Endings:
         if finite is False:
             nan_watch.stop(probe, nan_watch.BAD_WEIGHTS)
         probe.announce("end")
+        if not probe.signalled:
+            with probe.guard("recording its end"):
+                probe.stages.leave()
         probe.write_losses()
         probe.emit("exit", step=probe.step, finite=finite)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from ..traces import BEAT
@@ -21,7 +22,16 @@ class Heartbeat:
         self.total = 0
         self._memory: mmap.mmap | bytearray = bytearray(BEAT.size)
 
-    def open(self, path: Path) -> None:
+    def open(self, path: Path, local: str | None) -> None:
+        """`path` becomes a link into the node's `local` folder: on NFS each read would stall the next write."""
+        if local and os.path.isdir(local):  # a container may not see it
+            with suppress(OSError):
+                self._map(Path(local, path.name))
+                path.symlink_to(Path(local, path.name))
+                return
+        self._map(path)
+
+    def _map(self, path: Path) -> None:
         # Touching a mapped page that has no block on disk is a SIGBUS. So the bytes are written
         # first, and the file, which another process may have mapped, is never truncated.
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)

@@ -6,14 +6,13 @@ A non-finite loss is only a reason to look: a scaler or the script itself may dr
 from __future__ import annotations
 
 import math
-import os
-import sys
 import time
-from contextlib import suppress
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from .state import Probe
 from .weights import capturing
+
+if TYPE_CHECKING:
+    from .state import Probe
 
 REVIEW_STEPS = 4  # a review waits for the device
 GRACE_STEPS = 2  # for a script that restores its weights itself, as after a search for the learning rate
@@ -98,13 +97,7 @@ class NanWatch:
 
 
 def stop(probe: Probe, what: str, **fields: Any) -> NoReturn:
-    """Not an exception, which the script could catch, or answer by saving these weights."""
     probe.write_losses()
-    probe.failed = True
+    probe.stages.stay()
     probe.emit("nonfinite", step=probe.step, what=what, **fields)
-    with suppress(AttributeError, OSError, ValueError):
-        sys.stdout.flush()
-        print(
-            f"\n[launch] rank {probe.rank} stops at step {probe.step}: {what}.", file=sys.stderr, flush=True
-        )
-    os._exit(1)
+    probe.halt(what)

@@ -11,11 +11,13 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..traces import NODE_VARIABLE, STACK_SIGNAL
+from ..traces import BEATS_VARIABLE, NODE_VARIABLE, STACK_SIGNAL
 from .patching import around_everywhere
-from .state import Probe
+
+if TYPE_CHECKING:
+    from .state import Probe
 
 OWNER_VARIABLE = "LAUNCHER_OWNER"
 _AGENT = "torch.distributed.launcher.api"  # imported by torchrun, and by what is built on it
@@ -85,7 +87,7 @@ def _claim(probe: Probe, strength: int, rank: int, world: int, own_streams: bool
     probe.losses.path = probe.folder.losses if rank == 0 else None
     probe.emit("start", world=world)
     with probe.guard("starting the heartbeat"):
-        probe.beat.open(probe.folder.rank(rank, "beat"))
+        probe.beat.open(probe.folder.rank(rank, "beat"), os.environ.get(BEATS_VARIABLE))
     with probe.guard("preparing for stack dumps"):
         # faulthandler needs no GIL, so it answers even when the rank is stuck in native code.
         faulthandler.register(STACK_SIGNAL, _open(probe.folder.rank(rank, "stack")), all_threads=True)

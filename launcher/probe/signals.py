@@ -19,6 +19,7 @@ def install(probe: Probe) -> None:
             self.handler = handler
 
         def __call__(self, number: int, frame: Any) -> Any:
+            probe.signalled = True
             if probe.claimed:
                 probe.emit("signal", number=number, step=probe.step)
             return self.handler(number, frame)

@@ -12,13 +12,15 @@ import traceback
 from collections import deque
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, NoReturn
 
 from .. import jsonlines
 from ..layout import AttemptFolder
 from . import imports
 from .heartbeat import Heartbeat
 from .losses import Losses
+from .passes import Passes
+from .stages import Stages
 from .weights import Weights
 
 Callback = Callable[[], None]
@@ -32,6 +34,8 @@ class Probe:
         self.claimed = False
         self.is_fork = False  # of a process of this attempt
         self.failed = False  # the rank's failure is on record
+        self.signalled = False  # the script has handled a signal, so its end may be no finish
+        self.thread: int | None = None  # that trains; None before the first backward pass
         self.settings: dict[str, Any] = {}
         self.remedies: dict[str, Any] = {}
         self.folder = AttemptFolder(Path())
@@ -40,6 +44,8 @@ class Probe:
         self.beat = Heartbeat()
         self.losses = Losses()
         self.weights = Weights()
+        self.stages = Stages(self)
+        self.passes = Passes()
         self.unable: dict[str, str] = {}  # what cannot be done for this trainer, and why
         self._unsent: deque[dict[str, Any]] = deque(maxlen=10_000)
         self._sending = threading.RLock()  # a signal handler may emit while its thread is sending
@@ -48,7 +54,7 @@ class Probe:
 
     @property
     def step(self) -> int:
-        """Optimizer steps since the run's start."""
+        """Optimizer steps since the stage's start."""
         return self.beat.step
 
     @step.setter
@@ -103,6 +109,18 @@ class Probe:
             self.beat.saving -= 1
             self.beat.tick()
 
+    def halt(self, reason: str) -> NoReturn:
+        """End the rank. Not by an exception, which the script could catch, or answer with a save."""
+        with suppress(AttributeError, OSError, ValueError):
+            sys.stdout.flush()
+            print(
+                f"\n[launch] rank {self.rank} stops at step {self.step}: {reason}.",
+                file=sys.stderr,
+                flush=True,
+            )
+        self.failed = True
+        os._exit(1)
+
     def write_losses(self) -> None:
         with self.guard("recording the loss"):
             self.losses.read()
@@ -134,8 +152,9 @@ class Probe:
         imports.after_import(name, guarded)
 
     def on(self, moment: str, callback: Callback) -> None:
-        """The moments are `claim` (now, if that is past), `batch`, `compile` (torch.compile is first
-        used), `pause` (twice a second, on another thread) and `end` (a clean one)."""
+        """The moments are `claim` (now, if that is past), `batch`, `backward` and `update` (before each),
+        `compile` (torch.compile is first used), `pause` (twice a second, on another thread), `exit` (of any
+        process that has not failed) and `end` (a rank's clean one)."""
         self._listeners.setdefault(moment, []).append(callback)
         if moment == "claim" and self.claimed:
             callback()
@@ -156,6 +175,7 @@ class Probe:
         self.beat.close()
         self.losses.forget()
         self.weights.forget()
+        self.stages.forget()
 
 
 class _Guard:

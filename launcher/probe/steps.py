@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 import time
 from typing import Any, Callable
 
@@ -41,11 +42,13 @@ def install(torch: Any, probe: Probe) -> None:
     def hook_class(original: Any, optimizer: Any) -> None:
         with probe.guard("following an optimizer"):
             steps.follow(type(optimizer))
+            if probe.active:
+                probe.stages.built(optimizer)
         original(optimizer)
 
     around(torch.Tensor, "backward", backward)
-    # Every optimizer calls this as it is made or unpickled. Torch's global step hooks would not do:
-    # they fire twice for a subclass that calls `super().step()`, and not at all after an exception.
+    # Every optimizer calls this as it is made, unpickled or loaded. Torch's global step hooks would not
+    # do: they fire twice for a subclass that calls `super().step()`, and not at all after an exception.
     if not around(torch.optim.Optimizer, "_patch_step_function", hook_class):
         around(torch.optim.Optimizer, "_hook_for_profile", hook_class)
     scaler = getattr(torch.amp if hasattr(torch, "amp") else None, "GradScaler", torch.cuda.amp.GradScaler)
@@ -76,11 +79,19 @@ class Steps:
             return getattr(function, "__code__", None) is step.__code__
 
         def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if not (self._backwards or args or kwargs.get("closure")) and self.is_rehearsal(optimizer):
+                return original(optimizer, *args, **kwargs)
             return self.take(optimizer, functools.partial(self._update, original, optimizer, args, kwargs))
 
         original = cls.step
         if not ours(inspect.unwrap(original, stop=ours)):
             cls.step = functools.wraps(original)(step)
+
+    def is_rehearsal(self, optimizer: Any) -> bool:
+        """To save or load an optimizer that has no state yet, FSDP's helpers step it at a rate of 0."""
+        with self.probe.guard("counting steps"):
+            return not self._in_step and all(group.get("lr") == 0 for group in optimizer.param_groups)
+        return False
 
     def note_scaling(self, loss: Any, scaled: Any) -> None:
         if scaled is not loss and hasattr(loss, "detach"):
@@ -89,6 +100,8 @@ class Steps:
     def before_backward(self, loss: Any) -> None:
         with self.probe.guard("recording the loss"):
             self._start()
+            self.probe.passes.trained()
+            self.probe.announce("backward")
             scaling, self._scaling = self._scaling, None
             self._backwards += 1
             if self._backwards == 2:
@@ -111,8 +124,12 @@ class Steps:
         return result
 
     def before_step(self, optimizer: Any) -> None:
-        with self.probe.guard("counting steps"):
+        with self.probe.guard("verifying where it starts"):
             self._start()
+            self.probe.announce("update")
+            if self.probe.claimed and self.probe.stages.enter(optimizer):
+                self._round.clear()
+        with self.probe.guard("counting steps"):
             # Known by a parameter, so that an optimizer which replaces another takes its place.
             name = next((id(p) for group in optimizer.param_groups for p in group["params"]), 0)
             if name in self._round:
@@ -132,6 +149,8 @@ class Steps:
             if first:
                 probe.beat.first_step_time = time.time()
             probe.beat.step = self._number
+            if probe.stages.current:
+                probe.stages.current.step = self._number
             probe.beat.tick()
             probe.losses.close_step(self._number)
             if first:
@@ -146,13 +165,13 @@ class Steps:
 
     def _start(self) -> None:
         if not (self._training and self.probe.claimed):
-            self._training = True
+            self._training, self.probe.thread = True, threading.get_ident()
             ranks.claim_to_train(self.probe)
 
     def hide_from(self, dynamo: Any, *functions: Any) -> None:
         """torch.compile is to compile what lies within our wrappers, and nothing of ours."""
         for function in (*functions, self.take, self._update, self.rates.step):
             dynamo.eval_frame.skip_code(function.__code__)
-        for name in ("note_scaling", "before_backward", "before_step", "after_step"):
+        for name in ("is_rehearsal", "note_scaling", "before_backward", "before_step", "after_step"):
             setattr(self, name, dynamo.disable(getattr(self, name)))
         self.rates.hide_from(dynamo)

@@ -25,6 +25,7 @@ def install(torch: Any, probe: Probe) -> None:
             time.sleep(_PERIOD)
             with probe.guard("its background work"):
                 probe.send()
+                probe.stages.flush()
                 probe.losses.write()
                 probe.announce("pause")
                 # Before the first step, libraries that are still being imported note `__call__`.

@@ -73,6 +73,11 @@ class Weights:
         self._unbounded.pop(key, None)
 
 
+def are_finite(tensors: Iterable[Any], allow_inf: bool = False) -> bool:
+    ends = (end for _, *both in _ranges(tensors) for end in both)
+    return not any(map(math.isnan, ends)) if allow_inf else all(map(math.isfinite, ends))
+
+
 def _all(verdicts: list[bool | None]) -> bool | None:
     known = [verdict for verdict in verdicts if verdict is not None]
     return all(known) if known else None
@@ -93,8 +98,13 @@ def local(tensor: Any) -> Any:
         if type(tensor).__dict__.get("__torch_dispatch__"):  # fake, quantised or the like
             return None
         tensor = tensor.as_subclass(torch.Tensor)
-    readable = tensor.device.type not in _UNREADABLE
-    return tensor if readable and tensor.layout is torch.strided and tensor.numel() else None
+    readable = tensor.device.type not in _UNREADABLE and tensor.layout is torch.strided
+    return tensor if readable and tensor.numel() and not tensor.is_quantized else None
+
+
+def is_freed(tensor: Any) -> bool:
+    """FSDP frees the storage of a parameter and leaves its shape."""
+    return not getattr(tensor, "untyped_storage", tensor.storage)().size()
 
 
 def _ranges(parameters: Iterable[Any]) -> Iterator[tuple[Any, float, float]]:
@@ -103,8 +113,7 @@ def _ranges(parameters: Iterable[Any]) -> Iterator[tuple[Any, float, float]]:
     kinds: dict[Any, tuple[list[Any], list[Any]]] = {}
     for parameter in parameters:
         tensor = local(parameter)
-        # FSDP frees the storage of a parameter and leaves its shape.
-        if tensor is None or not getattr(tensor, "untyped_storage", tensor.storage)().size():
+        if tensor is None or is_freed(tensor):
             continue
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor)

@@ -10,7 +10,7 @@ from pygal.style import Style
 
 from launcher.layout import RunFolder
 from launcher.report.history import Stretch
-from launcher.traces import read_losses
+from launcher.traces import last_stage, read_losses
 
 Point = tuple[int, float]
 
@@ -38,7 +38,9 @@ def thin(points: list[Point], size: int) -> list[Point]:
 
 
 def curves(folder: RunFolder, stretches: list[Stretch]) -> list[Curve]:
-    recorded = [read_losses(folder.attempt(stretch.attempt.number).losses) for stretch in stretches]
+    recorded = [
+        last_stage(read_losses(folder.attempt(stretch.attempt.number).losses)) for stretch in stretches
+    ]
     size = math.ceil(sum(map(len, recorded)) / BUCKETS)
     found = []
     for stretch, points in zip(stretches, recorded, strict=True):

@@ -1,6 +1,7 @@
 """What a ledger implies: which steps survive, under which remedies, and where the time went."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -28,19 +29,28 @@ class Change:
     start: int
     end: int | None  # None: to the end
     confirmed: bool
+    stage: int | None = None  # the one that it is confined to, in a run that has several
 
 
 def stretches(run: Run, latest_step: int | None = None) -> list[Stretch]:
     """`latest_step` is how far an attempt that has not finished has come."""
     found = []
-    branch_point = math.inf
+    branch_points: dict[int, float] = defaultdict(lambda: math.inf)  # by stage
     for attempt in reversed(run.attempts):
         finished, checkpoint = attempt.finished, attempt.began.checkpoint
         start = checkpoint.step if checkpoint and not (finished and finished.resumed is False) else 0
+        if finished and finished.origin is not None:
+            start = finished.origin
+        elif attempt.resumed:
+            start = attempt.from_step or 0
+        stage = (finished and finished.stage) or max(attempt.resumed, default=1)
+        branch_point = branch_points[stage]
         end = max(start, (finished.step if finished else latest_step) or 0)
         found.append(Stretch(attempt, start, end, int(max(start, min(end, branch_point)))))
         if end > start or not attempt.diagnosis:  # one that failed before its first step abandons nothing
-            branch_point = min(branch_point, start)
+            branch_points[stage] = min(branch_point, start)
+            for resumed in attempt.resumed.values():
+                branch_points[resumed.stage] = min(branch_points[resumed.stage], resumed.step)
     return found[::-1]
 
 
@@ -50,16 +60,17 @@ def is_inherited(run: Run, attempt: Attempt) -> bool:
     return isinstance(next((each for each in later if isinstance(each, Started | Decided)), None), Started)
 
 
-def _in_effect(attempt: Attempt) -> Remedies:
+def _in_effect(attempt: Attempt, common_only: bool) -> Remedies:
+    in_force = attempt.began.remedies_in(0) if common_only else attempt.began.remedies
     refused = attempt.finished.unavailable if attempt.finished else {}
-    return {name: value for name, value in attempt.began.remedies.items() if name not in refused}
+    return {name: value for name, value in in_force.items() if name not in refused}
 
 
 def changes(run: Run) -> list[Change]:
     every = stretches(run)
     found: list[Change] = []
     for stretch in [stretch for stretch in every[:-1] if stretch.kept > stretch.start] + every[-1:]:
-        remedies, finished = _in_effect(stretch.attempt), stretch.attempt.finished
+        remedies, finished = _in_effect(stretch.attempt, run.has_stages), stretch.attempt.finished
         for change in found:
             if change.end is None and remedies.get(change.name) != change.value:
                 change.end = stretch.start
@@ -69,7 +80,20 @@ def changes(run: Run) -> list[Change]:
                 continuing[name] = Change(name, value, stretch.start, None, confirmed=False)
                 found.append(continuing[name])
             continuing[name].confirmed |= finished is None or name in finished.applied
-    return found
+    return found + (_staged_changes(run) if run.has_stages else [])
+
+
+def _staged_changes(run: Run) -> list[Change]:
+    found: dict[tuple[int, str], Change] = {}
+    for attempt in run.attempts[max(0, run.first_attempt - 1) :]:
+        for stage, own in attempt.began.staged.items():
+            step = attempt.resumed[stage].step if stage in attempt.resumed else 0
+            for name, value in own.items():
+                change = found.get((stage, name))
+                if change is None or change.value != value:
+                    change = found[stage, name] = Change(name, value, step, None, False, stage)
+                change.confirmed |= attempt.finished is None or name in attempt.finished.applied
+    return list(found.values())
 
 
 def time_spent(run: Run, last_steps: Mapping[int, float], latest_step: int | None = None) -> dict[str, float]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from launcher import remedies
 from launcher.diagnosis.model import Diagnosis
 from launcher.layout import RunFolder
-from launcher.ledger.records import AnyRecord, Began, Decided, Finished, Noted, Progress, Requeued
+from launcher.ledger.records import AnyRecord, Began, Decided, Finished, Noted, Progress, Requeued, Resumed
 from launcher.ledger.run import Run
 from launcher.report import wording
 from launcher.report.advice import parting_advice
@@ -45,6 +45,8 @@ def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
     match record:
         case Began():
             yield from _beginning(record, run)
+        case Resumed() if record.number > 1:
+            yield Remark(_origin(record, run))
         case Finished(diagnosis=Diagnosis() as diagnosis) if diagnosis.cls != "cancelled":
             place = wording.place(run.attempts[-1], with_host=bool(run.started and run.started.hosts[1:]))
             yield Remark(f"Attempt {record.number} failed{place}: {wording.cause(diagnosis)}", "red")
@@ -63,17 +65,24 @@ def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
 
 def _beginning(began: Began, run: Run) -> Iterator[Remark]:
     if len(run.attempts) > 1 or began.remedies:
-        origin = "the beginning"
-        if began.checkpoint:
-            origin = f"step {began.checkpoint.step:,} ({short(began.checkpoint.path)})"
         in_force = f" Remedies: {', '.join(remedies.spell(began.remedies))}." if began.remedies else ""
-        yield Remark(f"Attempt {began.number} starts from {origin}.{in_force}")
+        yield Remark(f"Starting attempt {began.number}.{in_force}")
     if began.moved:
         more = f" and {len(began.moved) - 3} more" if began.moved[3:] else ""
         yield Remark(f"  Moved aside and kept: {', '.join(map(short, began.moved[:3]))}{more}")
     for earlier, later in wording.code_changes(run):
         if later == began.number:
             yield Remark(f"Warning: {wording.CODE_CHANGED.format(earlier, later)}", "yellow")
+
+
+def _origin(resumed: Resumed, run: Run) -> str:
+    origin = "the beginning"
+    if resumed.how == "unplaced":
+        origin = "a checkpoint that the launcher did not see being saved, and counts its steps from there"
+    elif resumed.step:
+        origin = f"step {resumed.step:,}" + (f" ({short(resumed.path)})" if resumed.path else "")
+    stage = f" stage {resumed.stage}" if run.has_stages else ""
+    return f"Attempt {resumed.number} starts{stage} from {origin}."
 
 
 def pace(progress: Progress) -> list[str]:

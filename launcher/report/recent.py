@@ -6,15 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher import jsonlines
-from launcher.layout import write_atomically
+from launcher.layout import state_folder, write_atomically
 
 SHOWN = 15
 COMPACT_BYTES = 100_000
 
 
 def _file() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state, "launcher", "recent.jsonl")
+    return state_folder() / "recent.jsonl"
 
 
 def _line(root: Path | str) -> bytes:

@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.cells import cell_len, set_cell_size
 
 from launcher import remedies
-from launcher.checkpoints.space import spare_bytes
+from launcher.checkpoints.thinning import spare_bytes
 from launcher.report import narration, overview
 from launcher.report.logfiles import log_bytes
 from launcher.report.state import ACTIVE, Status
@@ -29,7 +29,7 @@ def _freeable(statuses: list[Status]) -> str:
     for status in statuses:
         if status.state not in ACTIVE:
             with suppress(OSError):  # another user's, for one
-                spare += spare_bytes(status.folder)
+                spare += spare_bytes(status.folder.kept)
                 logs += log_bytes(status.folder)
     parts = [
         f"{format_bytes(size)} of {what}"

@@ -114,7 +114,7 @@ def _verdict(status: Status, jobs: dict[str, queue.Job] | None) -> tuple[str, st
         if status.submitted or run.state == "pending":
             return run.state, "starting" if run.state == "pending" else ""
     if run.state == "running" and run.started:
-        alive = _alive(run.started.hosts[0], run.started.pid, run.started.process_start)
+        alive = is_alive(run.started.hosts[0], run.started.pid, run.started.process_start)
         if alive is None:
             heard = max(run.records[-1].time, status.progress.time if status.progress else 0)
             between_attempts = bool(run.last and run.last.decision)
@@ -123,7 +123,7 @@ def _verdict(status: Status, jobs: dict[str, queue.Job] | None) -> tuple[str, st
     if run.job_id:
         return "pending", "the scheduler does not answer"
     opener = _opener(run)
-    if opener and _alive(*opener) is False:
+    if opener and is_alive(*opener) is False:
         return "lost", "its launch ended before the run began"
     return "pending", "waiting for its turn"
 
@@ -138,7 +138,7 @@ def _opener(run: Run) -> tuple[str, int, float] | None:
     return host, pid, start
 
 
-def _alive(host: str, pid: int, start: float) -> bool | None:
+def is_alive(host: str, pid: int, start: float) -> bool | None:
     """None for a process on another machine."""
     if host != socket.gethostname():
         return None

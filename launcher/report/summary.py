@@ -38,7 +38,7 @@ def _attempt(attempt: Attempt, status: Status) -> dict[str, Any]:
         "host": diagnosis.host if diagnosis else None,
         "step": latest.step if latest else None,
         "remedies": remedies.spell(attempt.began.remedies),
-        "from_step": attempt.began.checkpoint.step if attempt.began.checkpoint else None,
+        "from_step": attempt.from_step,
         "start": finished.start if finished else None,
         "error": diagnosis.summary if diagnosis else None,
         "action": attempt.decision.action if attempt.decision else None,

@@ -23,7 +23,7 @@ VERDICTS = {
 ACTIONS = {
     "restart": "Restarting",
     "rollback": "Rolling back",
-    "previous_checkpoint": "Going back to the previous checkpoint",
+    "previous_checkpoint": "Trying another checkpoint",
     "wait_for_space": "Waiting for disk space",
     "requeue": "Going back to the queue",
     "exclude_node": "Leaving out a node",
@@ -94,6 +94,8 @@ def response(decision: Decision, inherited: bool) -> str:
 
 def _change(change: Change, asked: remedies.Remedies) -> str:
     [text] = remedies.describe({change.name: change.value})
+    if change.stage:
+        text += f" in stage {change.stage} only"
     if change.end is not None:
         text += f", from step {change.start:,} to step {change.end:,}"
     else:

@@ -13,6 +13,7 @@ from launcher.plan import Plan
 from launcher.supervisor import quota
 from launcher.supervisor.alarm import Alarm
 from launcher.supervisor.bulletin import Bulletin
+from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.journal import Journal
 from launcher.supervisor.messages import Node, Orders, Outcome, Pulse
 from launcher.supervisor.site import Interruption
@@ -31,6 +32,7 @@ class Team:
     journal: Journal
     bulletin: Bulletin
     watchdog: Watchdog
+    checkpoints: Checkpoints
     _chores: float = field(default_factory=time.monotonic)
 
     def attempt(self, orders: Orders) -> tuple[list[Outcome], Diagnosis | None]:
@@ -60,6 +62,8 @@ class Team:
             if any(pulse.failing for pulse in pulses):
                 self._wait(SETTLE, self.plan.grace)
                 return None
+            if wrong_start := self.checkpoints.watch(sum(pulse.news for pulse in pulses)):
+                return wrong_start
 
             self.watchdog.observe(now, pulses)
             if self.watchdog.worried:

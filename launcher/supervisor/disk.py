@@ -1,8 +1,10 @@
-"""Whether a disk has room."""
+"""Whether a disk has room, and what kind it is."""
 
 import os
 import tempfile
 from pathlib import Path
+
+import psutil
 
 from launcher.ledger.file import FULL
 
@@ -17,3 +19,11 @@ def fits(folder: Path, size: int = MARGIN) -> bool:
     except OSError as error:
         return error.errno not in FULL
     return True
+
+
+def is_on_nfs(folder: Path) -> bool:
+    real = folder.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    return any(
+        mount.fstype.startswith("nfs") for mount in sorted(mounts, key=lambda m: len(m.mountpoint))[-1:]
+    )

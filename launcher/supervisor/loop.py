@@ -2,30 +2,29 @@
 
 import os
 import signal
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 
 from launcher import provenance
-from launcher.checkpoints.model import Checkpoint
-from launcher.config import switches
+from launcher.config import command, switches
 from launcher.errors import GiveUp
-from launcher.ledger.file import locked
+from launcher.ledger.lock import locked
 from launcher.ledger.records import Began, Decided, Ended, Requeued, Started
 from launcher.ledger.run import Attempt
 from launcher.plan import Plan
 from launcher.policy.decide import decide
 from launcher.policy.ladder import Options
 from launcher.policy.model import Decision
-from launcher.remedies import Remedies
+from launcher.remedies import Remedies, staged
 from launcher.report.terminal import say
 from launcher.supervisor import trackers
 from launcher.supervisor.alarm import Alarm
 from launcher.supervisor.attempt import Team, free_port, interrupted
 from launcher.supervisor.bell import Bell
 from launcher.supervisor.bulletin import Bulletin
+from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.journal import Journal, banner
-from launcher.supervisor.keeper import Keeper
 from launcher.supervisor.messages import Orders
 from launcher.supervisor.review import Reviewer, remains
 from launcher.supervisor.site import Interruption, Site
@@ -47,6 +46,8 @@ def supervise(plan: Plan, site: Site, bell: Bell | None = None) -> int:
             code = ending.exit_code if isinstance(ending, Ended) else 0
             supervisor.journal.write(ending)
             supervisor.space.settle_ledger()
+            if isinstance(ending, Ended):
+                supervisor.checkpoints.neighbours.release()
         finally:
             supervisor.journal.ledger.release()
             supervisor.journal.audience.close()
@@ -60,13 +61,15 @@ class Supervisor:
         self.journal = Journal(plan)
         self.run = self.journal.run
         self.alarm = Alarm(plan, site, bell)
-        self.keeper = Keeper(plan)
-        self.space = Space(plan, self.journal, self.keeper, self.alarm)
-        self.reviewer = Reviewer(plan, self.journal, self.keeper, self.space, self.alarm)
+        self.checkpoints = Checkpoints(plan, self.journal)
+        self.space = Space(plan, self.journal, self.checkpoints, self.alarm)
+        self.reviewer = Reviewer(plan, self.journal, self.checkpoints, self.space, self.alarm)
         bulletin = Bulletin(plan, self.journal)
         self.station = Station(plan, 0, site.host, bell, bulletin.echo)
         nodes = [self.station, *site.followers(bell)]
-        self.team = Team(plan, nodes, self.alarm, self.journal, bulletin, Watchdog(plan.hang))
+        self.team = Team(
+            plan, nodes, self.alarm, self.journal, bulletin, Watchdog(plan.hang), self.checkpoints
+        )
 
     def lead(self) -> Ended | Requeued:
         self._take_over()
@@ -93,6 +96,8 @@ class Supervisor:
     def _take_over(self) -> None:
         for line in banner(self.plan):
             say(line)
+        with suppress(OSError):  # the job may have been queued by an older release
+            command.stage(self.plan)
         last = self.run.last
         end = self.site.last_end(self.run) if last and not last.finished else None
         hosts = [node.host for node in self.team.nodes]
@@ -103,26 +108,27 @@ class Supervisor:
 
     def _attempt(self, last: Attempt | None) -> None:
         number = last.number + 1 if last else 1
-        checkpoint, moved = self.space.persist(lambda: self._restore(last))
+        restart = self.space.persist(lambda: self.checkpoints.prepare(number, last))
         env = trackers.environment(self.plan, self.run)
-        began = Began(number, self.run.remedies, checkpoint, moved, provenance.fingerprint(self.plan))
+        code = provenance.fingerprint(self.plan)
+        began = Began(number, self.run.remedies, restart.checkpoint, restart.moved, code, *self._by_stage())
         self.journal.write(began)
         with free_port(hold=self.plan.torchrun is not None) as port:
-            orders = Orders(number, self.site.master_addr, port, began.remedies, checkpoint, env)
+            handed = restart.checkpoint if restart.handed else None
+            orders = Orders(number, self.site.master_addr, port, began.remedies, handed, env, restart.folders)
+            if began.staged:
+                orders.staged, orders.common = began.staged, began.remedies_in(0)
             outcomes, reason = self.team.attempt(orders)
         self.reviewer.close(began, outcomes, reason)
 
-    def _restore(self, last: Attempt | None) -> tuple[Checkpoint | None, list[str]]:
-        decision = last.decision if last and last.decision else Decision("restart", "")
-        if last and last.diagnosis and decision.action == "previous_checkpoint":
-            self.keeper.condemn(last.diagnosis.path, last.began.checkpoint)
-        target = self.keeper.choose(decision.before, decision.depth)
-        most = self.plan.rollback.max_lost
-        if most is not None and last and last.finished and last.launch == self.run.launch:
-            kept = target.step if target and last.finished.resumed is not False else 0
-            if (lost := (last.finished.step or 0) - kept) > most:
-                raise GiveUp(f"going on would lose {lost} steps, and rollback.max_lost is {most}")
-        return target, self.keeper.restore(target, rollback=decision.before is not None)
+    def _by_stage(self) -> tuple[dict[int, Remedies], Remedies]:
+        """What a recipe turns into a flag holds for the whole command."""
+        stages = {stage: command.for_probe(self.plan, own) for stage, own in self.run.staged.items()}
+        asked = staged(self.run.opened.remedies if self.run.opened else {})
+        bound = {name for own in stages.values() for name in own}
+        return {stage: own for stage, own in stages.items() if own}, {
+            n: v for n, v in asked.items() if n in bound
+        }
 
     def _decide(self, suspect: str | None) -> Decision:
         options = Options(

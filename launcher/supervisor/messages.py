@@ -18,8 +18,11 @@ class Orders:
     master_addr: str
     port: int
     remedies: Remedies = field(default_factory=dict)
-    checkpoint: Checkpoint | None = None
+    checkpoint: Checkpoint | None = None  # fills `{checkpoint}`
     env: dict[str, str] = field(default_factory=dict)
+    changed: list[str] = field(default_factory=list)  # folders in which the leader has moved files
+    staged: dict[int, Remedies] = field(default_factory=dict)  # by stage: remedies that are for it alone
+    common: Remedies | None = None  # those that then hold for every stage
 
 
 @dataclass
@@ -43,6 +46,7 @@ class Pulse:
     lost: bool = False  # the node does not answer
     stopped: bool = False  # a process is suspended, by SIGSTOP for one
     checkpoint_time: float | None = None
+    news: int = 0  # how many stages its ranks have begun, and files they have saved
     notices: list[Event] = field(default_factory=list)  # the first rank's abilities and warnings
     ranks: list[RankPulse] = field(default_factory=list)
 

@@ -3,17 +3,20 @@
 import math
 import os
 import re
+import struct
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
 import psutil
 
 from launcher import jsonlines
-from launcher.layout import AttemptFolder
+from launcher.layout import AttemptFolder, write_atomically
 from launcher.supervisor.messages import Event, RankPulse
 from launcher.supervisor.tree import descendants, is_alive
-from launcher.traces import Beat, read_beat
+from launcher.traces import BEAT, Beat
 
 RANK_FILE = re.compile(r"rank-(\d+)\.")
 BYTES_PER_SECOND_OF_WORK = 10**6
@@ -31,11 +34,16 @@ class Rank:
     checkpoint_time: float | None = None
     notices: list[Event] = field(default_factory=list)
     work: float = 0.0
+    news: int = 0
+    _beat_file: BinaryIO | None = None  # held open, as a site may clear its /dev/shm when the user logs out
     _read: int = 0
     _ticks_at_exception: int | None = None
 
     def refresh(self) -> None:
-        beat = read_beat(self.folder.rank(self.number, "beat"))
+        beat = None
+        with suppress(OSError, struct.error):
+            self._beat_file = self._beat_file or self.folder.rank(self.number, "beat").open("rb")
+            beat = Beat(*BEAT.unpack(os.pread(self._beat_file.fileno(), BEAT.size, 0)))
         if beat and (self.beat is None or beat.ticks != self.beat.ticks):
             self.moved = time.monotonic()
         self.beat = beat or self.beat
@@ -47,14 +55,16 @@ class Rank:
                 self._note(event)
 
     def _note(self, event: Event) -> None:
-        self.events.append(event)
-        self.moved = time.monotonic()
         kind = event.get("kind")
+        if kind != "saved":
+            self.events.append(event)
+        self.moved = time.monotonic()
         self._ticks_at_exception = self.pulse().ticks if kind == "exception" else None
         if kind == "start":
             self.pid, self.ending = event["pid"], None
-        elif kind == "saved":
-            self.checkpoint_time = event["time"]
+        elif kind in ("saved", "stage"):
+            self.news += 1
+            self.checkpoint_time = event["time"] if kind == "saved" else self.checkpoint_time
         elif kind in ("abilities", "warning", "unavailable"):
             self.notices.append(event)
         elif event.get("pid") != self.pid:
@@ -63,6 +73,11 @@ class Rank:
             self.ending = "failure"
         elif kind == "exit":
             self.ending = self.ending or "exit"
+
+    def close(self) -> None:
+        if self._beat_file:
+            self._beat_file.close()
+            self._beat_file = None
 
     @property
     def is_unwinding(self) -> bool:
@@ -99,6 +114,17 @@ def _work(process: psutil.Process) -> float:
         return 0.0
     moved = traffic.read_chars + traffic.write_chars
     return float(times.user + times.system + moved / BYTES_PER_SECOND_OF_WORK)
+
+
+def gather_beats(folder: AttemptFolder, ranks: Iterable[int]) -> None:
+    """Once an attempt is over, its heartbeats move from the node's own folder into the run's."""
+    for path in (folder.rank(rank, "beat") for rank in ranks):
+        with suppress(OSError):
+            local = path.readlink()
+            data = local.read_bytes()
+            local.unlink()
+            write_atomically(path, data)
+            local.parent.rmdir()
 
 
 def ranks_in(folder: AttemptFolder) -> list[int]:

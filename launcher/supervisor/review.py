@@ -1,5 +1,6 @@
 """Closes an attempt in the ledger: its verdict, its checkpoints, and what the user should hear of it."""
 
+import filecmp
 import signal
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,16 +11,17 @@ from launcher.errors import GiveUp
 from launcher.layout import AttemptFolder
 from launcher.ledger.records import Began, Finished
 from launcher.plan import Plan
+from launcher.policy.history import SCHEDULER_CLASSES
 from launcher.policy.onset import is_ruined
 from launcher.supervisor.alarm import Alarm
 from launcher.supervisor.attempt import interrupted
+from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.journal import Journal
-from launcher.supervisor.keeper import Keeper
 from launcher.supervisor.messages import Outcome
-from launcher.supervisor.ranks import ranks_in
+from launcher.supervisor.ranks import gather_beats, ranks_in
 from launcher.supervisor.space import Space
 from launcher.supervisor.verdict import conclude
-from launcher.traces import read_beat, read_losses
+from launcher.traces import last_stage, read_beat, read_losses
 
 CURVE = 2000  # steps of the loss curve in which the onset of a divergence is looked for
 
@@ -28,31 +30,40 @@ CURVE = 2000  # steps of the loss curve in which the onset of a divergence is lo
 class Reviewer:
     plan: Plan
     journal: Journal
-    keeper: Keeper
+    checkpoints: Checkpoints
     space: Space
     alarm: Alarm
 
     def close(self, began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> None:
-        losses = read_losses(self.plan.folder.attempt(began.number).losses, slice(-CURVE, None))
+        losses = last_stage(read_losses(self.plan.folder.attempt(began.number).losses, slice(-CURVE, None)))
         finished = conclude(self.plan, began, outcomes, reason, losses)
-        if reason is None or reason.cls == "node_failure":
-            self._blame_interruption(finished)
-
-        events = [event for outcome in outcomes for event in outcome.events]
+        own = finished.diagnosis
         with suppress(GiveUp):  # the next restore meets the same obstacle, and ends the run with it
-            review = self.space.persist(lambda: self.keeper.review(began.number, events, began.checkpoint))
-            finished.checkpoint, finished.resumed = review.newest, review.resumed
-            for warning in review.warnings:
-                self.journal.note(warning, warning=True)
-        idle = {name: value for name, value in began.remedies.items() if name not in finished.applied}
+            self.space.persist(lambda: self.checkpoints.review(began, finished))
+        if reason is None or reason.cls not in ("cancelled", "hang", *SCHEDULER_CLASSES):
+            self._blame_interruption(finished)
+        elif reason.cls != "hang":
+            finished.diagnosis = own
+        if not any(outcome.events for outcome in outcomes) and not self._prints_the_same(began.number):
+            finished.further = None
+
+        due = began.remedies_in(finished.stage)
+        idle = {name: value for name, value in due.items() if name not in finished.applied}
         for remedy in remedies.describe(idle) if finished.step is not None else []:
             self.journal.note(f"not confirmed to have taken effect: {remedy}", warning=True)
         if not finished.diagnosis and any(outcome.exit_code for outcome in outcomes):
             self.journal.note("a rank crashed while it shut down, after every rank's script had ended", True)
         first = read_losses(self.plan.folder.attempt(1).losses, slice(10))
-        if not finished.diagnosis and is_ruined(first, losses[-10:]):
+        if not finished.diagnosis and finished.stage in (None, 1) and is_ruined(first, losses[-10:]):
             self.journal.note("the loss ended far above where it began: the model may be ruined", True)
         self.journal.write(finished)
+
+    def _prints_the_same(self, number: int) -> bool:
+        """As the attempt before it. Of a job that the probe cannot see, nothing else shows that it is stuck."""
+        logs = [self.plan.folder.attempt(each).node(0, "out") for each in (number - 1, number)]
+        with suppress(OSError):
+            return logs[0].stat().st_size > 0 and filecmp.cmp(*logs, shallow=False)
+        return False
 
     def _blame_interruption(self, finished: Finished) -> None:
         """During an interruption, a failure is its echo, and only the probe can prove a finish."""
@@ -65,12 +76,19 @@ class Reviewer:
 def remains(folder: AttemptFolder) -> Outcome:
     """What an attempt left on disk when its supervisor vanished."""
     ranks = ranks_in(folder)
+    events = [event for rank in ranks for event in jsonlines.read(folder.rank(rank, "events"))]
     beats = [
         beat for rank in ranks if (beat := read_beat(folder.rank(rank, "beat"))) and beat.first_step_time
     ]
+    gather_beats(folder, ranks)
+    # A node's heartbeats are lost with it.
+    steps = [beat.step for beat in beats] or [step for step, _ in read_losses(folder.losses, slice(-1, None))]
+    times = [beat.first_step_time for beat in beats] or [
+        e["time"] for e in events if e["kind"] == "abilities"
+    ]
     return Outcome(
-        events=[event for rank in ranks for event in jsonlines.read(folder.rank(rank, "events"))],
-        step=max((beat.step for beat in beats), default=None),
-        first_step_time=min((beat.first_step_time for beat in beats), default=None),
+        events=events,
+        step=max(steps, default=None),
+        first_step_time=min(times, default=None),
         why_cold="not recorded",
     )

@@ -12,9 +12,9 @@ from launcher.ledger.file import FULL
 from launcher.plan import Plan
 from launcher.supervisor import quota
 from launcher.supervisor.alarm import Alarm
+from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.disk import MARGIN, fits
 from launcher.supervisor.journal import Journal
-from launcher.supervisor.keeper import Keeper
 
 T = TypeVar("T")
 PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT)
@@ -25,7 +25,7 @@ RETRIES = (1.0, 2.0, 5.0, 15.0, 40.0)  # seconds
 class Space:
     plan: Plan
     journal: Journal
-    keeper: Keeper
+    checkpoints: Checkpoints
     alarm: Alarm
 
     def persist(self, action: Callable[[], T]) -> T:
@@ -51,7 +51,7 @@ class Space:
     def wait(self, failed_path: str | None) -> None:
         """Until there is room for one more checkpoint, and for our own records."""
         if not self._has_room(failed_path):
-            self.keeper.free_space()
+            self.checkpoints.free_space()
             quota.free_space(self.plan, len(self.journal.run.attempts))
         until = time.monotonic() + self.plan.policy.space_wait
         while not self._has_room(failed_path):

@@ -2,6 +2,8 @@
 
 import math
 import os
+import shutil
+import tempfile
 import time
 from contextlib import suppress
 
@@ -18,19 +20,18 @@ from launcher.ledger.file import FULL
 from launcher.plan import Plan
 from launcher.supervisor import tree
 from launcher.supervisor.bell import Bell
-from launcher.supervisor.disk import fits
+from launcher.supervisor.disk import fits, is_on_nfs
 from launcher.supervisor.memory import MemoryWatch
 from launcher.supervisor.messages import Orders, Outcome, Pulse
-from launcher.supervisor.ranks import Rank, ranks_in
+from launcher.supervisor.ranks import Rank, gather_beats, ranks_in
 from launcher.supervisor.tail import Echo, Stream, Tail
 from launcher.supervisor.warmth import Warmth
-from launcher.traces import STACK_SIGNAL
+from launcher.traces import BEATS_VARIABLE, STACK_SIGNAL
 
 KINDS = ("out", "err")
 ECHOES = ("none", "unknown", "network", "rendezvous", "native_crash")
 DEADLOCK = 20.0  # seconds that a failed rank may take to exit
 STILL = 2.0  # seconds without progress after which the processes themselves are looked at
-CHECKPOINT_SHARE = 0.9  # of limits.bytes; the logs have the rest
 
 
 class Station:
@@ -39,10 +40,19 @@ class Station:
         self.warmth = Warmth(plan, node)
         self.tree: tree.Tree | None = None
         self.tail: Tail | None = None
+        self.beats: str | None = None
 
     def start(self, orders: Orders) -> None:
         self.folder = self.plan.folder.attempt(orders.number)
         self.invocation = command.render(self.plan, orders, self.node)
+        with suppress(OSError):
+            self.beats = tempfile.mkdtemp(
+                prefix="launcher-", dir="/dev/shm" if os.path.isdir("/dev/shm") else None
+            )
+            self.invocation.env[BEATS_VARIABLE] = self.beats
+        for folder in orders.changed:
+            with suppress(OSError):  # or NFS goes on showing this node the old file for half a minute
+                os.listdir(folder)
         self.memory = MemoryWatch()
         self.ranks: dict[int, Rank] = {}
         self.tree, self.tail = None, Tail(self.echo)
@@ -67,10 +77,14 @@ class Station:
         settings = {
             "number": orders.number,
             "run_dir": self.plan.run_dir,
-            "remedies": command.for_probe(self.plan, orders.remedies),
-            "checkpoint": orders.checkpoint,
+            "remedies": command.for_probe(
+                self.plan, orders.remedies if orders.common is None else orders.common
+            ),
+            "staged": orders.staged,
+            "resume_words": command.resume_words(self.plan, orders.checkpoint),
             "keep": self.plan.rollback.keep,
-            "bytes": int(self.plan.limits.bytes * CHECKPOINT_SHARE),
+            # For half a minute after a rename, NFS shows other nodes the file that had the name before.
+            "replace": self.plan.nodes == 1 or not is_on_nfs(self.plan.folder.path),
             "layout": self.plan.recipe.checkpoints,
             "nproc": self.plan.nproc,
         }
@@ -94,6 +108,7 @@ class Station:
             failing=bool(self.exit_code) or any(map(self._is_deadlocked, ranks)),
             stopped=self.stopped,
             checkpoint_time=max((rank.checkpoint_time or 0.0 for rank in ranks), default=0.0) or None,
+            news=sum(rank.news for rank in self.ranks.values()),
             notices=list(ranks[0].notices) if ranks else [],
             ranks=[rank.pulse() for rank in ranks],
         )
@@ -204,6 +219,7 @@ class Station:
             # The rank that met the full disk could not say so, as its log is on that disk.
             summary = f"The disk of {self.plan.run_dir} is full."
             diagnosis = Diagnosis("disk_full", summary, host=self.host, advice=advice("disk_full"))
+        self._drop_beats()
         if self.tail:
             self.tail.finish(2.0)
         return Outcome(
@@ -215,9 +231,18 @@ class Station:
             why_cold=self.why_cold,
         )
 
+    def _drop_beats(self) -> None:
+        if self.beats:
+            for rank in self.ranks.values():
+                rank.close()
+            gather_beats(self.folder, self.ranks)
+            shutil.rmtree(self.beats, ignore_errors=True)
+            self.beats = None
+
     def close(self) -> None:
         self.warming = True  # too late for that
         self.end()
+        self._drop_beats()
         self.warmth.close()
         if self.tail:
             self.tail.finish(30.0)

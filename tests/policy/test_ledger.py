@@ -6,7 +6,8 @@ from launcher import jsonlines
 from launcher.diagnosis.model import Diagnosis
 from launcher.errors import UsageError
 from launcher.layout import RunFolder
-from launcher.ledger.file import Ledger, locked, read_run
+from launcher.ledger.file import Ledger, read_run
+from launcher.ledger.lock import locked
 from launcher.ledger.records import Began, Decided, Ended, Finished, Noted, Opened
 from launcher.policy.model import Decision
 

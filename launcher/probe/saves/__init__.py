@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ..state import Probe
-from . import audit, loading, saving
+from . import audit, serializers
 from .recorder import Recorder
 
 
 def install(torch: Any, probe: Probe) -> None:
     recorder = Recorder(probe)
-    saving.install(torch, recorder)
-    loading.install(torch, recorder)
+    serializers.install(torch, recorder)
     audit.install(recorder)

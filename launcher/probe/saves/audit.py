@@ -8,39 +8,52 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import replace
 from typing import Any, Callable
 
-from ...checkpoints import names
-from ...checkpoints.files import files_under
-from ...checkpoints.versions import Version
-from .loading import note_read
-from .recorder import EDITED, TRUNCATED, UNLINKED, Recorder
+from ...checkpoints.files import files_under, is_under
+from .keeping import EDITED, TRUNCATED, UNLINKED
+from .recorder import Recorder
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _NO_FOLDER = (None, -1)  # as `dir_fd`; rmtree works through descriptors, and is handled as a whole
+_SPECIAL = ("/dev/fd/", "/dev/std", "/proc/", "/sys/")
+_CODE = (".py", ".pyc", ".so")
 
 
 def install(recorder: Recorder) -> None:
-    follower = Follower(recorder)
+    operations = Operations(recorder)
     handlers: dict[str, Callable[..., None]] = {
-        "open": follower.open,
-        "os.mkdir": follower.mkdir,
-        "os.remove": follower.remove,
-        "os.rename": follower.rename,
-        "os.truncate": follower.truncate,
-        "shutil.copyfile": follower.copy,
-        "shutil.rmtree": follower.remove_tree,
+        "open": operations.open,
+        "os.link": operations.link,
+        "os.mkdir": operations.mkdir,
+        "os.remove": operations.remove,
+        "os.rename": operations.rename,
+        "os.symlink": operations.symlink,
+        "os.truncate": operations.truncate,
+        "shutil.copyfile": operations.copy,
+        "shutil.rmtree": operations.remove_tree,
     }
 
     is_finalizing = sys.is_finalizing  # by then this module may have lost its names
 
     def handle(event: str, arguments: tuple[Any, ...]) -> None:
-        if not is_finalizing() and recorder.watching and isinstance(arguments[0], (str, bytes, os.PathLike)):
-            if event == "open" and not follower.may_matter(*arguments):
-                return
-            with recorder.working("following a file"):
-                handlers[event](*arguments)
+        if (
+            is_finalizing()
+            or not recorder.watching
+            or not isinstance(arguments[0], (str, bytes, os.PathLike))
+        ):
+            return
+        name = os.fsdecode(arguments[0])
+        # The probe writes its own files under a lock that a save waits for: they must not wait for a save.
+        if name.startswith(operations.own) or "__pycache__" in name:
+            return
+        if event == "open" and not arguments[2] & _WRITING:  # every import and every sample: no lock
+            if not name.endswith(_CODE):
+                with recorder.probe.guard("noting a load"):
+                    recorder.stages.reads.note(name)
+            return
+        with recorder.working("following a file"):
+            handlers[event](*arguments)
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in handlers:  # and no more than this, as even `id()` is an event
@@ -49,116 +62,101 @@ def install(recorder: Recorder) -> None:
     sys.addaudithook(hook)
 
 
-class Follower:
+class Operations:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
 
-    def may_matter(self, name: Any, mode: Any, flags: int) -> bool:
-        """Quick, as every import and every sample of a data set comes this way."""
-        # The probe writes its own files under a lock that a save waits for: they must not wait for a save.
-        if os.fsdecode(name).startswith(f"{self.recorder.probe.folder.path}{os.sep}"):
-            return False
-        if flags & _WRITING:
-            return True
-        resuming = self.recorder.probe.settings.get("checkpoint") and self.recorder.may_resume
-        return bool(resuming) and not os.fsdecode(name).endswith((".py", ".pyc"))
+    @property
+    def own(self) -> tuple[str, str]:
+        return f"{self.recorder.probe.folder.path}{os.sep}", f"{self.recorder.stages.kept}{os.sep}"
 
     def open(self, name: Any, mode: Any, flags: int) -> None:
-        recorder = self.recorder
-        if not flags & _WRITING:
-            path = os.path.abspath(os.fsdecode(name))
-            if recorder.store.at(path):
-                note_read(recorder, path)
+        recorder, path = self.recorder, regular_path(self.recorder, os.fsdecode(name))
+        if path is None or (os.path.exists(path) and (flags & os.O_EXCL or not os.access(path, os.W_OK))):
             return
-        path = os.path.realpath(os.fsdecode(name))
-        if flags & os.O_EXCL and os.path.exists(path):
-            return
-        if os.access(path, os.W_OK):
-            recorder.preserve(path, TRUNCATED if flags & os.O_TRUNC else EDITED)
-        familiar = self._is_familiar(path)
-        if recorder.holding and (familiar or names.has_checkpoint_suffix(path)):
-            recorder.release(path)
-        elif familiar and flags & os.O_TRUNC:
-            recorder.claim(path)
+        if flags & os.O_APPEND:
+            recorder.drop(recorder.pause(), path)
+        else:
+            recorder.opening(path, TRUNCATED if flags & os.O_TRUNC else EDITED)
 
     def truncate(self, name: Any, length: int) -> None:
-        self.recorder.preserve(os.path.realpath(os.fsdecode(name)), EDITED)
+        self.open(name, None, os.O_WRONLY)
 
     def mkdir(self, name: Any, mode: int, folder: int | None) -> None:
-        if folder in _NO_FOLDER and self.recorder.training and not os.path.lexists(name):
-            self._claim_folder(_entry(name))
+        if folder in _NO_FOLDER:
+            self.recorder.making(_entry(name), self.recorder.pause())
 
-    def remove(self, name: Any, folder: int | None) -> None:
-        if folder in _NO_FOLDER and not os.path.islink(name):
-            self.recorder.preserve(_entry(name), UNLINKED)
-            self.recorder.tidy()
+    def symlink(self, target: Any, name: Any, folder: int | None) -> None:
+        if folder in _NO_FOLDER and not os.path.lexists(name):
+            self.recorder.opening(_entry(name), None)
 
-    def remove_tree(self, name: Any, folder: int | None = None) -> None:
-        recorder, store = self.recorder, self.recorder.store
-        if folder not in _NO_FOLDER or os.path.islink(name):
-            return
-        root = _entry(name)
-        store.refresh()
-        for parent in {os.path.dirname(version.path) for version in store.under(root)}:
-            if (parent + os.sep).startswith(root + os.sep) and store.is_bundle(parent):
-                store.adopt_contents(parent)
-        for path in {version.path for version in store.under(root)}:
-            recorder.preserve(path, UNLINKED)
-        recorder.tidy()
-
-    def rename(self, old: Any, new: Any, old_folder: int | None, new_folder: int | None) -> None:
-        recorder, store = self.recorder, self.recorder.store
-        if old_folder not in _NO_FOLDER or new_folder not in _NO_FOLDER:
-            return
-        source, target = _entry(old), _entry(new)
-        if source == target or not os.path.lexists(source):
-            return
-        if os.path.isdir(source) and not os.path.islink(source):
-            store.refresh()
-            if store.under(source):
-                self._claim_folder(target)
-                for path in files_under(source):
-                    self._follow(path, target + path[len(source) :])
-                for claim in store.at(source):
-                    store.forget(claim)
-            return
-        recorder.preserve(target, UNLINKED)
-        if not self._follow(source, target) and recorder.holding:
-            recorder.release(target, source)
-        recorder.tidy()
+    def link(self, old: Any, new: Any, *folders: int | None) -> None:
+        if all(folder in _NO_FOLDER for folder in folders) and not os.path.lexists(new):
+            self.copy(old, new)
 
     def copy(self, old: Any, new: Any) -> None:
-        store = self.recorder.store
-        version = store.current(os.path.realpath(os.fsdecode(old)))
-        target = os.path.realpath(os.fsdecode(new))
-        if version and version.stamp and version.generation.attempt and target != version.path:
-            stamp = version.stamp._replace(mtime=None)
-            self.recorder.record(replace(version, path=target, stamp=stamp, backup=self._is_old(version)))
+        holds = self.recorder.pause().files.get(os.path.realpath(os.fsdecode(old)))
+        if path := regular_path(self.recorder, os.fsdecode(new)):
+            self.recorder.opening(path, TRUNCATED, holds)
 
-    def _follow(self, source: str, target: str) -> bool:
+    def remove(self, name: Any, folder: int | None) -> None:
+        if folder in _NO_FOLDER:
+            path, keeper = _entry(name), self.recorder.keeper
+            # Rank 0 may prune what the others wrote. The supervisor knows whose it was.
+            self._destroy(path, path in keeper.tracked or os.path.dirname(path) in keeper.homes)
+
+    def _destroy(self, path: str, matters: bool) -> None:
         recorder = self.recorder
-        version = recorder.store.current(source)
-        if version is None:
-            return False
-        if self._is_old(version):  # a rotation: last.pt becomes previous.pt
-            recorder.preserve(source, UNLINKED)
-            recorder.store.add(replace(version, path=target, backup=True, was=None))
-        else:
-            recorder.record(replace(version, path=target, was=source))
-            recorder.store.forget(version)
-        return True
+        pause, _ = recorder.folders.get(os.path.dirname(path), (recorder.pause(), None))
+        if path in pause.files or path in pause.waiting:
+            recorder.drop(pause, path)
+        elif matters:
+            recorder.keeper.keep(pause, path, UNLINKED)
+            recorder.keeper.tracked.pop(path, None)
+            recorder.unsettle(pause)
 
-    def _is_old(self, version: Version) -> bool:
-        now = self.recorder.blank(version.path).generation
-        return version.backup or (version.generation[:2] != now[:2] and not names.is_temporary(version.path))
+    def remove_tree(self, name: Any, folder: int | None = None) -> None:
+        if folder not in _NO_FOLDER or os.path.islink(name) or not self.recorder.keeper.homes:
+            return
+        keeper, paths = self.recorder.keeper, files_under(_entry(name))
+        matters = any(path in keeper.tracked or keeper.is_origin(path) for path in paths)
+        for path in paths:
+            self._destroy(path, matters)
 
-    def _is_familiar(self, path: str) -> bool:
-        recorder = self.recorder
-        return names.shape(path) in recorder.store.shapes or names.matching(path, recorder.patterns) == path
+    def rename(self, old: Any, new: Any, *folders: int | None) -> None:
+        recorder, source, target = self.recorder, _entry(old), _entry(new)
+        if (
+            any(folder not in _NO_FOLDER for folder in folders)
+            or source == target
+            or not os.path.lexists(source)
+        ):
+            return
+        pause, _ = recorder.folders.get(os.path.dirname(source), (recorder.pause(), None))
+        is_folder = os.path.isdir(source) and not os.path.islink(source)
+        if is_folder and any(is_under(home, source) for home in pause.homes):
+            return recorder.move_folder(pause, source, target)
+        if is_folder:
+            recorder.making(target, pause)
+        for path in files_under(source) if is_folder else [source]:
+            destination = target + path[len(source) :]
+            is_complete = path in pause.files and path not in pause.unsealed
+            if path in pause.presumed:
+                pause.presumed[destination] = pause.presumed.pop(path)
+            recorder.opening(destination, UNLINKED, pause.files.get(path), pause)
+            if is_complete and destination in pause.files:
+                recorder.seal(pause, destination, path)
+            self._destroy(path, path in recorder.keeper.tracked)
 
-    def _claim_folder(self, path: str) -> None:
-        if names.number(path) is not None:
-            self.recorder.claim(path)
+
+def regular_path(recorder: Recorder, name: Any) -> str | None:
+    """Where a write to `name` ends up, unless that is a device, a pipe or a folder."""
+    if not isinstance(name, str) or name.startswith(_SPECIAL) or name.endswith(os.sep) or "\0" in name:
+        return None
+    path = os.path.realpath(name)
+    # Where several ranks stand in for DataParallel, what the others write is thrown away.
+    if is_under(path, str(recorder.stages.kept.with_name("shadow"))):
+        return None
+    return path if os.path.isfile(path) or not os.path.exists(path) else None
 
 
 def _entry(name: Any) -> str:

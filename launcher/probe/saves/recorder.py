@@ -1,74 +1,60 @@
-"""One process's dealings with the run's store of checkpoints."""
+"""Puts one process's saves on record, each with the live model's health and fingerprint."""
 
 from __future__ import annotations
 
 import os
 import threading
-import time
-from collections import Counter, deque
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cached_property
-from typing import Iterator
+from typing import Any, Iterator
 
-from ...checkpoints import names
-from ...checkpoints.contents import Verdict
-from ...checkpoints.files import same_file
-from ...checkpoints.store import PINNED, SPARE, Store
-from ...checkpoints.thinning import is_main, thin
-from ...checkpoints.versions import ORIGIN, Generation, Stamp, Version
-from ...layout import RunFolder
+from ...checkpoints import journal, verify
+from ...checkpoints.files import Stamp, is_under
+from ...checkpoints.formats import dcp
+from ...checkpoints.journal import LIKENESS, Holds
+from ...checkpoints.restore.choice import declared
+from .. import fingerprints, position, ranks
+from ..stages import Stage
 from ..state import Probe
-
-# What is about to happen to a file.
-UNLINKED, TRUNCATED, EDITED = range(3)
+from ..weights import are_finite
+from .contents import Contents
+from .keeping import EDITED, Keeper, Tracked
+from .pause import MOST_FILES, Pause
 
 
 class Recorder:
     def __init__(self, probe: Probe) -> None:
-        self.probe = probe
-        self.loaded: Generation | None = None
-        self._held: tuple[Stamp, Verdict, int] | None = None
-        self._warned: set[str] = set()
-        self._rounds: Counter[str] = Counter()
-        self._rounds_step = 0
-        self._displaced: deque[Generation] = deque(maxlen=4)  # lately destroyed, and not kept
-        self._untidy = False
+        self.probe, self.stages = probe, probe.stages
+        self.folders: dict[str, tuple[Pause, Holds]] = {}  # that a library is saving to, on any thread
+        self._pause: Pause | None = None
+        self._since = _moment(None)  # when that began
+        self._exported: Pause | None = None  # in which a state dict was last asked for
+        self._unsettled: list[Pause] = []
+        self._epochs: dict[int, int] = {}  # by the site of a save: the epoch of its latest, or -2 for several
         self._local = threading.local()
         self._new_lock()
         os.register_at_fork(after_in_child=self._new_lock)
+        for moment in ("batch", "backward", "update", "exit"):
+            probe.on(moment, self.settle)
+        probe.on("backward", self._next_round)
 
     def _new_lock(self) -> None:
         self._lock = threading.RLock()
+
+    @cached_property
+    def keeper(self) -> Keeper:
+        return Keeper(self.probe)
+
+    @cached_property
+    def patterns(self) -> list[str]:
+        return [
+            os.path.realpath(each) for each in (self.probe.settings.get("layout") or {}).get("patterns", ())
+        ]
 
     @property
     def watching(self) -> bool:
         """False for our own file operations too."""
         return "run_dir" in self.probe.settings and not getattr(self._local, "busy", False)
-
-    @property
-    def training(self) -> bool:
-        return self.probe.beat.first_step_time > 0
-
-    @property
-    def may_resume(self) -> bool:
-        """Later loads are of data or for an evaluation. FSDP takes one step before it resumes."""
-        awaited = self.probe.settings.get("checkpoint") and self.loaded is None
-        return not self.training or bool(awaited and self.probe.step <= 1)
-
-    @cached_property
-    def store(self) -> Store:
-        store = Store(RunFolder(self.probe.settings["run_dir"]).kept)
-        with self.unwatched():
-            with suppress(OSError):
-                store.create()
-            store.refresh()
-        return store
-
-    @cached_property
-    def patterns(self) -> tuple[str, ...]:
-        layout = self.probe.settings.get("layout") or {}
-        return tuple(map(os.path.realpath, layout.get("patterns", ())))
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
@@ -84,155 +70,225 @@ class Recorder:
         with self._lock, self.unwatched(), self.probe.guard(what):
             yield
 
-    def blank(self, path: str) -> Version:
-        """A claim on `path`, in the generation of this moment."""
-        generation = Generation(self.probe.settings["number"], self.probe.step, self._round(path))
-        return Version(path, generation, None, time.time(), self.probe.rank, self.probe.world)
-
-    def claim(self, path: str) -> None:
-        """Say that we write there, so that what a death leaves behind is known to be this run's."""
-        self.record(self.blank(path))
-
-    def version(self, path: str, stamp: Stamp | None, verdict: Verdict) -> Version:
-        version = self.blank(path)
-        self._rounds[self._series(path)] += 1
-        return replace(
-            version,
-            stamp=stamp,
-            weights=verdict.weights,
-            optimizer=verdict.optimizer,
-            outline=verdict.outline,
-            healthy=verdict.healthy,
-        )
-
-    def record(self, version: Version) -> None:
-        # Where several ranks stand in for DataParallel, what the others write is thrown away.
-        if version.path.startswith(os.path.realpath(self.store.folder.with_name("shadow")) + os.sep):
-            return
-        self.store.add(version)
-        for claim in self.store.at(version.path):
-            if claim.stamp is None and version.stamp and claim.rank == version.rank:
-                self.store.forget(claim)
-        if version.holds_state:
-            # The whole record goes along, as the store's disk may be full and the event's not.
-            self.probe.emit(
-                "saved",
-                path=version.path,
-                step=version.generation.step,
-                healthy=version.healthy,
-                record=version.encode(),
+    def pause(self, stage: Stage | None = None) -> Pause:
+        """That of this moment; in a thread that saves in the background, the one in which its save began."""
+        if background := getattr(self._local, "pause", None):
+            return background
+        old, current = self._pause, self.stages.current
+        if stage is None:
+            stage = (
+                old.stage
+                if old and old.stage in self.stages.live and self._since == _moment(current)
+                else current
             )
+        if old is None or old.stage is not stage or self._since != _moment(current):
+            self._pause = Pause(stage, stage.start.segment if stage else self.stages.segment)
+            if old and not old.homes and self._since[1] == _moment(current)[1]:
+                self._pause.waiting = old.waiting
+            self._since = _moment(current)
+        assert self._pause
+        return self._pause
 
-    def hold(self, stamp: Stamp, verdict: Verdict) -> None:
-        """A checkpoint was saved to memory, as Lightning does, and may be on its way to a file."""
-        self._held = stamp, verdict, self.probe.step
+    def _next_round(self) -> None:
+        """Without an optimizer there are no steps, and only the backward passes tell two saves apart."""
+        if (pause := self._pause) and pause.homes and pause.stage and not pause.stage.start.traits:
+            self._pause = Pause(pause.stage, pause.stage.start.segment, pause.round + 1)
 
-    @property
-    def holding(self) -> bool:
-        return self._held is not None and self._held[2] == self.probe.step
+    def export(self) -> None:
+        self._exported = self.pause()
+        self._exported.exported = True
 
-    def release(self, path: str, source: str | None = None) -> None:
-        """What is held is about to be written to `path`, or to come there from `source`."""
-        assert self._held
-        stamp, verdict, _ = self._held
-        found = Stamp.of(source) if source else stamp
-        if stamp.fits(found):
-            self.record(replace(self.version(path, found, verdict), was=source))
-            self._held = None
-
-    def preserve(self, path: str, fate: int) -> None:
-        """Keep the known version at `path`, if there is one, from what is about to happen to it.
-
-        A hard link is made only at this last moment, and the path gets a new file before it is
-        opened. So no writer, however it writes, ever shares a file with a kept copy.
-        """
-        if not os.path.isfile(path):
-            return
-        version = self.store.current(path)
-        if version is None and (self.store.at(path) or names.has_checkpoint_suffix(path)):
-            self.store.refresh()
-            version = self.store.current(path)
-        if version is None:
-            return
-        self._untidy = True
-        shelf = self._shelf(version)
-        if shelf is None:
-            if version.generation not in self._displaced:
-                self._displaced.append(version.generation)
-            return
-        kept = self.store.shelf(shelf, version)
-        try:
-            self._keep(version, kept, fate)
-        except FileNotFoundError:
-            pass  # another rank was quicker
-        except OSError as error:
-            self._warn(f"could not keep an older checkpoint: {error.strerror}")
-
-    def _keep(self, version: Version, kept: str, fate: int) -> None:
-        path = version.path
-        if same_file(path, kept):  # linked for a rename that then failed
-            os.unlink(kept)
-        elif version.is_at(kept):
-            return
-        if fate != EDITED and os.stat(path).st_nlink == 1:
-            with suppress(OSError):
-                os.link(path, kept)
-                try:
-                    if fate == TRUNCATED:
-                        self.store.files.empty(path)
-                    return
-                except OSError:
-                    os.unlink(kept)
-        if os.stat(path).st_dev != os.stat(self.store.folder).st_dev and os.path.getsize(path) > 10**8:
-            self._warn("older checkpoints are copied: put run_dir on their file system, and they are linked")
-        with self.probe.saving():
-            self.store.files.copy(path, kept)
-
-    def _shelf(self, version: Version) -> str | None:
-        settings = self.probe.settings
-        chosen = settings.get("checkpoint")
-        began_anew = chosen and chosen["id"] != str(self.loaded)
-        if version.generation.attempt == 0 or (
-            began_anew and version.generation.attempt < settings["number"]
+    def examine(self, value: Any, path: str | None) -> tuple[Pause, Holds | None, Contents]:
+        """What a call is about to save, and in which stage's pause."""
+        contents, stages = Contents(value), self.stages
+        self._local.pause = None
+        found = [(stage, contents.holds(stage.optimizers)) for stage in reversed(stages.live)]
+        stage, holds = max(
+            found, key=lambda each: each[1].weights > LIKENESS if each[1] else -1, default=(None, None)
+        )
+        if not (holds and holds.weights > LIKENESS):  # then perhaps of a model that has yet to take a step
+            for optimizer in list(stages.unused):
+                if (first := contents.holds([optimizer])) and first.weights > LIKENESS:
+                    ranks.claim_to_train(self.probe)
+                    stage, holds = (stages.begin(optimizer), first) if self.probe.claimed else (stage, holds)
+                    break
+        if stage is None and self.probe.claimed and self.probe.thread and (holds := contents.holds([])):
+            stage = stages.begin(None)
+        pause = self.pause(stage if holds else None)
+        if (
+            holds
+            and self._exported
+            and not self._exported.homes
+            and threading.get_ident() != self.probe.thread
         ):
-            return PINNED
-        return SPARE if version.healthy and not version.backup and settings["keep"] > 0 else None
+            pause = self._local.pause = self._exported
+        elif holds and pause.files.get(path or ""):  # once more in one pause
+            pause = self._pause = Pause(pause.stage, pause.id.partition(":")[0], pause.round + 1)
+        return pause, holds, contents
 
-    def tidy(self) -> None:
-        """Thin the spare copies, and forget the generations of which nothing is left."""
-        if self._untidy:
-            self._untidy = False
-            self.store.refresh()
-            thin(self.store, self.probe.settings["keep"], self.probe.settings["bytes"])
-            for generation in self._displaced:
-                self.store.forget_if_gone(generation)
+    def observe(self, pause: Pause, holds: Holds | None, contents: Contents | None = None) -> Holds | None:
+        """Record the live model. Returns `holds`, with the place in the script at which it is saved."""
+        stage = pause.stage
+        if stage is None:
+            return None
+        integers, optimizers = position.integers(), list(stage.optimizers)
+        prints = [fingerprints.fingerprint(each) for each in optimizers if pause.step == stage.step]
+        healthy = self._is_healthy(optimizers) if prints != pause.fingerprints else True
+        if contents and not any(weights for weights, _ in prints):  # there is no live model to ask
+            healthy = healthy and are_finite(contents.tensors, allow_inf=True)
+        if prints != pause.fingerprints or not healthy:
+            pause.fingerprints = prints
+            self.stages.record(journal.Saved(pause.id, healthy, prints, stage.count(integers)))
+        site, epoch = position.site(), verify.epoch(integers)
+        # With no loader to ask, a save is inside the epoch if the same line has saved twice in one.
+        is_inner = self._epochs.get(site) == -2 or self._epochs.get(site) == epoch
+        if not any(other and other.site == site for other in pause.files.values()):
+            self._epochs[site] = -2 if is_inner else epoch
+        else:
+            is_inner = self._epochs.get(site) == -2
+        in_epoch = self.probe.passes.is_under_way()
+        is_mid = epoch >= 0 and (is_inner if in_epoch is None else in_epoch)
+        return holds and holds._replace(site=site, epoch=epoch if is_mid else None)
 
-    def make_room(self) -> bool:
-        """Drop the spare copies that no restart would need. False if there were none."""
-        with self.working("dropping spare checkpoints"):
-            self.store.refresh()
-            freed = thin(self.store, 1, 0)
-            now = self.blank("").generation
-            earlier = [each for each in self.store if each.generation[:2] < now[:2] and is_main(each)]
-            newest = max((each.generation for each in earlier), default=ORIGIN)
-            if all(each.healthy and each.is_at(each.path) for each in earlier if each.generation == newest):
-                freed += self.store.drop(each for each in self.store.spares() if each.generation < newest)
-            return freed > 0
-        return False
+    def _is_healthy(self, optimizers: list[Any]) -> bool:
+        states = [fingerprints.state(each, fingerprints.parameters(each)) for each in optimizers]
+        return self.probe.weights_finite() is not False and all(map(are_finite, states))
 
-    def _round(self, path: str) -> int:
-        if self._rounds_step != self.probe.step:
-            self._rounds_step = self.probe.step
-            self._rounds.clear()
-        return self._rounds[self._series(path)]
+    def opening(
+        self, path: str, fate: int | None, holds: Holds | None = None, pause: Pause | None = None
+    ) -> Pause:
+        """`path` is about to be written. `fate` is that of what is there; None if that is seen to."""
+        pause, within = self.folders.get(os.path.dirname(path), (pause or self.pause(), None))
+        holds = holds or within or pause.files.get(path) or self._presume(pause, path)
+        tracked, is_origin = self.keeper.tracked.get(path), self.keeper.is_origin(path)
+        if path not in pause.files and fate is not None and (tracked or is_origin):
+            self.keeper.keep(pause, path, fate)
+        if holds or is_origin or pause.is_beside(path) or (tracked and tracked.stamps is not None):
+            self._add(pause, path, holds)
+        elif len(pause.waiting) < MOST_FILES:
+            pause.waiting[path] = None
+            self.unsettle(pause) if pause.exported else None
+        return pause
 
-    def _series(self, path: str) -> str:
-        # Where the probe sees no optimizer, only the recurring names tell one generation from the next.
-        if self.training or path.endswith(".safetensors"):
-            return path
-        return names.shape(path)
+    def _presume(self, pause: Pause, path: str) -> Holds | None:
+        if pause.buffered:
+            (holds, pause.presumed[path]), pause.buffered = pause.buffered, None
+            return self.observe(pause, holds)
+        is_declared = self.patterns and declared(path, self.patterns) == path
+        return self.observe(pause, Holds(LIKENESS)) if is_declared else None
 
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self.probe.emit("warning", text=text)
+    def _add(self, pause: Pause, path: str, holds: Holds | None) -> None:
+        pause.files[path] = holds
+        pause.waiting.pop(path, None)
+        pause.unsealed.add(path)
+        self.unsettle(pause)
+        self.stages.record(journal.Wrote(pause.id, path, holds, None, path in pause.busy))
+        is_member = holds or pause.is_beside(path)
+        self.keeper.tracked[path] = Tracked(pause.step, [] if is_member else None, pause.id)
+        if holds and pause.stage and os.path.dirname(path) not in pause.homes:
+            pause.stage.saved = pause.id
+            pause.homes.add(os.path.dirname(path))
+            self.keeper.homes.add(os.path.dirname(path))
+            for other in [*filter(pause.is_beside, pause.waiting), *(p for p in pause.files if p != path)]:
+                self._add(pause, other, pause.files.get(other)) if other in pause.waiting else self._track(
+                    pause, other
+                )
+
+    def _track(self, pause: Pause, path: str) -> None:
+        if path in self.keeper.tracked and self.keeper.tracked[path].stamps is None:
+            self.keeper.tracked[path] = Tracked(pause.step, [], pause.id)
+
+    def unsettle(self, pause: Pause) -> None:
+        if pause not in self._unsettled:
+            self._unsettled.append(pause)
+
+    def seal(self, pause: Pause, path: str, source: str | None = None) -> None:
+        """The file is complete. It may still be at `source`."""
+        stamp = Stamp.of(source or path)
+        pause.unsealed.discard(path)
+        pause.busy.discard(path)
+        if stamp is None:
+            return self.drop(pause, path)
+        if stamp.size < pause.presumed.pop(path, 0) / 4:  # so the buffer went elsewhere
+            pause.files[path] = None
+        self.stages.record(journal.Wrote(pause.id, path, pause.files[path], stamp))
+        if (
+            (tracked := self.keeper.tracked.get(path))
+            and tracked.stamps is not None
+            and tracked.generation == pause.id
+        ):
+            self.keeper.tracked[path] = tracked._replace(stamps=[stamp])
+        if pause.files[path]:
+            self.probe.emit("saved", path=path, step=pause.step)
+
+    def begin_folder(self, folder: str, state: Any) -> str | None:
+        """None if this is the part of an asynchronous save that runs in the background."""
+        if folder in self.folders:
+            return None
+        marker = os.path.join(folder, dcp.MARKER)
+        pause, holds, _ = self.examine(state, marker)
+        # Its `Stateful` objects yield their tensors only later, so the call itself must do as evidence.
+        if not (holds := self.observe(pause, holds or Holds(1.0))):
+            return None
+        self.folders[folder] = pause, holds._replace(weights=holds.weights or 1.0, optimizer=True)
+        self.making(folder, pause)
+        pause.busy.add(marker)
+        self.opening(marker, EDITED)
+        return folder
+
+    def end_folder(self, folder: str, complete: bool) -> None:
+        with self.working("recording a checkpoint"):
+            pause, _ = self.folders.pop(folder)
+            for path in [path for path in pause.unsealed if complete and os.path.dirname(path) == folder]:
+                self.seal(pause, path)
+
+    def making(self, folder: str, pause: Pause) -> None:
+        if pause.stage and len(pause.folders) < MOST_FILES and not os.path.lexists(folder):
+            pause.folders.append(folder)
+            self.unsettle(pause)
+            self.stages.record(journal.Made(pause.id, folder))
+
+    def move_folder(self, pause: Pause, source: str, target: str) -> None:
+        """A save that was written under another name, perhaps by many ranks."""
+        self.stages.record(journal.Moved(pause.id, source, target), journal.Made(pause.id, target))
+        pause.move(source, target)
+        self.keeper.homes.update(pause.homes)
+        for path in [path for path in pause.files if is_under(path, target)]:
+            self.keeper.tracked[path] = self.keeper.tracked.pop(source + path[len(target) :])
+
+    def drop(self, pause: Pause, path: str) -> None:
+        """What this pause has written there is gone, or has turned out to be a log."""
+        pause.waiting.pop(path, None)
+        if path in pause.files and path not in pause.busy:
+            del pause.files[path]
+            pause.unsealed.discard(path)
+            self.keeper.tracked.pop(path, None)
+            self.stages.record(journal.Moved(pause.id, path))
+
+    def settle(self) -> None:
+        """The script has gone on, so what it has written is complete."""
+        if not self._unsettled:
+            return
+        with self.working("recording a checkpoint"):
+            writing = [pause for pause, _ in self.folders.values()]
+            for pause in [pause for pause in self._unsettled if pause not in writing]:
+                self._recognise(pause)
+                for path in pause.unsealed - pause.busy:
+                    if (tracked := self.keeper.tracked.get(path)) and tracked.stamps is not None:
+                        self.seal(pause, path)
+                self._unsettled.remove(pause)
+                if pause.files or pause.folders or not pause.exported:
+                    self.stages.record(journal.Settled(pause.id))
+
+    def _recognise(self, pause: Pause) -> None:
+        """In a format that we do not know, the weights are a file of their size, written after `state_dict`."""
+        if pause.exported and pause.stage and not pause.homes and not pause.stage.has_known_format:
+            least = sum(p.numel() for each in pause.stage.optimizers for p in fingerprints.parameters(each))
+            with suppress(OSError, ValueError):
+                path = max([*pause.waiting, *pause.files], key=os.path.getsize)
+                if os.path.getsize(path) >= 2 * least > 0:
+                    self._add(pause, path, self.observe(pause, Holds(LIKENESS)))
+
+
+def _moment(stage: Stage | None) -> tuple[Stage | None, int]:
+    return stage, stage.step if stage else 0

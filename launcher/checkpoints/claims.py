@@ -1,0 +1,50 @@
+"""How runs learn that they write one file: each leaves a link to itself under the file's name."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def _key(path: str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:20]
+
+
+class Claims:
+    """One run's, in a folder that its neighbours see too. Never fails: that folder may be read-only."""
+
+    def __init__(self, folder: Path, run_dir: str) -> None:
+        self.folder, self.run_dir = folder, run_dir
+
+    def add(self, path: str) -> None:
+        self._link(path, self.run_dir)
+
+    def others(self, path: str) -> list[str]:
+        """The other runs that have written `path`."""
+        return [run_dir for run_dir in self._links(path) if run_dir != self.run_dir]
+
+    def tell(self, run_dir: str, path: str) -> None:
+        """That run may never write `path` again, and so would not look there."""
+        self._link(run_dir, path)
+
+    def told(self) -> list[str]:
+        return self._links(self.run_dir)
+
+    def release(self, paths: list[str]) -> None:
+        entries = [(path, self.run_dir) for path in paths] + [(self.run_dir, path) for path in self.told()]
+        for about, target in entries:
+            with suppress(OSError):
+                (self.folder / _key(about) / _key(target)).unlink()
+                (self.folder / _key(about)).rmdir()
+
+    def _link(self, about: str, target: str) -> None:
+        with suppress(OSError):
+            (self.folder / _key(about)).mkdir(parents=True, exist_ok=True)
+            (self.folder / _key(about) / _key(target)).symlink_to(target)
+
+    def _links(self, about: str) -> list[str]:
+        with suppress(OSError):
+            return [os.readlink(link) for link in (self.folder / _key(about)).iterdir()]
+        return []

@@ -1,0 +1,15 @@
+"""`torch.distributed.checkpoint`: a folder of shards, and a marker that is renamed into place last."""
+
+from __future__ import annotations
+
+import os
+
+MARKER = ".metadata"
+
+
+def is_marker(path: str) -> bool:
+    return os.path.basename(path) == MARKER
+
+
+def folder(path: str) -> str | None:
+    return os.path.dirname(path) if is_marker(path) else None

@@ -1,0 +1,58 @@
+"""What a rank is told of the earlier attempts, in one file, so that it can tell where it stands."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from .files import Stamp
+from .journal import Holds
+
+
+class Known(NamedTuple):
+    """A generation."""
+
+    stage: int
+    step: int
+    fingerprints: list[list[int]]
+    counters: dict[str, int]
+    doubtful: bool = False
+    abandoned: bool = False
+    finished: bool = False  # its stage is over
+
+
+class KnownFile(NamedTuple):
+    generation: str
+    stamps: list[Stamp]
+    holds: Holds | None
+
+
+class KnownStage(NamedTuple):
+    number: int
+    step: int  # its first
+    traits: list[list[int]]  # as `Start.traits`, of every rank
+    integers: dict[str, int]
+    counters: dict[str, int]
+
+
+class Inventory(NamedTuple):
+    generations: dict[str, Known] = {}  # the oldest first
+    files: dict[str, KnownFile] = {}
+    stages: list[KnownStage] = []
+    expected: str | None = None  # the generation that the attempt should resume from
+    handed: str | None = None  # what fills `{checkpoint}`
+    alternative: bool = False  # there is another path to try
+    epoch_end: bool = False  # there is a checkpoint from between two epochs
+    foreign: list[str] = []  # the run's paths that someone else has written since
+
+    @classmethod
+    def decode(cls, fields: list[Any]) -> Inventory:
+        generations, files, stages, *rest = fields
+        return cls(
+            {id_: Known(*known) for id_, known in generations.items()},
+            {
+                path: KnownFile(generation, [Stamp(*stamp) for stamp in stamps], holds and Holds(*holds))
+                for path, (generation, stamps, holds) in files.items()
+            },
+            [KnownStage(*stage) for stage in stages],
+            *rest,
+        )

@@ -1,0 +1,180 @@
+"""The records of what was saved. Each process appends to a file of its own, and reads no other rank's.
+
+A `segment` is the part of a stage that one attempt trained. A `pause` is the time between two of its
+updates, written `SEGMENT:STEPS:ROUND`; the round tells apart several saves of one path in it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import jsonlines
+from .files import Stamp
+
+SPARE = "spare"  # the folder for what the trainer overwrote or pruned; thinned
+PINNED = "pinned"  # for what it overwrote and must not lose; never deleted
+ASIDE = "aside"  # for what we took away; never deleted
+
+# How a segment began.
+FRESH = "fresh"
+RESUMED = "resumed"
+WEIGHTS_ONLY = "weights_only"  # it loaded a checkpoint's weights, and starts its schedule again
+CONTINUED = "continued"  # a new stage, on the model that the one before has left
+UNPLACED = "unplaced"  # it resumed from a state that we did not see being saved
+
+LIKENESS = 0.01  # as `Holds.weights`: a model, but not the live one; an EMA or a cast copy, say
+
+
+class Holds(NamedTuple):
+    """The training state in a file."""
+
+    weights: float = 0.0  # its share of the live parameters
+    optimizer: bool = False
+    site: int = 0  # a checksum of the calls that led to the save
+    epoch: int | None = None  # the script's own count, if it saved in the midst of one
+
+
+class Start(NamedTuple):
+    """Where a rank stood before a segment's first update."""
+
+    segment: str
+    stage: int
+    step: int = 0
+    how: str = FRESH
+    parent: str | None = None  # the generation that it loaded
+    path: str | None = None  # the file that it read for that
+    problem: str | None = None  # why it must not go on: a key of `verify.PROBLEMS`
+    traits: list[int] = []  # checksums of the model's shapes, the settings and the first weights
+    integers: dict[str, int] = {}  # the script's own variables
+    restored: bool = False  # an optimizer's state was loaded
+    loaded: list[str] = []  # the files that it read last before it loaded weights
+
+
+class Went(NamedTuple):
+    """How a segment has gone on since."""
+
+    segment: str
+    counters: dict[str, int]  # the variables that were seen to count, with their first values
+    left: bool = False  # the script has ended, or has turned to another model
+
+
+class Saved(NamedTuple):
+    """The live model, at the moment of a save."""
+
+    pause: str
+    healthy: bool
+    fingerprints: list[list[int]] = []  # of the weights and the state of each optimizer
+    counters: dict[str, int] = {}
+
+
+class Wrote(NamedTuple):
+    pause: str
+    path: str
+    holds: Holds | None = None
+    stamp: Stamp | None = None  # None: it has only been opened so far
+    busy: bool = False  # a call that saves state is writing it
+
+
+class Made(NamedTuple):
+    pause: str
+    path: str  # a folder
+
+
+class Moved(NamedTuple):
+    """What this pause has written at or under `path`."""
+
+    pause: str
+    path: str
+    to: str | None = None  # None: it was deleted, or has turned out to be a log
+
+
+class Kept(NamedTuple):
+    """An older file was about to be overwritten or deleted."""
+
+    pause: str
+    path: str
+    stamp: Stamp
+    copy: str | None  # relative to the run's `kept` folder
+
+
+class Settled(NamedTuple):
+    """The rank has gone back to its batches, so it had saved all that it meant to."""
+
+    pause: str
+
+
+class Read(NamedTuple):
+    path: str
+    failed: bool = False
+
+
+class Opened(NamedTuple):
+    """The supervisor's first record of an attempt. The rest are the supervisor's too."""
+
+    path: str  # the run's folder at the time
+
+
+class Reviewed(NamedTuple):
+    doubtful: list[str]  # generations that the attempt's end may have cut short
+    void: list[str] = []  # segments that began from the wrong state
+
+
+class Blamed(NamedTuple):
+    generation: str | None = None  # the trainer cannot resume from it
+    offer: str | None = None  # or from this kind of path
+    resume_args: list[str] = []
+
+
+class Undo(NamedTuple):
+    """Written before anything moves, so that a successor can finish the job."""
+
+    paths: dict[str, list[str] | None]  # by generation; None: all of it
+    aside: list[list[str]]  # a path, and its place in `kept`
+    back: list[list[str]]
+
+
+class Undone(NamedTuple):
+    pass
+
+
+_RANKS = (Start, Went, Saved, Wrote, Made, Moved, Kept, Settled, Read)
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*_RANKS, Opened, Reviewed, Blamed, Undo, Undone)}
+
+
+def kept_name(folder: str, step: int, path: str, token: object) -> str:
+    """`spare/step-000120.3f9a1c07b2e4.last.pt`. Ranks that keep one file give the same token."""
+    own = os.fsdecode(os.fsencode(os.path.basename(path))[-200:])
+    return f"{folder}/step-{step:06d}.{hashlib.sha256(ascii((path, token)).encode()).hexdigest()[:12]}.{own}"
+
+
+def decode(line: dict[str, Any]) -> Any:
+    kind = _KINDS[line["kind"]]
+    fields = {name: line[name] for name in kind._fields if name in line}
+    for name, inner in (("stamp", Stamp), ("holds", Holds)):
+        if fields.get(name):
+            fields[name] = inner(*fields[name])
+    return kind(**fields)
+
+
+class Journal:
+    """One file of records. On a full disk they wait in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.unwritten: deque[bytes] = deque(maxlen=100_000)
+
+    def add(self, *records: Any) -> None:
+        for record in records:
+            line = {"kind": type(record).__name__, "time": time.time(), **record._asdict()}
+            self.unwritten.append(json.dumps(line, separators=(",", ":")).encode())
+        if self.unwritten:
+            with suppress(OSError):
+                jsonlines.append(self.path, b"\n".join(self.unwritten))
+                self.unwritten.clear()

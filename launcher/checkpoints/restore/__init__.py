@@ -1,0 +1,1 @@
+"""Between attempts: which checkpoint to go on from, and the least that must move for that."""

@@ -1,0 +1,71 @@
+"""Whether an attempt began from the wrong state, or failed over a checkpoint; and which is at fault."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+from .. import journal
+from ..catalog import Catalog, Generation, Segment
+from ..files import is_under
+from ..inventory import Inventory
+from ..verify import PROBLEMS
+from .choice import EVERY, MID_EPOCH, Offer
+
+_MISSING = re.compile(r"No such file|NotFound|not found|(n't|not) find|does not exist|missing", re.I)
+
+
+class Fault(NamedTuple):
+    summary: str
+    generation: Generation | None = None  # that must go aside
+    offer: str | None = None  # the kind of path that must not be handed to the script again
+    is_foreign: bool = False
+
+
+def wrong_start(
+    catalog: Catalog, segment: Segment, inventory: Inventory, handed: Offer | None
+) -> Fault | None:
+    for rank, start in sorted(segment.starts.items()):
+        if start.problem and start.problem != "diverged":
+            reason = PROBLEMS[start.problem].format(path=start.path, handed=inventory.handed)
+            kind = {"skips": MID_EPOCH, "shared": EVERY, "unfit": handed and handed.kind}.get(start.problem)
+            torn = catalog.generations.get(start.parent or "") if start.problem == "partial" else None
+            return Fault(f"Rank {rank} was stopped: {reason}.", torn, kind, start.problem == "foreign")
+    loaded = {rank: catalog.generations.get(start.parent or "") for rank, start in segment.starts.items()}
+    resumed = {rank: each for rank, each in loaded.items() if each and each.segment.attempt < segment.attempt}
+    if not resumed:
+        return None
+    ahead = max(resumed, key=lambda rank: resumed[rank].order)
+    newest = resumed[ahead]
+    for rank, start in segment.starts.items():
+        # A rank that only receives its part from another may be unable to tell where it is.
+        has_part = newest.doubtful or rank in newest.settled
+        if resumed[rank].step != newest.step if rank in resumed else start.how == journal.FRESH and has_part:
+            theirs = f"step {resumed[rank].step:,}" if rank in resumed else "the beginning"
+            summary = f"Rank {ahead} resumed from step {newest.step:,}, but rank {rank} from {theirs}."
+            is_intact = all(catalog.at(path) for path, each in newest.versions.items() if not each.ended_by)
+            return Fault(summary, None if is_intact and not newest.doubtful else newest)
+    return None
+
+
+def failed_load(catalog: Catalog, error: str, unreadable: str | None, ahead: list[Offer]) -> Fault | None:
+    """For a script that raised before its first update. `ahead` is the handed path, then its alternatives."""
+    read = [record.path for record in catalog.noted(journal.Read)]
+    for path in filter(None, (unreadable, *read)):
+        if catalog.versions.get(path) and os.path.lexists(path) and not catalog.at(path):
+            return Fault(f"{path} is not as it was saved.", catalog.versions[path][-1].generation)
+    for generation in catalog.generations.values() if _MISSING.search(error) else ():
+        names = (*generation.versions, *generation.folders)
+        if generation.doubtful and not generation.undone and _is_meant(names, read, error):
+            return Fault(f"The save at step {generation.step:,} was cut short.", generation)
+    if ahead[1:] and _is_meant((ahead[0].path,), read, error):
+        return Fault(f"The script cannot resume from {ahead[0].path}.", offer=ahead[0].kind)
+    version = catalog.at(unreadable) if unreadable else None
+    return Fault(f"The script cannot read {unreadable}.", version.generation) if version else None
+
+
+def _is_meant(paths: tuple[str, ...], read: list[str], error: str) -> bool:
+    return any(
+        os.path.basename(path) in error or any(is_under(each, path) for each in read) for path in paths
+    )

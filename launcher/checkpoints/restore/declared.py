@@ -1,0 +1,58 @@
+"""Checkpoints that a recipe names in the run's own folder, where the probe did not see them written."""
+
+from __future__ import annotations
+
+import difflib
+import glob
+import os
+import re
+from pathlib import Path
+
+from .. import files, formats, journal
+from ..catalog import Catalog, Generation
+from ..model import Layout
+from .choice import declared
+from .undo import finish
+
+
+def adopt(catalog: Catalog, patterns: list[str], reached: int) -> None:
+    """After an attempt. Their health and their step are guesses, which the restart then verifies."""
+    home = os.path.realpath(catalog.kept.parent)
+    matches = [os.path.realpath(path) for pattern in patterns for path in glob.glob(pattern)]
+    found = {path: match for match in matches for path in files.files_under(match) or [match]}
+    # The latest segment of this attempt; or, where the probe never came, one that stands for all attempts.
+    last = [segment for segment in catalog.segments.values() if segment.attempt == catalog.attempt][-1:]
+    segment, first = (last[0].id, last[0].start.step) if last else ("0.declared", 0)
+    seen = {found[path] for path in found if (version := catalog.at(path)) and version.holds}
+    stamps = {
+        path: files.Stamp.of(path) for path in found if found[path] not in seen and not catalog.at(path)
+    }
+    for path, stamp in sorted(stamps.items(), key=lambda entry: entry[1].mtime or 0 if entry[1] else 0):
+        if not stamp or not files.is_under(path, home) or formats.is_whole(path) is False:
+            continue
+        number = re.search(r"\d+", os.path.basename(found[path]))
+        step = (
+            int(number[0]) if number and first <= int(number[0]) <= (reached or int(number[0])) else reached
+        )
+        pause = f"{segment}:{max(0, step - first)}:{1000 + catalog.attempt}"
+        catalog.record(journal.Wrote(pause, path, journal.Holds(journal.LIKENESS), stamp))
+        if found[path] != path:
+            catalog.record(journal.Made(pause, found[path]), journal.Settled(pause))
+
+
+def aim(catalog: Catalog, layout: Layout, target: Generation | None) -> None:
+    """Make the pointers and links that name something that is gone name its like in `target`."""
+    patterns = [os.path.realpath(pattern) for pattern in layout.patterns]
+    paths = {declared(path, patterns) or path for path in (target.versions if target else ())}
+    for pointer in (path for pattern in layout.pointers + layout.links for path in glob.glob(pattern)):
+        folder, is_link = os.path.realpath(os.path.dirname(pointer)), os.path.islink(pointer)
+        text = os.readlink(pointer) if is_link else os.fsdecode(Path(pointer).read_bytes()).strip()
+        named = os.path.join(folder, text)
+        if os.path.exists(named) or not files.is_under(folder, os.path.realpath(catalog.kept.parent)):
+            continue
+        name = journal.kept_name(journal.ASIDE, 0, pointer, os.urandom(8))
+        catalog.record(journal.Undo({}, [[os.path.join(folder, os.path.basename(pointer)), name]], []))
+        finish(catalog)
+        for path in difflib.get_close_matches(named, paths, n=1, cutoff=0):
+            new = path if os.path.isabs(text) else os.path.relpath(path, folder)
+            Path(pointer).symlink_to(new) if is_link else Path(pointer).write_bytes(os.fsencode(new))

@@ -1,0 +1,122 @@
+"""Finds the saves that an attempt's end has cut short. What only may be torn stays, and is tried."""
+
+from __future__ import annotations
+
+import os
+from typing import Callable
+
+from .. import formats, journal
+from ..catalog import Catalog, Generation, Version
+from ..files import Stamp
+from .choice import bundles, covers, history, is_wiped
+from .undo import undo
+
+PRECEDENTS = 16  # earlier saves with which the last one is compared
+
+
+def mend(catalog: Catalog, reached: int | None, is_shared: Callable[[str], bool]) -> list[str]:
+    """After an attempt, whose last step was `reached` if it failed. Returns the doubtful generations."""
+    doubtful = []
+    for segment in [each for each in catalog.segments.values() if each.attempt == catalog.attempt]:
+        generations = history(catalog, segment)
+        put_back = not is_wiped(generations)
+        for generation in [each for each in reversed(segment.generations) if not each.undone]:
+            broken = [v for v in list(generation.versions.values()) if _is_broken(catalog, v, is_shared)]
+            is_last = reached is not None and not segment.left and generation.step >= reached - 1
+            if not (broken or is_last or not all(generation.settled.values())):
+                continue
+            earlier = [each for each in generations if each.is_checkpoint and each.order < generation.order]
+            if _is_short(generation, earlier[-PRECEDENTS:]):
+                undo(catalog, {generation: None}, put_back)
+                continue
+            if broken:
+                _discard(catalog, generation, broken, put_back)
+            if not _looks_whole(generation, earlier[-PRECEDENTS:]):
+                doubtful.append(generation.id)
+    return doubtful
+
+
+def mend_damage(
+    catalog: Catalog, generations: list[Generation], is_shared: Callable[[str], bool]
+) -> list[str]:
+    """The newest checkpoint may have been cut short since. Returns its files that are whole, yet not ours."""
+    newest = next((generation for generation in reversed(generations) if generation.is_checkpoint), None)
+    there = [v for v, _ in (newest.state if newest else ()) if v.ended_by is None and os.path.isfile(v.path)]
+    changed = [version for version in there if not catalog.at(version.path)]
+    broken = [
+        version
+        for version in changed
+        if not is_shared(version.path)
+        and (formats.is_whole(version.path) is False or not os.path.getsize(version.path))
+    ]
+    if newest and broken:
+        seal(catalog, broken)
+        _discard(catalog, newest, broken, put_back=True)
+    return [version.path for version in changed if version not in broken]
+
+
+def seal(catalog: Catalog, versions: list[Version]) -> None:
+    """Take what is at their paths for what the run wrote."""
+    for version in versions:
+        if stamp := Stamp.of(version.path):
+            catalog.record(journal.Wrote(version.generation.id, version.path, version.holds, stamp))
+
+
+def _is_broken(catalog: Catalog, version: Version, is_shared: Callable[[str], bool]) -> bool:
+    """Also seals a file whose writer died before it could say that it was done."""
+    is_open = version.writers or not all(version.generation.settled.values())
+    if version.ended_by or not is_open or is_shared(version.path):
+        return False
+    stamp, busy = Stamp.of(version.path), any(version.writers.values())
+    replaced = [
+        each for old in version.generation.destroyed if old.path == version.path for each in old.stamps
+    ]
+    if stamp is None or stamp in replaced:  # the writing never began
+        return bool(version.holds and (stamp or version.writers))
+    if stamp.fits(version.stamps) or not version.writers:
+        return False
+    seal(catalog, [version])
+    if not stamp.size:
+        return busy or any(each.size for each in replaced)
+    whole = formats.is_whole(version.path) if version.holds else None
+    return busy if whole is None else not whole
+
+
+def _discard(catalog: Catalog, generation: Generation, broken: list[Version], put_back: bool) -> None:
+    """A torn `best.pt` does not cost the whole `last.pt` beside it."""
+    rest = [holds for version, holds in generation.state if version not in broken]
+    alone = covers(rest, [holds for _, holds in generation.state]) and not _is_folder(generation)
+    undo(catalog, {generation: [version.path for version in broken] if alone else None}, put_back)
+
+
+def _is_folder(generation: Generation) -> bool:
+    return bool(bundles(generation) or formats.resume_folders(list(generation.versions)))
+
+
+def _size(generation: Generation) -> int:
+    return sum(any(stamp.size for stamp in version.stamps) for version in generation.versions.values())
+
+
+def _is_short(generation: Generation, earlier: list[Generation]) -> bool:
+    """Whether it is the mere beginning of a save like the earlier ones."""
+    sites = {holds.site for _, holds in generation.state}
+    alike = [each for each in earlier if not sites or sites & {holds.site for _, holds in each.state}]
+    if not alike:
+        return False
+    if sites and all(generation.settled.keys() < each.settled.keys() for each in alike):
+        return not formats.resume_folders(list(generation.versions)) or _size(generation) < _size(alike[-1])
+    if all(generation.settled.values()):
+        return False
+    if not sites and any(v.holds for v in generation.destroyed):  # it made room, and never used it
+        return not any(version.ended_by is None for each in earlier for version, _ in each.state)
+    homes = {os.path.dirname(folder) for folder in generation.folders}
+    sizes = [_size(each) for each in alike if homes & {os.path.dirname(folder) for folder in bundles(each)}]
+    return _size(generation) < min(sizes, default=0)
+
+
+def _looks_whole(generation: Generation, earlier: list[Generation]) -> bool:
+    if generation.undone or not (generation.versions or generation.folders):
+        return True
+    if len(generation.segment.starts) == len(generation.settled) and all(generation.settled.values()):
+        return True
+    return bool(generation.state) and any(_size(each) == _size(generation) for each in earlier)

@@ -1,0 +1,90 @@
+"""Takes back what some generations did to the user's folders. What goes aside is never deleted."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+
+from ...layout import write_atomically
+from .. import files, journal
+from ..catalog import Catalog, Generation, Version
+from .choice import bundles
+
+UNSEEN = 60.0  # seconds for which a save that was cut short may have gone on after its last record
+
+
+def undo(catalog: Catalog, doomed: dict[Generation, list[str] | None], put_back: bool = True) -> list[str]:
+    """Of each generation some paths, or all. Returns the checkpoints that someone else has written since."""
+    written: dict[str, Version] = {}
+    earlier: dict[str, Version] = {}
+    doomed = dict(sorted(doomed.items(), key=lambda entry: entry[0].order))
+    for generation, some in doomed.items():
+        written.update({path: v for path, v in generation.versions.items() if some is None or path in some})
+        for version in generation.destroyed:
+            if (some is None or version.path in some) and version.generation not in doomed:
+                earlier.setdefault(version.path, version)
+    present = {path: catalog.at(path) for path in written}
+    ours = {path: version for path, version in present.items() if version and version.generation in doomed}
+    changed = [p for p, v in written.items() if v.holds and not present[p] and os.path.lexists(p)]
+
+    aside = _aside(ours, [generation for generation, some in doomed.items() if some is None])
+    free = {p: v for p, v in earlier.items() if put_back and (p in ours or not os.path.lexists(p))}
+    copies = {path: version.copy for path, version in free.items() if version.is_at(version.copy)}
+    # Half of a pruned checkpoint would only mislead the script.
+    partial = {v.generation for path, v in free.items() if path not in copies and path not in written}
+    back = [
+        [path, os.path.relpath(copy, catalog.kept)]
+        for path, copy in copies.items()
+        if copy and (path in written or free[path].generation not in partial)
+    ]
+    if doomed:
+        catalog.record(
+            journal.Undo({generation.id: some for generation, some in doomed.items()}, aside, back)
+        )
+        finish(catalog)
+    return changed
+
+
+def _aside(ours: dict[str, Version], whole: list[Generation]) -> list[list[str]]:
+    """A checkpoint's own folder goes as one, unless something else has come into it."""
+    steps: dict[str, int] = {}
+    covered: set[str] = set()
+    for generation in whole:
+        is_over = all(generation.settled.values())
+        # Native code writes unseen, a tokenizer for one. The file system's clock may not be the nodes'.
+        times = [
+            (stamp.mtime or 0) / 1e9 for version in generation.versions.values() for stamp in version.stamps
+        ]
+        until = max([generation.until + (0 if is_over else UNSEEN), *times])
+        for folder in bundles(generation) or ([] if is_over else sorted(generation.folders)):
+            inside = files.files_under(folder)
+            unseen = (os.lstat(path).st_mtime for path in inside if path not in ours)
+            if os.path.isdir(folder) and not covered & {folder, *inside} and max(unseen, default=0) <= until:
+                steps[folder] = generation.step
+                covered.update(inside, (os.path.dirname(path) for path in inside))
+    steps.update({path: version.generation.step for path, version in ours.items() if path not in covered})
+    return [
+        [path, journal.kept_name(journal.ASIDE, step, path, os.urandom(8))] for path, step in steps.items()
+    ]
+
+
+def finish(catalog: Catalog) -> None:
+    """Carry out the latest `Undo`, unless that is done. It may have been cut short anywhere."""
+    pending = catalog.noted(journal.Undo)[len(catalog.noted(journal.Undone)) :]
+    for record in pending:
+        (catalog.kept / journal.ASIDE).mkdir(exist_ok=True)
+        for old, name in record.aside:
+            path, target = catalog.place(old, catalog.attempt), catalog.kept / name
+            if path and os.path.lexists(path) and not os.path.lexists(target):
+                with suppress(OSError):  # on a full disk; the ledger lists what moved too
+                    write_atomically(
+                        target.with_name(f"{target.name}.json"), json.dumps({"path": path}).encode()
+                    )
+                files.move(path, str(target))
+        for old, name in record.back:
+            path, source = catalog.place(old, catalog.attempt), str(catalog.kept / name)
+            if path and os.path.lexists(source) and not os.path.lexists(path):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                (files.copy if name.startswith(journal.PINNED) else files.move)(source, path)
+        catalog.record(journal.Undone())

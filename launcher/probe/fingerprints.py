@@ -1,0 +1,60 @@
+"""Cheap checksums of a model in training, from a few of its values."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any, Iterable
+
+from .weights import is_freed, local
+
+_TENSORS = 24  # reading each one waits for the device
+_VALUES_PER_AXIS = {1: 64, 2: 8, 3: 4}
+
+
+def checksum(value: Any) -> int:
+    return zlib.crc32(ascii(value).encode())
+
+
+def sample(values: Any) -> int:
+    """Of a plain tensor, or of an array: the two agree."""
+    count = _VALUES_PER_AXIS.get(len(values.shape), 3)
+    return checksum(values[tuple(slice(None, None, -(-size // count)) for size in values.shape)].tolist())
+
+
+def parameters(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def chosen(optimizer: Any) -> list[Any]:
+    """A few of the trained parameters, from all depths of the model."""
+    every = parameters(optimizer)
+    trained = [parameter for parameter in every if parameter.requires_grad] or every
+    return trained[:: -(-len(trained) // _TENSORS) or 1]
+
+
+def state(optimizer: Any, owners: Iterable[Any]) -> list[Any]:
+    entries = [getattr(optimizer, "state", {}).get(parameter) or {} for parameter in owners]
+    return [entry[key] for entry in entries for key in sorted(entry, key=str) if hasattr(entry[key], "dim")]
+
+
+def readable(tensors: Iterable[Any]) -> list[Any]:
+    return [part for part in map(local, tensors) if part is not None and not is_freed(part)]
+
+
+def fingerprint(optimizer: Any) -> list[int]:
+    """Of its weights and of its state; 0 for what is not there."""
+    owners = chosen(optimizer)
+    parts = readable(owners), readable(state(optimizer, owners))
+    return [checksum([sample(tensor) for tensor in part]) if part else 0 for part in parts]
+
+
+def traits(optimizer: Any, arguments: list[str]) -> list[int]:
+    """What tells one stage from another: the model's shapes, the settings and the first weights."""
+    shapes = [tuple(parameter.shape) for parameter in parameters(optimizer)]
+    defaults = getattr(optimizer, "defaults", {}).items()
+    settings = [(key, value) for key, value in defaults if isinstance(value, (int, float, tuple))]
+    return [
+        checksum((type(optimizer).__name__, shapes)),
+        checksum((settings, arguments)),
+        fingerprint(optimizer)[0],
+    ]

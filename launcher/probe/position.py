@@ -1,0 +1,66 @@
+"""Where the script's own loop stands, read from the variables of its frames."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+import zlib
+from contextlib import suppress
+from itertools import islice
+from types import FrameType, ModuleType
+from typing import Any, Iterator
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MOST = 300
+_LARGEST = 10**9  # beyond it a number is a time or a seed
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if not frame.f_code.co_filename.startswith((_OURS + "probe", _OURS + "warm", "<frozen")):
+            yield frame
+        frame = frame.f_back
+
+
+def integers() -> dict[str, int]:
+    """As in `train:epoch` and `train:self.step`; the innermost frames first."""
+    plain: dict[str, int] = {}
+    inner: dict[str, int] = {}
+    for frame in _frames():
+        for name, value in _variables(frame):
+            name = f"{frame.f_code.co_name}:{name}"
+            plain.update(_whole_numbers([(name, value)]))
+            inner.update(_whole_numbers((f"{name}.{key}", item) for key, item in _fields(value)))
+    return dict(islice({**plain, **inner}.items(), _MOST))
+
+
+def _whole_numbers(named: Any) -> Iterator[tuple[str, int]]:
+    return ((name, value) for name, value in named if type(value) is int and 0 <= value < _LARGEST)
+
+
+def _fields(value: Any) -> list[tuple[str, Any]]:
+    if not issubclass(type(value), (dict, type, ModuleType)):
+        with suppress(AttributeError):  # past any `__getattr__`, so that none of the script's code runs
+            value = object.__getattribute__(value, "__dict__")
+    fields = list(dict.items(value)) if issubclass(type(value), dict) and dict.__len__(value) <= _MOST else []
+    return [(key, item) for key, item in fields if type(key) is str]
+
+
+def _variables(frame: FrameType) -> list[tuple[str, Any]]:
+    names, code = frame.f_locals, frame.f_code
+    found = list(names.items())
+    # Before Python 3.13 the frame holds on to this copy, which would keep a step's tensors alive.
+    # A further reference is the script's own, from `locals()`.
+    is_copy = code.co_flags & inspect.CO_OPTIMIZED and type(names) is dict
+    if is_copy and sys.getrefcount(names) <= 3 and sys.gettrace() is None:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            names.pop(name, None)
+    return found
+
+
+def site() -> int:
+    """The same whenever the script gets here by the same calls."""
+    calls = [(frame.f_code.co_name, frame.f_lineno) for frame in _frames()]
+    return zlib.crc32(ascii(calls).encode())

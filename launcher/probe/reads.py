@@ -1,0 +1,63 @@
+"""The files that a script reads on its way to a stage's first update. Kept in memory, as data comes this way."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ..checkpoints import journal
+from ..checkpoints.files import Stamp
+from ..checkpoints.inventory import KnownFile
+
+if TYPE_CHECKING:
+    from .stages import Stages
+
+_MOST = 100_000
+
+
+class Reads:
+    def __init__(self, stages: Stages) -> None:
+        self.stages = stages
+        self.origins: set[str] = set()  # all that was read before training
+        self.loaded: deque[str] = deque(maxlen=32)  # what was read just before weights were loaded
+        self.takers: set[int] = set()  # how many optimizers there were, at each load of the handed file
+        self._recent: deque[Any] = deque(maxlen=8)
+        self._known: dict[str, KnownFile] = {}
+        self._told: set[str] = set()
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {os.path.basename(path) for path in self.stages.inventory.files}
+
+    def note(self, name: str) -> None:
+        self._recent.append(name)
+        if (self.stages.current is None or self.stages.unused) and len(self.origins) < _MOST:
+            self.origins.add(os.path.abspath(name))
+        if os.path.basename(name) in self._names:
+            path = os.path.realpath(name)
+            if file := self.stages.inventory.files.get(path):
+                self._known[path] = file
+                if file.generation not in self._told:
+                    self._told.add(file.generation)
+                    self.stages.record(journal.Read(path))
+
+    def weights_loaded(self) -> None:
+        paths = [os.path.realpath(self._recent.popleft()) for _ in range(len(self._recent))]
+        self.loaded.extend(paths)
+        if self.stages.inventory.handed in paths:
+            self.takers.add(self.stages.built_count)
+
+    def intact(self) -> dict[str, KnownFile]:
+        """The run's own files among them. Of a thousand shards, a few show as much as all."""
+        some = sorted(
+            self._known.items(), key=lambda entry: not (entry[1].holds and entry[1].holds.optimizer)
+        )
+        some = some[:8] + some[8:][-8:]
+        return {path: file for path, file in some if (stamp := Stamp.of(path)) and stamp.fits(file.stamps)}
+
+    def clear(self) -> None:
+        self.origins.update(self.loaded)
+        self.loaded.clear()
+        self._known.clear()

@@ -1,0 +1,69 @@
+"""Whether an object that is being saved is training state, by comparison with the live model."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict, deque
+from types import ModuleType
+from typing import Any, Iterable
+
+from ...checkpoints.journal import LIKENESS, Holds
+from .. import fingerprints
+
+# A longer list is data, and not worth the time.
+_MOST_ITEMS = 1000
+_MOST_OBJECTS = 100_000
+
+
+class Contents:
+    """The tensors and arrays in an object."""
+
+    def __init__(self, root: Any) -> None:
+        self.tensors: list[Any] = []
+        self.by_shape: dict[tuple[int, ...], list[Any]] = defaultdict(list)
+        self.has_model = self.has_optimizer = False
+        torch, array = sys.modules["torch"], getattr(sys.modules.get("numpy"), "ndarray", ())
+        queue, seen = deque([root]), set()
+        while queue and len(seen) < _MOST_OBJECTS:
+            value = queue.popleft()
+            if id(value) in seen or isinstance(value, (str, bytes, int, float, type, ModuleType)):
+                continue
+            seen.add(id(value))
+            if isinstance(value, torch.Tensor):
+                for part in fingerprints.readable([value]):
+                    self.tensors.append(part)
+                    self.by_shape[tuple(part.shape)].append(part)
+            elif isinstance(value, array):
+                self.by_shape[value.shape].append(value)
+            elif isinstance(value, (list, tuple)):
+                queue.extend(value if len(value) <= _MOST_ITEMS else ())
+            elif isinstance(value, dict):
+                self.has_optimizer |= "param_groups" in value and "state" in value
+                self.has_model |= "_metadata" in getattr(value, "__dict__", ()) or "_parameters" in value
+                queue.extend(dict.values(value) if len(value) <= _MOST_OBJECTS else ())
+            elif isinstance(fields := getattr(value, "__dict__", None), dict):
+                queue.append(fields)
+
+    def share(self, live: list[Any]) -> float:
+        """How many of these tensors it holds. `LIKENESS` if it has only their shapes."""
+        shapes = [tuple(tensor.shape) for tensor in live]
+        samples = {
+            shape: set(map(fingerprints.sample, self.by_shape.get(shape, ()))) for shape in set(shapes)
+        }
+        found = sum(bool(samples[s]) and fingerprints.sample(t) in samples[s] for s, t in zip(shapes, live))
+        return found / len(live) if found else LIKENESS * (len(live) > 1 and all(samples.values()))
+
+    def holds(self, optimizers: Iterable[Any]) -> Holds | None:
+        """None if it is no part of a checkpoint, but a cache of features or the like."""
+        weights, state = [], []
+        for optimizer in list(optimizers):
+            owners = fingerprints.chosen(optimizer)
+            weights += fingerprints.readable(owners)
+            state += [
+                part for part in fingerprints.readable(fingerprints.state(optimizer, owners)) if part.dim()
+            ]
+        share = self.share(weights)
+        has_optimizer = self.has_optimizer or self.share(state) > 0.5
+        if share <= LIKENESS:  # an optimizer's state has the weights' shapes too
+            share = LIKENESS * (self.has_model or (share > 0 and not has_optimizer))
+        return Holds(share, has_optimizer) if share or has_optimizer else None

@@ -1,0 +1,117 @@
+"""Keeps a file of the run's from what the script is about to do to it."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from ...checkpoints import files, journal
+from ...checkpoints.files import Stamp
+from ..state import Probe
+from .pause import Pause
+
+# What is about to happen to a file.
+UNLINKED, TRUNCATED, EDITED = range(3)
+
+
+class Tracked(NamedTuple):
+    step: int
+    stamps: list[Stamp] | None  # None: it has been written outside a save since, which needs no keeping
+    generation: str
+
+
+class Keeper:
+    def __init__(self, probe: Probe) -> None:
+        self.probe, self.stages = probe, probe.stages
+        self._began = time.time_ns()
+        self._warned: set[str] = set()
+
+    @cached_property
+    def tracked(self) -> dict[str, Tracked]:
+        """The paths that have been part of a save."""
+        known = self.stages.inventory
+        steps = {id_: generation.step for id_, generation in known.generations.items()}
+        return {path: Tracked(steps[f.generation], f.stamps, f.generation) for path, f in known.files.items()}
+
+    @cached_property
+    def homes(self) -> set[str]:
+        return {os.path.dirname(path) for path, file in self.stages.inventory.files.items() if file.holds}
+
+    @property
+    def scratch(self) -> str:
+        return str(self.stages.kept / "scratch")
+
+    def is_origin(self, path: str) -> bool:
+        """Whether training has started from this file, which is older than the process."""
+        with suppress(OSError):
+            is_read = self.stages.current and path in self.stages.reads.origins and path not in self.tracked
+            return bool(is_read) and os.lstat(path).st_mtime_ns < self._began
+        return False
+
+    def can_replace(self, path: str) -> bool:
+        return self.probe.settings.get("replace", True) and files.is_replaceable(path, self.scratch)
+
+    def keep(self, pause: Pause, path: str, fate: int) -> None:
+        """No writer, however it writes, ever shares a file with a kept copy: the path gets a new one first."""
+        tracked, is_origin = self.tracked.get(path), self.is_origin(path)
+        if (tracked and tracked.stamps is None) or not (stamp := Stamp.of(path)):
+            return
+        name = None
+        is_own = (
+            is_origin or fate == UNLINKED or (tracked and (not tracked.stamps or stamp.fits(tracked.stamps)))
+        )
+        is_pinned = is_origin or (tracked is not None and self._is_passed_over(tracked))
+        if is_own and (is_pinned or self.probe.settings["keep"]):
+            folder = journal.PINNED if is_pinned else journal.SPARE
+            name = journal.kept_name(
+                folder, tracked.step if tracked else pause.step * (not is_origin), path, stamp
+            )
+            try:
+                self._save_from(fate, path, stamp, str(self.stages.kept / name))
+            except FileNotFoundError:
+                pass  # another rank was quicker
+            except OSError as error:
+                self._warn(f"could not keep an older checkpoint: {error.strerror}")
+        self.stages.record(journal.Kept(pause.id, path, stamp, name))
+
+    def _is_passed_over(self, tracked: Tracked) -> bool:
+        """The restart should have resumed from it, and has not."""
+        stage, expected = self.stages.current, self.stages.inventory.expected
+        return tracked.generation == expected and not (stage and stage.start.how == journal.RESUMED)
+
+    def _save_from(self, fate: int, path: str, stamp: Stamp, kept: str) -> None:
+        if os.path.lexists(kept) and not os.path.samestat(os.lstat(kept), os.lstat(path)):
+            return
+        with suppress(OSError):
+            if fate == UNLINKED:
+                if not os.path.lexists(kept):
+                    os.link(path, kept, follow_symlinks=False)
+                return
+            if fate == TRUNCATED and stamp.size > files.SMALL and self.can_replace(path):
+                with files.successor(path, self.scratch, "empty") as empty:
+                    os.link(path, kept)
+                    os.replace(empty, path)
+                return
+        if stamp.size > 10**8:
+            self._warn(
+                f"older versions of {path} are copied, not linked: docs/checkpoints.md says when that happens"
+            )
+        with self.probe.saving():
+            files.copy(path, kept)
+
+    def make_room(self) -> bool:
+        """Drop the spare copies, while the model is healthy and so needs none. False if there were none."""
+        spares = (
+            [] if self.probe.weights_finite() is False else list(self.stages.kept.glob(f"{journal.SPARE}/*"))
+        )
+        for spare in spares:
+            spare.unlink(missing_ok=True)
+        return bool(spares)
+
+    def _warn(self, text: str) -> None:
+        if text[:12] not in self._warned:
+            self._warned.add(text[:12])
+            self.probe.emit("warning", text=text)

@@ -1,0 +1,48 @@
+"""What one process writes between two updates, and which of that belongs to a save."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from ...checkpoints.files import is_under
+from ...checkpoints.journal import Holds
+
+if TYPE_CHECKING:
+    from ..stages import Stage
+
+MOST_FILES = 1000  # that wait to see whether a save follows; beyond that they are samples or predictions
+
+
+class Pause:
+    def __init__(self, stage: Stage | None, segment: str, round_: int = 0) -> None:
+        self.stage, self.round = stage, round_
+        self.step = stage.step if stage else 0
+        self.id = f"{segment}:{self.step - stage.start.step if stage else 0}:{round_}"
+        self.files: dict[str, Holds | None] = {}  # those that are on record
+        self.waiting: dict[str, None] = {}  # the others
+        self.unsealed: set[str] = set()
+        self.busy: set[str] = set()  # being written by a call that saves state, or left torn by one
+        self.folders: list[str] = []  # that it made
+        self.homes: set[str] = set()  # the folders of its state
+        self.fingerprints: list[list[int]] | None = None  # None: the live model is not on record
+        self.buffered: tuple[Holds, int] | None = None  # state that was saved to memory, and its size
+        self.presumed: dict[str, int] = {}  # files that are taken to hold that
+        self.exported = False  # the script has asked for a state dict
+
+    def is_beside(self, path: str) -> bool:
+        """In the weights' folder or the one above, in a folder of either, or in one that is made for the save."""
+        folder = os.path.dirname(path)
+        return any(
+            {folder, os.path.dirname(folder)} & {home, os.path.dirname(home)}
+            or any(is_under(home, made) and is_under(path, made) for made in self.folders)
+            for home in self.homes
+        )
+
+    def move(self, source: str, target: str) -> None:
+        def moved(path: str) -> str:
+            return target + path[len(source) :] if is_under(path, source) else path
+
+        self.files = {moved(path): holds for path, holds in self.files.items()}
+        self.unsealed, self.homes = set(map(moved, self.unsealed)), set(map(moved, self.homes))
+        self.folders = [*map(moved, self.folders), target]

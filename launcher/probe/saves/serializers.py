@@ -1,0 +1,201 @@
+"""The calls that save and load. Only in these can we see what a file holds, and when it is complete."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import partial
+from typing import Any, Callable
+
+from ...checkpoints import files, journal
+from ...checkpoints.journal import Holds
+from ..patching import around, around_everywhere
+from .audit import regular_path
+from .keeping import TRUNCATED, UNLINKED
+from .pause import Pause
+from .recorder import Recorder
+
+# A module, its function, that one's first two parameters, the one that names the file, and a suffix it adds.
+SAVERS = (
+    ("torch", "save", ("obj", "f"), "f", ""),
+    ("safetensors.torch", "save_file", ("tensors", "filename"), "filename", ""),
+    ("safetensors.numpy", "save_file", ("tensor_dict", "filename"), "filename", ""),
+    ("pickle", "dump", ("obj", "file"), "file", ""),
+    ("numpy", "savez", ("file",), "file", ".npz"),
+    ("numpy", "savez_compressed", ("file",), "file", ".npz"),
+)
+# torch reports a full disk in its own words, with no errno.
+_FULL = re.compile("No space left|quota exceeded|file write failed|unexpected pos")
+
+
+def install(torch: Any, recorder: Recorder) -> None:
+    def patch(module: str, name: str, advice: Callable[..., Any]) -> None:
+        recorder.probe.after_import(module, lambda found: around_everywhere(found, name, advice))
+
+    def state_dict(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if recorder.watching:
+            with recorder.probe.guard("noting a state dict"):
+                recorder.export()
+        return original(*args, **kwargs)
+
+    def load_state_dict(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if recorder.watching:
+            with recorder.probe.guard("noting a load"):
+                recorder.stages.reads.weights_loaded()
+        return original(*args, **kwargs)
+
+    for module, name, *signature in SAVERS:
+        patch(module, name, partial(_save, recorder, *signature))
+    for name in ("save", "save_state_dict", "async_save"):
+        patch("torch.distributed.checkpoint.state_dict_saver", name, partial(_save_folder, recorder))
+    patch("torch", "load", partial(_load, recorder))
+    patch("safetensors.torch", "load_file", partial(_load, recorder))
+    around(torch.nn.Module, "state_dict", state_dict)
+    around(torch.nn.Module, "load_state_dict", load_state_dict)
+    around(torch.optim.Optimizer, "state_dict", partial(_optimizer_state, recorder))
+
+
+def _save(
+    recorder: Recorder,
+    names: tuple[str, ...],
+    file: str,
+    suffix: str,
+    original: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    target = {**dict(zip(names, args)), **kwargs}.get(file)
+    is_path = isinstance(target, (str, os.PathLike))
+    if not recorder.watching or target is None:
+        return original(*args, **kwargs)
+
+    def write(to: Any = target) -> Any:
+        with recorder.unwatched():
+            if file in kwargs:
+                return original(*args, **{**kwargs, file: to})
+            return original(*(to if each is target else each for each in args), **kwargs)
+
+    pause = path = holds = None
+    with recorder.working("looking at what is saved"):
+        name = os.fspath(target) if is_path else getattr(target, "name", None)
+        name = name + suffix if is_path and isinstance(name, str) and not name.endswith(suffix) else name
+        path = regular_path(recorder, name)
+        if not (path and os.path.dirname(path) in recorder.folders):
+            pause, holds, contents = recorder.examine(
+                [e for e in (*args, *kwargs.values()) if e is not target], path
+            )
+            holds = recorder.observe(pause, holds, contents) if holds and path else holds
+        if path and is_path and not holds:  # torch and safetensors open it in native code
+            recorder.opening(path, TRUNCATED)
+    if not (pause and holds):
+        return write()
+    assert pause.stage
+    pause.stage.has_known_format = True
+    if path is None:  # as Lightning does, on its way to a file
+        result = write()
+        pause.buffered = (holds, target.tell()) if hasattr(target, "getbuffer") else None
+        return result
+    with recorder.probe.saving():
+        if not is_path:
+            return _to_open_file(recorder, pause, path, holds, target, write)
+        try:
+            return _to_path(recorder, pause, path, holds, os.path.basename(name), write)
+        except Exception as error:
+            # The room that our copies take must not be what ends the run.
+            if not (_FULL.search(str(error)) and recorder.keeper.make_room()):
+                raise
+        return _to_path(recorder, pause, path, holds, os.path.basename(name), write)
+
+
+def _to_open_file(recorder: Recorder, pause: Pause, path: str, holds: Holds, file: Any, write: Any) -> Any:
+    if "a" in str(getattr(file, "mode", "")):
+        return write()
+    with recorder.working("recording a checkpoint"):
+        pause.busy.add(path)
+        recorder.opening(path, None, holds, pause)
+    result = write()
+    with recorder.working("recording a checkpoint"):
+        pause.busy.discard(path)
+        recorder.opening(path, None, holds, pause)  # more may follow before it is closed
+        recorder.probe.emit("saved", path=path, step=pause.step)
+    return result
+
+
+def _to_path(recorder: Recorder, pause: Pause, path: str, holds: Holds, name: str, write: Any) -> Any:
+    """Atomic where it overwrites a checkpoint and nobody could tell; otherwise just as without us."""
+    keeper, staging = recorder.keeper, None
+    with recorder.working("keeping a checkpoint"):
+        if (path in keeper.tracked or keeper.is_origin(path)) and keeper.can_replace(path):
+            successor = files.successor(path, keeper.scratch, name)  # torch writes the name into the file
+            staging = successor.__enter__()
+    if staging is None:
+        with recorder.working("recording a checkpoint"):
+            pause.busy.add(path)
+            recorder.opening(path, TRUNCATED, holds, pause)
+        result = write()
+        with recorder.working("recording a checkpoint"):
+            recorder.seal(pause, path)
+        return result
+    with recorder.unwatched():
+        try:
+            result = write(staging)
+            with recorder.working("recording a checkpoint"):
+                recorder.opening(path, UNLINKED, holds, pause)
+                recorder.seal(pause, path, staging)
+            files.move(staging, path)
+        finally:
+            successor.__exit__(None, None, None)
+    return result
+
+
+def _save_folder(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.distributed.checkpoint`, whose threads may write long after the step that is saved."""
+    folder = None
+    with recorder.working("recording a checkpoint") if recorder.watching else recorder.unwatched():
+        writer = kwargs.get("storage_writer", args[1] if args[1:] else None)
+        name = kwargs.get("checkpoint_id") or getattr(writer, "path", None)
+        if name and recorder.probe.claimed and "://" not in str(name):
+            folder = recorder.begin_folder(os.path.realpath(name), args[0] if args else kwargs["state_dict"])
+    if folder is None:
+        return original(*args, **kwargs)
+    try:
+        with recorder.probe.saving():
+            result = original(*args, **kwargs)
+    except BaseException:
+        recorder.end_folder(folder, complete=False)
+        raise
+    future = getattr(result, "upload_completion", result)
+    if hasattr(future, "add_done_callback"):
+        future.add_done_callback(lambda done: recorder.end_folder(folder, complete=not done.exception()))
+    else:
+        recorder.end_folder(folder, complete=True)
+    return result
+
+
+def _optimizer_state(recorder: Recorder, original: Any, optimizer: Any) -> Any:
+    """A rank whose shard is gathered and written by another must know its own part again."""
+    stage = recorder.stages.current
+    if recorder.watching and recorder.probe.rank and stage and optimizer in stage.optimizers:
+        with recorder.working("recording a checkpoint"):
+            is_routine, stage.exported_at = stage.step - stage.exported_at <= 1, stage.step
+            if not is_routine:
+                recorder.observe(recorder.pause(), None)
+    return original(optimizer)
+
+
+def _load(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    source = args[0] if args else kwargs.get("f", kwargs.get("filename"))
+    name = source if isinstance(source, (str, os.PathLike)) else getattr(source, "name", None)
+    if not recorder.watching or not isinstance(name, (str, os.PathLike)):
+        return original(*args, **kwargs)
+    try:
+        return original(*args, **kwargs)
+    except Exception:
+        with recorder.working("noting a failed load"):
+            recorder.stages.record(journal.Read(os.path.realpath(name), failed=True))
+        raise
+    finally:
+        if original.__name__ == "load_file":  # it opens the file in native code
+            with recorder.working("noting a load"):
+                recorder.stages.reads.note(os.fsdecode(name))

@@ -1,0 +1,264 @@
+"""Tells one model's training from the next, and verifies where each begins before its first update."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import weakref
+from contextlib import suppress
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .. import jsonlines
+from ..checkpoints import journal, verify
+from ..checkpoints.inventory import Inventory
+from ..checkpoints.journal import Journal, Start
+from ..layout import RunFolder
+from . import fingerprints, nan_watch, position, ranks
+from .reads import Reads
+from .weights import are_finite
+
+if TYPE_CHECKING:
+    from .state import Probe
+
+
+class Stage:
+    """What this process trains of one model."""
+
+    def __init__(self, start: Start, optimizers: list[Any]) -> None:
+        self.start = start
+        self.step = start.step
+        self.optimizers = weakref.WeakSet(optimizers[:1])  # those that have stepped, or are about to
+        self.peers = weakref.WeakSet(optimizers)  # those that were there from the beginning
+        # By the time that another optimizer takes these over, the first may be gone.
+        self.parameters = [
+            weakref.ref(each) for first in optimizers[:1] for each in fingerprints.parameters(first)
+        ]
+        self.counters: dict[str, int] = {}  # the script's variables that count, with their first values
+        self.saved: str | None = None  # its latest generation
+        self.has_known_format = False
+        self.exported_at = start.step - 2  # the step at which an optimizer's state dict was last asked for
+        self.remedies: dict[str, Any] = {}
+        self.left = False
+
+    def count(self, integers: dict[str, int]) -> dict[str, int]:
+        """The counters among `integers`. One begins near the first step, and grows no faster than the steps."""
+        for name, first in self.start.integers.items():
+            is_early = first <= self.start.step + 1 or self.start.how == journal.UNPLACED
+            if is_early and 0 < integers.get(name, 0) - first <= self.step - self.start.step + 1:
+                self.counters.setdefault(name, first)
+        return {name: integers[name] for name in self.counters if name in integers}
+
+
+class Stages:
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self.reads = Reads(self)
+        self.current: Stage | None = None
+        self.live: list[Stage] = []  # the oldest first
+        self.unused: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers that are in no stage yet
+        self._restored: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.built_count = 0
+        self._restores = 0
+        self._journal: tuple[object, Journal] | None = None
+        self._name = ""  # of this process, the same on every rank
+        self._begun = 0
+        self._earlier: list[Start] = []
+
+    @cached_property
+    def kept(self) -> Path:
+        return RunFolder(os.path.realpath(self.probe.settings["run_dir"])).kept
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        with suppress(OSError):
+            return Inventory.decode(json.loads(self.probe.folder.inventory.read_bytes()))
+        return Inventory()
+
+    @property
+    def segment(self) -> str:
+        return self.current.start.segment if self.current else f"{self.probe.settings['number']}.none"
+
+    def record(self, *records: Any) -> None:
+        if self._journal is None:
+            self._open(world=0)
+        assert self._journal
+        self._journal[1].add(*records)
+
+    def flush(self) -> None:
+        if self._journal and self._journal[1].unwritten:
+            self.record()
+
+    def _open(self, world: int) -> None:
+        """The first free file of this rank. Earlier processes of the attempt have the ones before it."""
+        folder, rank = self.kept / "journal" / f"{self.probe.settings['number']:03d}", self.probe.rank
+        for number in count(1):
+            path = folder / f"{rank}.{world}.{number}.jsonl"
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                path.touch(exist_ok=False)
+            except FileExistsError:
+                lines = jsonlines.read(path) if world else []
+                self._earlier += [journal.decode(line) for line in lines if line["kind"] == "Start"]
+                continue
+            except OSError:
+                pass
+            self._journal = (os.getpid(), rank, world), Journal(path)
+            self._name = f"{self.probe.settings['number']}.{world}.{number}"
+            return
+
+    def built(self, optimizer: Any) -> None:
+        """An optimizer is being made or, if it is a known one, has had its state loaded."""
+        if optimizer in self.unused or any(optimizer in stage.optimizers for stage in self.live):
+            self._restores += optimizer not in self._restored
+            self._restored.add(optimizer)
+            return
+        self.unused.add(optimizer)
+        self.built_count += 1
+        if self.current and self.current.saved:
+            self.leave()
+
+    def leave(self) -> None:
+        if self.current and not self.current.left:
+            self.current.left = True
+            self.record(journal.Went(self.segment, self.current.counters, left=True))
+
+    def stay(self) -> None:
+        """It is this stage that has failed, whatever else has begun in this process or beside it."""
+        if self.current:
+            self.record(journal.Went(self.segment, self.current.counters))
+
+    def enter(self, optimizer: Any) -> bool:
+        """Before each update. True if it belongs to another stage than the last one did."""
+        current = self.current
+        if (
+            current
+            and current.step > current.start.step
+            and not current.left
+            and optimizer in current.optimizers
+        ):
+            steps = current.step - current.start.step
+            if not steps & (steps - 1):  # ever more rarely
+                self._note_counters(current)
+            return False
+        stage = next((stage for stage in self.live if optimizer in stage.optimizers), None)
+        if stage is None and current and not current.saved and self._is_companion(optimizer, current):
+            stage = current
+        if stage is None:
+            self.begin(optimizer)
+        elif stage.step == stage.start.step and stage.saved and stage is current:
+            self.begin(optimizer, again=stage)  # it has saved first, and may have loaded something since
+        else:
+            self._return_to(stage, optimizer)
+        return self.current is not current
+
+    def _is_companion(self, optimizer: Any, stage: Stage) -> bool:
+        return optimizer in stage.peers or _shares_weights(optimizer, stage)
+
+    def _return_to(self, stage: Stage, optimizer: Any) -> None:
+        """What has trained since was part of it: a discriminator that came late, or a probe on features."""
+        place = self.live.index(stage) + 1
+        stage.optimizers.update([optimizer], *(later.optimizers for later in self.live[place:]))
+        self.unused.discard(optimizer)
+        if stage.left:
+            self.record(journal.Went(stage.start.segment, stage.counters))
+        del self.live[place:]
+        self._switch(stage)
+
+    def _switch(self, stage: Stage) -> None:
+        stage.left, self.current, self.probe.step = False, stage, stage.step
+        self.probe.remedies = {**(self.probe.settings.get("remedies") or {}), **stage.remedies}
+
+    def _note_counters(self, stage: Stage) -> None:
+        known = len(stage.counters)
+        stage.count(position.integers())
+        if len(stage.counters) > known:
+            self.record(journal.Went(stage.start.segment, stage.counters))
+
+    def begin(self, optimizer: Any | None, again: Stage | None = None, idle: bool = False) -> Stage:
+        probe, before = self.probe, self.current
+        if self._journal is None or self._journal[0] != (os.getpid(), probe.rank, probe.world):
+            self._earlier, self._begun = [], 0
+            self._open(probe.world)
+        optimizers = (
+            [optimizer, *(other for other in self.unused if other is not optimizer)] if optimizer else []
+        )
+        if again:
+            self._earlier.pop()
+            self.live.remove(again)
+        else:
+            self.leave()
+            self._begun += 1
+        seen = self._look(optimizers, idle or not optimizer)
+        start = verify.locate(f"{self._name}.{self._begun}", seen, self.inventory)
+        if again and start.traits == again.start.traits:
+            start = again.start._replace(integers=start.integers)
+        elif before and not again and start.how != journal.RESUMED and _shares_weights(optimizer, before):
+            start = start._replace(step=before.step, how=journal.CONTINUED, parent=before.saved, problem=None)
+        stage = Stage(start, optimizers)
+        stage.saved = again.saved if again else None
+        if known := self.inventory.generations.get(start.parent or ""):
+            stage.counters = dict.fromkeys(known.counters if start.how == journal.RESUMED else (), 0)
+        inherited = before.remedies if before and start.how == journal.CONTINUED else {}
+        stage.remedies = probe.settings.get("staged", {}).get(str(start.stage), inherited)
+        self.unused -= optimizers[:1]
+        self.live = [*(old for old in self.live if old.optimizers), stage]
+        self._earlier = [*self._earlier[-100:], start]
+        self._switch(stage)
+        self.reads.clear()
+        self._report(start, seen)
+        return stage
+
+    def _look(self, optimizers: list[Any], idle: bool) -> verify.Seen:
+        usable = [optimizer for optimizer in optimizers if hasattr(optimizer, "param_groups")]
+        is_restart = bool(self.inventory.stages)
+        # What `resume_args` has added is no setting of the stage's.
+        arguments = [word for word in sys.argv if word not in self.probe.settings.get("resume_words", ())]
+        return verify.Seen(
+            fingerprints=[fingerprints.fingerprint(optimizer) for optimizer in usable if is_restart],
+            traits=fingerprints.traits(usable[0], arguments) if usable else [],
+            integers=position.integers(),
+            finite=not (is_restart and usable)
+            or are_finite(fingerprints.parameters(usable[0]), allow_inf=True),
+            restored=any(each in self._restored for each in usable) or (idle and self._restores > 0),
+            files=self.reads.intact(),
+            loaded=list(self.reads.loaded),
+            is_idle=idle,
+            takers=len(self.reads.takers - {0}),
+            earlier=self._earlier,
+        )
+
+    def _report(self, start: Start, seen: verify.Seen) -> None:
+        probe = self.probe
+        self.record(start if probe.rank == 0 else start._replace(integers={}))
+        if self._begun <= 100:
+            probe.emit("stage", number=start.stage, step=start.step)
+        if start.problem == "diverged":
+            nan_watch.stop(probe, verify.PROBLEMS["diverged"])
+        if start.problem:
+            probe.halt(verify.PROBLEMS[start.problem].format(path=start.path, handed=self.inventory.handed))
+        if verify.skips(start, seen.files):
+            text = verify.PROBLEMS["skips"].format(handed=start.path)
+            probe.emit("warning", text=f"the script leaves steps out: {text}")
+
+    def verify_idle(self) -> None:
+        """A script that resumes a complete run takes no step, and is verified all the same."""
+        if self.current is None and self.built_count and self.reads.loaded:
+            ranks.claim_if_vacant(self.probe)
+            if self.probe.claimed:
+                self.begin(next(iter(self.unused), None), idle=True)
+
+    def forget(self) -> None:
+        """In a forked child, which may write files for its parent but must not touch the device."""
+        for optimizers in (self.unused, *(stage.optimizers for stage in self.live)):
+            optimizers.clear()
+        if self._journal:
+            self._journal[1].unwritten.clear()
+
+
+def _shares_weights(optimizer: Any, stage: Stage) -> bool:
+    own = {id(parameter) for parameter in fingerprints.parameters(optimizer)} if optimizer else set()
+    return any(parameter() is not None and id(parameter()) in own for parameter in stage.parameters)

@@ -1,0 +1,64 @@
+"""Other runs that write this run's checkpoint files: live ones, and the other elements of its sweep."""
+
+import os
+from pathlib import Path
+
+from launcher.checkpoints.catalog import Segment
+from launcher.checkpoints.claims import Claims
+from launcher.checkpoints.files import is_under
+from launcher.layout import RunFolder, state_folder
+from launcher.ledger.file import read_run
+from launcher.plan import Plan
+from launcher.report.state import ACTIVE, state_of
+from launcher.supervisor.journal import Journal
+
+OWN_FOLDER = "Give each its own output folder, such as {run_dir}/out."
+
+
+class Neighbours:
+    def __init__(self, plan: Plan, journal: Journal) -> None:
+        self.journal, self.home = journal, os.path.realpath(plan.run_dir)
+        self._users = Claims(state_folder() / "claims", self.home)
+        # A sweep's claims outlast its elements, which may run one after the other.
+        self._sweep = [Claims(Path(self.home).parent / ".claims", self.home)] if plan.swept else []
+        self._claimed: dict[str, None] = {}
+
+    def claim(self, paths: list[str]) -> None:
+        """Say that this run has written these, and warn of any that another has written too."""
+        new = [path for path in paths if path not in self._claimed and not is_under(path, self.home)]
+        self._claimed |= dict.fromkeys(new)
+        for claims in (self._users, *self._sweep):
+            for path in new:
+                claims.add(path)
+        for path in {*new, *(path for claims in (self._users, *self._sweep) for path in claims.told())}:
+            for other in self.writers(path):
+                for claims in (self._users, *self._sweep):
+                    claims.tell(other, path)
+                folder = os.path.dirname(path)
+                text = f"this run and {other} write the same checkpoint files in {folder}. {OWN_FOLDER}"
+                self.journal.note(text, warning=True)
+
+    def writers(self, path: str) -> list[str]:
+        live = [run for run in self._users.others(path) if _is_live(RunFolder(run))]
+        return list(dict.fromkeys([*self._elements(path), *live]))
+
+    def _elements(self, path: str) -> list[str]:
+        return [run for claims in self._sweep for run in claims.others(path)]
+
+    def objection(self, segment: Segment) -> str | None:
+        """Why it must not go on. To start from another run's weights is fine; to take over its training is not."""
+        for path in () if segment.parent else segment.start.loaded:
+            for other in self.writers(path):
+                if path in self._claimed or (segment.start.restored and other in self._elements(path)):
+                    return f"The script has resumed from {path}, which {other} wrote."
+                if other in self._elements(path):
+                    self.journal.note(f"the script has loaded {path}, which {other} wrote", warning=True)
+        return None
+
+    def release(self) -> None:
+        self._users.release(list(self._claimed))
+
+
+def _is_live(folder: RunFolder) -> bool:
+    run = read_run(folder) if os.access(folder.ledger, os.R_OK) else None
+    return bool(run and run.records and state_of(folder, run) in ACTIVE)
