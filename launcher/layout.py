@@ -32,7 +32,7 @@ def is_copy(old: str, new: str) -> bool:
 
 def relocation(old: str, new: str) -> Callable[[str], str | None]:
     """Where the paths of a run are, now that its folder is `new`. A copy owns nothing outside itself."""
-    moves = [(old, new)]
+    moves = [(old, new), (new, new)]
     copied = is_copy(old, new)
     while not copied and not os.path.exists(os.path.dirname(old)):  # a folder above it was moved
         (old, was), (new, name) = os.path.split(old), os.path.split(new)

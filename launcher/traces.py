@@ -48,6 +48,17 @@ def read_losses(path: Path, part: slice = slice(None)) -> list[tuple[int, float]
 
 
 def last_stage(losses: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    """Each stage counts its steps anew."""
-    first = next((at for at in range(len(losses) - 1, 0, -1) if losses[at][0] <= losses[at - 1][0]), 0)
-    return losses[first:]
+    """Each stage counts its steps anew, and another model may be trained in the midst of one."""
+    runs: list[list[tuple[int, float]]] = []
+    for pair in losses:
+        if not runs or pair[0] != runs[-1][-1][0] + 1:
+            runs.append([])
+        runs[-1].append(pair)
+    ends = {run[-1][0]: place for place, run in enumerate(runs)}
+    place, own = len(runs) - 1, []
+    while place >= 0:
+        own.append(runs[place])
+        first = runs[place][0][0]
+        after_gap = place - 1 if place and runs[place - 1][-1][0] < first else -1
+        place = ends[first - 1] if ends.get(first - 1, place) < place else after_gap
+    return [pair for run in reversed(own) for pair in run]

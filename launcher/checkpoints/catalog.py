@@ -25,6 +25,7 @@ class Version:
     generation: Generation
     holds: Holds | None = None
     rank: int = 0
+    site: int = 0
     stamps: list[Stamp] = field(default_factory=list)  # several, where every rank writes the same file
     writers: dict[int, bool] = field(default_factory=dict)  # ranks that were not done, and whether busy
     ended_by: Generation | None = None  # the pause that overwrote or deleted it
@@ -75,7 +76,7 @@ class Segment:
     attempt: int
     place: int
     starts: dict[int, Start] = field(default_factory=dict)  # by rank
-    start: Start = Start("", 0)  # the lowest rank's
+    start: Start = Start("")  # the lowest rank's
     parent: Generation | None = None  # what it goes on from
     left: bool = False
     void: bool = False
@@ -92,6 +93,7 @@ class Catalog:
         self.copies: dict[str, Version | None] = {}  # None: it is of no file of the run's
         self.notes: dict[int, list[Any]] = defaultdict(list)  # by attempt: records that change no version
         self.attempt = 0
+        self._sites: dict[tuple[Segment, int], list[Generation]] = defaultdict(list)  # the first two saves
         self._offsets: dict[Path, int] = {}
         self._places: dict[int, Callable[[str], str | None]] = {}
         self._journal: Journal | None = None
@@ -226,7 +228,9 @@ class Catalog:
     @_apply.register(journal.Wrote)
     def _wrote(self, wrote: journal.Wrote, generation: Generation, rank: int) -> None:
         version = self._version(generation, wrote.path)
-        version.holds = wrote.holds
+        version.holds, version.site = wrote.holds, wrote.site or version.site
+        if wrote.holds:
+            self._compare_with_first(generation, wrote.holds)
         if rank < 0:
             version.writers.clear()
         else:
@@ -239,6 +243,15 @@ class Catalog:
         else:
             version.writers.pop(rank, None)
             version.stamps += [] if wrote.stamp in version.stamps else [wrote.stamp]
+
+    def _compare_with_first(self, generation: Generation, holds: Holds) -> None:
+        """That a line saves in mid-epoch may show only the second time."""
+        saves = self._sites[generation.segment, holds.site]
+        if len(saves) < 2 and generation not in saves:
+            saves.append(generation)
+            for version, first in saves[0].state:
+                if first.site == holds.site and first.epoch is None:
+                    version.holds = first._replace(epoch=holds.epoch)
 
     @_apply.register(journal.Made)
     def _made(self, made: journal.Made, generation: Generation, rank: int) -> None:
@@ -289,8 +302,8 @@ class Catalog:
     def _reviewed(self, reviewed: journal.Reviewed, _: None, rank: int) -> None:
         for id_ in self.generations.keys() & reviewed.doubtful:
             self.generations[id_].doubtful = True
-        for id_ in self.segments.keys() & reviewed.void:
-            self.segments[id_].void = True
+        if reviewed.void in self.segments:
+            self.segments[reviewed.void].void = True
 
     @_apply.register(journal.Undo)
     def _undo(self, undo: journal.Undo, _: None, rank: int) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import json
+from pathlib import Path
+from typing import NamedTuple
 
 from .files import Stamp
 from .journal import Holds
@@ -45,8 +47,11 @@ class Inventory(NamedTuple):
     foreign: list[str] = []  # the run's paths that someone else has written since
 
     @classmethod
-    def decode(cls, fields: list[Any]) -> Inventory:
-        generations, files, stages, *rest = fields
+    def read(cls, file: Path) -> Inventory:
+        try:
+            generations, files, stages, *rest = json.loads(file.read_bytes())
+        except OSError:
+            return cls()
         return cls(
             {id_: Known(*known) for id_, known in generations.items()},
             {

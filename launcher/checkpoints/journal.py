@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -45,7 +46,7 @@ class Start(NamedTuple):
     """Where a rank stood before a segment's first update."""
 
     segment: str
-    stage: int
+    stage: int = 0
     step: int = 0
     how: str = FRESH
     parent: str | None = None  # the generation that it loaded
@@ -80,6 +81,7 @@ class Wrote(NamedTuple):
     holds: Holds | None = None
     stamp: Stamp | None = None  # None: it has only been opened so far
     busy: bool = False  # a call that saves state is writing it
+    site: int = 0  # as in `Holds`
 
 
 class Made(NamedTuple):
@@ -123,7 +125,7 @@ class Opened(NamedTuple):
 
 class Reviewed(NamedTuple):
     doubtful: list[str]  # generations that the attempt's end may have cut short
-    void: list[str] = []  # segments that began from the wrong state
+    void: str | None = None  # a segment that began from the wrong state
 
 
 class Blamed(NamedTuple):
@@ -169,12 +171,13 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.unwritten: deque[bytes] = deque(maxlen=100_000)
+        self._lock = threading.RLock()  # a signal handler may save while its thread is writing
 
     def add(self, *records: Any) -> None:
-        for record in records:
-            line = {"kind": type(record).__name__, "time": time.time(), **record._asdict()}
-            self.unwritten.append(json.dumps(line, separators=(",", ":")).encode())
-        if self.unwritten:
-            with suppress(OSError):
+        with self._lock, suppress(OSError):
+            for record in records:
+                line = {"kind": type(record).__name__, "time": time.time(), **record._asdict()}
+                self.unwritten.append(json.dumps(line, separators=(",", ":")).encode())
+            if self.unwritten:
                 jsonlines.append(self.path, b"\n".join(self.unwritten))
                 self.unwritten.clear()

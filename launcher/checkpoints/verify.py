@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from . import journal
 from .files import is_under
 from .inventory import Inventory, Known, KnownFile, KnownStage
-from .journal import Start
+from .journal import CONTINUED, RESUMED, UNPLACED, WEIGHTS_ONLY, Holds, Start
 
 PROBLEMS = {
     "diverged": "the weights that it has loaded are not finite",
-    "foreign": "it has loaded {path}, which someone else has written since",
+    "foreign": "it has loaded {path}, which someone else has written since this run did",
     "partial": "it has loaded only a part of a save that was cut short",
     "unfit": "it does not resume from {handed}",
     "skips": "it takes {handed}, which was saved in mid-epoch, for the end of that epoch",
@@ -20,139 +19,134 @@ PROBLEMS = {
 
 
 class Seen(NamedTuple):
+    start: Start  # with what the rank knows by itself
     fingerprints: list[list[int]]  # of each optimizer: its weights, and its state or 0
-    traits: list[int]
-    integers: dict[str, int]
     finite: bool
-    restored: bool  # an optimizer's state was loaded
     files: dict[str, KnownFile]  # those of the run's that it has read
-    loaded: list[str]  # whatever it read last before it loaded weights
     is_idle: bool  # no update follows: the script has ended, or has no optimizer
-    takers: int  # how often it has built an optimizer and then loaded the handed checkpoint
+    has_retaken: bool  # it has loaded the handed checkpoint into a second model, as it did into the first
     earlier: list[Start]  # this rank's segments so far in the attempt
 
+    @property
+    def has_state(self) -> bool:
+        """An optimizer's state came from somewhere. accelerate also loads an empty one back into it."""
+        return self.start.restored and any(state for _, state in self.fingerprints)
 
-def locate(segment: str, seen: Seen, inventory: Inventory) -> Start:
-    id_, mixed = _generation(seen, inventory)
+
+def locate(seen: Seen, inventory: Inventory) -> Start:
+    matches = _matches(seen, inventory)
+    id_ = _generation(seen, inventory, matches)
     known = inventory.generations.get(id_ or "")
-    files = {path: file for path, file in seen.files.items() if file.generation == id_ and file.holds}
-    path = max(files, key=lambda path: (files[path].holds or journal.Holds()).weights, default=None)
+    files = {path: file.holds for path, file in seen.files.items() if file.generation == id_ and file.holds}
     stage = _stage(seen, inventory)
-    number = (
-        stage.number
-        if stage
-        else 1 + max((0, *(s.number for s in inventory.stages), *(s.stage for s in seen.earlier)))
-    )
-    start = Start(segment, number, traits=seen.traits, integers=seen.integers)
-    start = start._replace(restored=seen.restored, loaded=seen.loaded)
-    if known and _goes_on(seen, known, files):
-        start = start._replace(stage=known.stage, step=known.step, how=journal.RESUMED, parent=id_, path=path)
-    elif known and known.finished and stage and stage.step == known.step:
-        start = start._replace(step=stage.step, how=journal.CONTINUED, parent=id_, path=path)
-    elif known and known.stage == number and known.step and seen.loaded:
-        start = start._replace(how=journal.WEIGHTS_ONLY, parent=id_, path=path)
+    numbers = [each.number for each in inventory.stages] + [each.stage for each in seen.earlier]
+    start = seen.start._replace(stage=stage.number if stage else max(numbers, default=0) + 1)
+    loaded = start._replace(parent=id_, path=max(files, key=lambda path: files[path].weights, default=None))
+    if known and known.finished and stage and stage.number > known.stage and not seen.has_state:
+        start = loaded._replace(how=CONTINUED, step=stage.step) if stage.step == known.step else start
+    elif known and _goes_on(seen, known, list(files.values())):
+        start = loaded._replace(how=RESUMED, stage=known.stage, step=known.step)
+    elif known and known.stage == start.stage and known.step and (matches or files.keys() & start.loaded):
+        start = loaded._replace(how=WEIGHTS_ONLY)
     elif stage and not known and _has_moved_on(seen, stage):
-        start = start._replace(how=journal.UNPLACED)
+        start = start._replace(how=UNPLACED)
 
-    if inventory.stages and not seen.finite:
+    if not seen.finite:
         return start._replace(problem="diverged", parent=id_)
-    if not known and (foreign := [path for path in seen.loaded if path in inventory.foreign]):
+    if not known and (foreign := [path for path in start.loaded if path in inventory.foreign]):
         return start._replace(problem="foreign", path=foreign[0])
-    if torn := _torn(start, seen, inventory, mixed):
+    if torn := _torn(start, seen, inventory, is_mixed=bool(matches) and not set.intersection(*matches)):
         return start._replace(problem="partial", parent=torn)
     return start._replace(problem=_fault_of_handed(start, seen, inventory))
 
 
-def _generation(seen: Seen, inventory: Inventory) -> tuple[str | None, bool]:
-    """The one that it has loaded, and whether its parts come from several."""
-    generations = inventory.generations
-    read = {file.generation for file in seen.files.values() if file.holds} & generations.keys()
-    matches = [
-        found
+def _matches(seen: Seen, inventory: Inventory) -> list[set[str]]:
+    """For each optimizer's weights and for its state, the generations that had the same, if any did."""
+    found = (
+        {
+            id_
+            for id_, known in inventory.generations.items()
+            if value in (f[part] for f in known.fingerprints)
+        }
         for fingerprint in seen.fingerprints
         for part, value in enumerate(fingerprint)
         if value
-        and (
-            found := {id_ for id_, g in generations.items() if any(f[part] == value for f in g.fingerprints)}
-        )
-    ]
-    common = set.intersection(*matches) if matches else set()
-    # A cast, or master weights that are kept elsewhere, leave only the files to go by.
-    is_initial = seen.traits and any(
-        seen.traits[2:] == traits[2:] for stage in inventory.stages for traits in stage.traits
     )
-    pool = common or set().union(*matches) or (set() if is_initial and not seen.restored else read)
-    best = max(
+    return list(filter(None, found))
+
+
+def _generation(seen: Seen, inventory: Inventory, matches: list[set[str]]) -> str | None:
+    generations = inventory.generations
+    read = {file.generation for file in seen.files.values() if file.holds}
+    if matches:
+        pool = set.intersection(*matches) or set.union(*matches)
+    else:  # a cast, or master weights that are kept elsewhere, leave only the files to go by
+        is_initial = any(_has_first_weights(seen, stage) for stage in inventory.stages)
+        pool = set() if is_initial and not seen.start.restored else read
+    return max(
         (id_ for id_ in reversed(list(generations)) if id_ in pool),
         key=lambda id_: (id_ in read, not generations[id_].abandoned, id_ == inventory.expected),
         default=None,
     )
-    return best, bool(matches) and not common
 
 
-def _goes_on(seen: Seen, known: Known, files: dict[str, KnownFile]) -> bool:
+def _has_first_weights(seen: Seen, stage: KnownStage) -> bool:
+    return any(seen.start.traits[2:] == traits[2:] for traits in stage.traits)
+
+
+def _goes_on(seen: Seen, known: Known, files: list[Holds]) -> bool:
     """Whether the script takes up its schedule where it was, having loaded that generation's weights."""
-    # accelerate loads an optimizer's own empty state back into it, so the call alone shows nothing.
-    has_read_one = any(file.holds and file.holds.optimizer for file in files.values())
-    if seen.restored and (has_read_one or any(state for _, state in seen.fingerprints)):
+    if seen.has_state or (seen.start.restored and any(holds.optimizer for holds in files)):
         return True
     if seen.is_idle:
         return bool(files)
-    if counters := known.counters.keys() & seen.integers.keys():
-        return any(seen.integers[name] >= known.counters[name] for name in counters)
+    if counters := known.counters.keys() & seen.start.integers.keys():
+        return any(seen.start.integers[name] >= known.counters[name] for name in counters)
     return bool(files) and not known.finished and not any(state for _, state in known.fingerprints)
 
 
 def _has_moved_on(seen: Seen, stage: KnownStage) -> bool:
-    if seen.restored and any(state for _, state in seen.fingerprints):
-        return all(seen.traits[2:] != traits[2:] for traits in stage.traits)
-    return any(seen.integers.get(name, first) > first for name, first in stage.counters.items())
+    if seen.has_state:
+        return not _has_first_weights(seen, stage)
+    return any(seen.start.integers.get(name, first) > first for name, first in stage.counters.items())
 
 
 def _stage(seen: Seen, inventory: Inventory) -> KnownStage | None:
     """The stage of an earlier attempt that is most like this one. A script may skip those that are done."""
-    ahead = [stage for stage in inventory.stages if all(stage.number > start.stage for start in seen.earlier)]
 
     def likeness(stage: KnownStage) -> tuple[int, ...]:
-        traits = [
-            any(ours == theirs[n] for theirs in stage.traits if theirs) for n, ours in enumerate(seen.traits)
-        ]
-        return (*traits, len(stage.integers.items() & seen.integers.items()), stage.number)
+        traits = [ours in (each[n] for each in stage.traits) for n, ours in enumerate(seen.start.traits)]
+        return (*traits, len(stage.integers.items() & seen.start.integers.items()), stage.number)
 
-    best = max(ahead, key=likeness, default=None)
+    passed = max((start.stage for start in seen.earlier), default=0)
+    best = max((stage for stage in inventory.stages if stage.number > passed), key=likeness, default=None)
     return best if best and (len(inventory.stages) == 1 or likeness(best)[0]) else None
 
 
-def _torn(start: Start, seen: Seen, inventory: Inventory, mixed: bool) -> str | None:
+def _torn(start: Start, seen: Seen, inventory: Inventory, is_mixed: bool) -> str | None:
     """A doubtful generation, of which it has something but not all."""
     ids = {start.parent, *(file.generation for file in seen.files.values())}
     doubtful = [id_ for id_, known in inventory.generations.items() if id_ in ids and known.doubtful]
-    beside = {f.generation for f in seen.files.values() if not (f.holds and f.holds.weights)}
-    lacks_state = start.how == journal.WEIGHTS_ONLY and inventory.expected not in (None, start.parent)
-    return doubtful[-1] if doubtful and (mixed or lacks_state or beside - {start.parent}) else None
+    beside = {file.generation for file in seen.files.values() if not (file.holds and file.holds.weights)}
+    lacks_state = start.how == WEIGHTS_ONLY and inventory.expected not in (None, start.parent)
+    return doubtful[-1] if doubtful and (is_mixed or lacks_state or beside - {start.parent}) else None
 
 
 def _fault_of_handed(start: Start, seen: Seen, inventory: Inventory) -> str | None:
-    handed = [
-        file for path, file in seen.files.items() if inventory.handed and is_under(path, inventory.handed)
-    ]
-    if not handed:
-        return None
-    optimizers = len(inventory.generations[inventory.expected or ""].fingerprints)
-    if seen.takers > max(1, optimizers) or any(each.parent == inventory.expected for each in seen.earlier):
+    if seen.has_retaken:
         return "shared"
-    if start.how not in (journal.RESUMED, journal.CONTINUED):
-        return "unfit" if inventory.alternative else None
-    if not skips(start, seen.files):
+    if not (inventory.handed and any(is_under(path, inventory.handed) for path in seen.files)):
         return None
-    known = inventory.generations[start.parent or ""]
+    expected = inventory.generations[inventory.expected or ""]
+    if start.how == RESUMED and any(earlier.parent == inventory.expected for earlier in seen.earlier):
+        return "shared"
+    if start.how not in (RESUMED, CONTINUED):
+        return "unfit" if inventory.alternative else None
     # With no end of an epoch to go back to, the beginning is better only for a script that counts epochs.
-    counts_steps = any(
-        0 <= seen.integers.get(name, -1) - value <= 1
-        for name, value in known.counters.items()
-        if value >= known.step - 1
-    )
-    return "skips" if inventory.epoch_end or (epoch(seen.integers) <= 2 and not counts_steps) else None
+    steps = {name: value for name, value in expected.counters.items() if value >= expected.step - 1}
+    counts_steps = any(start.integers.get(name) in (value, value + 1) for name, value in steps.items())
+    has_better = inventory.epoch_end or (epoch(start.integers) <= 2 and not counts_steps)
+    return "skips" if has_better and skips(start, seen.files) else None
 
 
 def skips(start: Start, files: dict[str, KnownFile]) -> bool:
@@ -163,4 +157,5 @@ def skips(start: Start, files: dict[str, KnownFile]) -> bool:
 
 def epoch(integers: dict[str, int]) -> int:
     """The script's own count, by the name that nearly all give it; -1 if there is none."""
-    return next((value for name, value in integers.items() if name.endswith(".epoch")), -1)
+    named = (value for name, value in integers.items() if name.endswith((":epoch", ":self.epoch")))
+    return next((value for value in named if value < 10**9), -1)

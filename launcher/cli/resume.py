@@ -50,7 +50,7 @@ def _in_place(folder: RunFolder) -> Plan:
     plan = load_plan(folder.path)
     if is_copy(plan.run_dir, str(folder.path)):
         raise UsageError(
-            f"{short(folder.path)} is a copy of {plan.run_dir}, and its command may write to that run's files. "
+            f"{short(folder.path)} is a copy of {plan.run_dir}, whose files its command may write. "
             "Resume the original, or launch a command of its own into the copy."
         )
     return (

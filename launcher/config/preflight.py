@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -53,6 +54,7 @@ def _problems(plan: Plan, dry_run: bool) -> Iterator[str]:
     yield from _run_folder(plan)
     yield from checks.missing(plan, dry_run)
     yield from _remedies(plan)
+    yield from _own_sweep(plan)
     yield from (
         f"signatures: there is no file {path}." for path in plan.signatures if not os.path.isfile(path)
     )
@@ -60,6 +62,25 @@ def _problems(plan: Plan, dry_run: bool) -> Iterator[str]:
         yield f"hook: there is no program {plan.hook[0]}."
     if any("://" not in url for url in plan.notify):
         yield "notify takes URLs, such as ntfy://TOPIC or mailto://USER:PASSWORD@HOST."
+
+
+def _own_sweep(plan: Plan) -> Iterator[str]:
+    """A Hydra application gives the arguments of its multirun to every trial."""
+    words = plan.command
+    is_swept = "--multirun" in words
+    for place, word in enumerate(words):
+        with suppress(OSError):  # `-m` may mean anything to another script
+            is_swept |= (
+                word.endswith(".py")
+                and "-m" in words[place:]
+                and b"hydra" in Path(plan.cwd, word).read_bytes()
+            )
+    if is_swept and any("{checkpoint}" in word for word in plan.resume_args):
+        yield (
+            "resume_args would give one trial's checkpoint to every trial of the script's own multirun. "
+            "Sweep with `launch -m`, which gives each trial a run of its own: "
+            "launch -m +vars.lr=0.1,0.01 -- train.py lr={lr}"
+        )
 
 
 def _vars(plan: Plan) -> Iterator[str]:

@@ -136,20 +136,20 @@ class Run:
             case Decided() if self.attempts:
                 self.attempts[-1].decision = record.decision
                 if self.attempts[-1].number >= self.first_attempt:
-                    self._decide(self.attempts[-1], record.decision.remedies)
+                    self._decide(self.attempts[-1], record.decision)
             case Requeued():
                 self.state = "pending"
             case Ended():
                 self.ended, self.state = record, record.state
 
-    def _decide(self, attempt: Attempt, decided: Remedies) -> None:
+    def _decide(self, attempt: Attempt, decision: Decision) -> None:
         stage = attempt.finished.stage if attempt.finished else None
-        own = remedies.staged(decided)
-        if stage is not None and own != remedies.staged(attempt.began.remedies_in(stage)):
-            self.staged = self.staged | {stage: own}
+        brings = any(map(remedies.staged, decision.added.values()))
+        if stage is not None and (brings or (decision.action == "rollback" and stage in self.staged)):
+            self.staged = self.staged | {stage: remedies.staged(decision.remedies)}
         # Those of other stages are still listed, unless this stage has its own.
         others = {name: value for each in self.staged.values() for name, value in each.items()}
-        self.remedies = others | decided
+        self.remedies = others | decision.remedies
         if attempt.launch < self.launch:
             self._overrule()
 

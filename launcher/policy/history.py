@@ -7,7 +7,6 @@ from launcher.policy.model import Decision
 from launcher.remedies import Remedies
 
 SCHEDULER_CLASSES = ("preempted", "time_limit")
-OWN_EXITS = ("unknown", "native_crash")
 
 
 @dataclass
@@ -31,13 +30,13 @@ class Failure:
         )
 
     def repeats(self, other: "Failure") -> bool:
-        """Both went through the script's schedule from its beginning, and failed alike after the same work."""
+        """Both began the script's schedule anew, and failed alike after the same work."""
         ours, theirs = (
             (one.diagnosis.cls, one.diagnosis.summary, one.stage, one.step - one.start, one.remedies)
             for one in (self, other)
         )
         # A script may load all its state and still count its epochs from 0. Only its own counters show that.
-        is_rerun = not self.start or (self.start > other.start and self.diagnosis.cls in OWN_EXITS)
+        is_rerun = not self.start or (self.start > other.start and self.stage is not None)
         return ours == theirs and self.step > self.start and is_rerun and self.further is False
 
 

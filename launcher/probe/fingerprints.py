@@ -25,11 +25,16 @@ def parameters(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def trained(optimizer: Any) -> list[Any]:
+    """Master weights may lack `requires_grad`."""
+    every = parameters(optimizer)
+    return [parameter for parameter in every if parameter.requires_grad] or every
+
+
 def chosen(optimizer: Any) -> list[Any]:
     """A few of the trained parameters, from all depths of the model."""
-    every = parameters(optimizer)
-    trained = [parameter for parameter in every if parameter.requires_grad] or every
-    return trained[:: -(-len(trained) // _TENSORS) or 1]
+    every = trained(optimizer)
+    return every[:: -(-len(every) // _TENSORS) or 1]
 
 
 def state(optimizer: Any, owners: Iterable[Any]) -> list[Any]:

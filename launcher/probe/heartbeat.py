@@ -23,7 +23,7 @@ class Heartbeat:
         self._memory: mmap.mmap | bytearray = bytearray(BEAT.size)
 
     def open(self, path: Path, local: str | None) -> None:
-        """`path` becomes a link into the node's `local` folder: on NFS each read would stall the next write."""
+        """`path` becomes a link into the node's `local` folder: on NFS each read stalls the next write."""
         if local and os.path.isdir(local):  # a container may not see it
             with suppress(OSError):
                 self._map(Path(local, path.name))

@@ -1,4 +1,4 @@
-"""How far training has come in its pass over a `DataLoader`."""
+"""Whether training is in the midst of its pass over the data."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ class Passes:
         self._latest: Callable[[], Any] | None = None
         self._training: Callable[[], Any] | None = None  # the iterator that fed the latest backward pass
         self._backwards = 0
+        self._saves: dict[int, tuple[int, int]] = {}  # by site: the epoch and the step of its latest
+        self._inner: set[int] = set()
 
     def fetched(self, iterator: Any) -> None:
         self._latest = weakref.ref(iterator)
@@ -23,14 +25,17 @@ class Passes:
             self._training, self._latest = self._latest, None
         self._backwards += 1
 
-    def is_under_way(self) -> bool | None:
-        """None where no loader of a known length is in use."""
+    def is_mid_epoch(self, site: int, epoch: int, step: int) -> bool:
+        """For a save. With no loader to ask, it is if that line has saved at two steps of one epoch."""
+        latest, self._saves[site] = self._saves.get(site), (epoch, step)
+        if latest and latest[0] == epoch and latest[1] != step:
+            self._inner.add(site)
         if self._training is None:
-            return None
+            return site in self._inner
         iterator = self._training()
         with suppress(TypeError):
             # A script that fetches one batch ahead has drawn the last one before it trains on it.
             return iterator is not None and (
                 iterator._num_yielded < len(iterator) or self._backwards == len(iterator) - 1
             )
-        return None
+        return site in self._inner

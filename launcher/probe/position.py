@@ -7,9 +7,8 @@ import os
 import sys
 import zlib
 from contextlib import suppress
-from itertools import islice
 from types import FrameType, ModuleType
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MOST = 300
@@ -31,13 +30,19 @@ def integers() -> dict[str, int]:
     for frame in _frames():
         for name, value in _variables(frame):
             name = f"{frame.f_code.co_name}:{name}"
-            plain.update(_whole_numbers([(name, value)]))
-            inner.update(_whole_numbers((f"{name}.{key}", item) for key, item in _fields(value)))
-    return dict(islice({**plain, **inner}.items(), _MOST))
+            plain.update(_as_numbers([(name, value)]))
+            inner.update(_as_numbers((f"{name}.{key}", item) for key, item in _fields(value)))
+    whole_first = sorted({**plain, **inner}.items(), key=lambda entry: entry[1] >= _LARGEST)
+    return dict(whole_first[:_MOST])
 
 
-def _whole_numbers(named: Any) -> Iterator[tuple[str, int]]:
-    return ((name, value) for name, value in named if type(value) is int and 0 <= value < _LARGEST)
+def _as_numbers(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, int]]:
+    """A text or a rate may name a fold or a trial. It may be secret too, so twelve bits stand for it."""
+    for name, value in named:
+        if type(value) is int and 0 <= value < _LARGEST:
+            yield name, value
+        elif type(value) is float or (type(value) is str and len(value) < 200 and "__" not in name):
+            yield name, _LARGEST + zlib.crc32(ascii(value).encode()) % 4096 * _LARGEST
 
 
 def _fields(value: Any) -> list[tuple[str, Any]]:

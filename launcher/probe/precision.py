@@ -6,6 +6,7 @@ it refuses to load when it is on again.
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from .patching import around
@@ -32,6 +33,17 @@ def install(torch: Any, probe: Probe) -> None:
         if getattr(policy, "param_dtype", None) in halves:
             set_elsewhere("FSDP's mixed-precision policy sets the precision")
 
+    def fully_shard(original: Any, *args: Any, **kwargs: Any) -> Any:
+        policy = kwargs.get("mp_policy")
+        if getattr(policy, "param_dtype", None) in halves:
+            with probe.guard("setting FSDP2's precision"):
+                if probe.remedies.get("fp32"):
+                    types = {"param_dtype": torch.float32, "reduce_dtype": None, "output_dtype": None}
+                    kwargs["mp_policy"] = dataclasses.replace(kwargs["mp_policy"], **types)
+                    probe.applied("fp32")
+                probe.unable.pop("fp32", None)
+        return original(*args, **kwargs)
+
     def deepspeed_engine(original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
         original(engine, *args, **kwargs)
         with probe.guard("asking DeepSpeed for its precision"):
@@ -52,5 +64,6 @@ def install(torch: Any, probe: Probe) -> None:
     after_making("torch.distributed.fsdp", "MixedPrecision", fsdp_policy)
     after_making("torch.distributed.fsdp", "MixedPrecisionPolicy", fsdp_policy)
     after_making("torch.distributed._composable.fsdp", "MixedPrecisionPolicy", fsdp_policy)  # 2.3 to 2.5
+    probe.after_import("torch.distributed.fsdp", lambda fsdp: around(fsdp, "fully_shard", fully_shard))
     after_making("deepspeed.runtime.engine", "DeepSpeedEngine", deepspeed_engine)
     probe.on("compile", bypass_compile_cache)

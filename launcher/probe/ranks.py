@@ -59,6 +59,11 @@ def claim_if_vacant(probe: Probe) -> None:
         _claim(probe, NAMED, probe.rank, probe.world, own_streams=False)
 
 
+def is_helper() -> bool:
+    """Whether this process descends from a rank."""
+    return not os.environ.get(OWNER_VARIABLE, f":{os.getpid()}").endswith(f":{os.getpid()}")
+
+
 def _named() -> tuple[int, int] | None:
     rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if rank.isdecimal() and "LOCAL_RANK" in os.environ:

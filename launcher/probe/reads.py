@@ -1,4 +1,4 @@
-"""The files that a script reads on its way to a stage's first update. Kept in memory, as data comes this way."""
+"""The files that a script reads before a stage's first update. Noted in memory, as data comes this way."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoints import journal
-from ..checkpoints.files import Stamp
+from ..checkpoints.files import Stamp, is_under
 from ..checkpoints.inventory import KnownFile
+from . import position
 
 if TYPE_CHECKING:
     from .stages import Stages
@@ -22,7 +23,8 @@ class Reads:
         self.stages = stages
         self.origins: set[str] = set()  # all that was read before training
         self.loaded: deque[str] = deque(maxlen=32)  # what was read just before weights were loaded
-        self.takers: set[int] = set()  # how many optimizers there were, at each load of the handed file
+        self.has_retaken = False
+        self._takers: dict[int, int] = {}  # by the site of a read of the handed file: the optimizers so far
         self._recent: deque[Any] = deque(maxlen=8)
         self._known: dict[str, KnownFile] = {}
         self._told: set[str] = set()
@@ -42,12 +44,23 @@ class Reads:
                 if file.generation not in self._told:
                     self._told.add(file.generation)
                     self.stages.record(journal.Read(path))
+                if is_under(path, self.stages.inventory.handed or "\0") and not self.has_retaken:
+                    self._note_handed()
+
+    def _note_handed(self) -> None:
+        """A loop over trials comes by the same line again. An evaluation has a line of its own."""
+        stages, site = self.stages, position.site()
+        is_first = not self._takers
+        if stages.current is None:
+            self._takers.setdefault(site, stages.built_count)
+        if self._takers.get(site, stages.built_count) != stages.built_count or (
+            is_first and stages.follows_a_taker()
+        ):
+            self.has_retaken = True
+            stages.begin(None)
 
     def weights_loaded(self) -> None:
-        paths = [os.path.realpath(self._recent.popleft()) for _ in range(len(self._recent))]
-        self.loaded.extend(paths)
-        if self.stages.inventory.handed in paths:
-            self.takers.add(self.stages.built_count)
+        self.loaded.extend(os.path.realpath(self._recent.popleft()) for _ in range(len(self._recent)))
 
     def intact(self) -> dict[str, KnownFile]:
         """The run's own files among them. Of a thousand shards, a few show as much as all."""
@@ -61,3 +74,4 @@ class Reads:
         self.origins.update(self.loaded)
         self.loaded.clear()
         self._known.clear()
+        self._recent.clear()

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 import weakref
-from contextlib import suppress
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -45,7 +43,7 @@ class Stage:
         self.left = False
 
     def count(self, integers: dict[str, int]) -> dict[str, int]:
-        """The counters among `integers`. One begins near the first step, and grows no faster than the steps."""
+        """The counters among `integers`: they begin near the first step, and grow no faster than steps."""
         for name, first in self.start.integers.items():
             is_early = first <= self.start.step + 1 or self.start.how == journal.UNPLACED
             if is_early and 0 < integers.get(name, 0) - first <= self.step - self.start.step + 1:
@@ -74,9 +72,11 @@ class Stages:
 
     @cached_property
     def inventory(self) -> Inventory:
-        with suppress(OSError):
-            return Inventory.decode(json.loads(self.probe.folder.inventory.read_bytes()))
-        return Inventory()
+        return Inventory.read(self.probe.folder.inventory)
+
+    @property
+    def _folder(self) -> Path:
+        return self.kept / "journal" / f"{self.probe.settings['number']:03d}"
 
     @property
     def segment(self) -> str:
@@ -94,7 +94,7 @@ class Stages:
 
     def _open(self, world: int) -> None:
         """The first free file of this rank. Earlier processes of the attempt have the ones before it."""
-        folder, rank = self.kept / "journal" / f"{self.probe.settings['number']:03d}", self.probe.rank
+        folder, rank = self._folder, self.probe.rank
         for number in count(1):
             path = folder / f"{rank}.{world}.{number}.jsonl"
             try:
@@ -145,7 +145,7 @@ class Stages:
                 self._note_counters(current)
             return False
         stage = next((stage for stage in self.live if optimizer in stage.optimizers), None)
-        if stage is None and current and not current.saved and self._is_companion(optimizer, current):
+        if stage is None and current and self._is_companion(optimizer, current):
             stage = current
         if stage is None:
             self.begin(optimizer)
@@ -156,12 +156,16 @@ class Stages:
         return self.current is not current
 
     def _is_companion(self, optimizer: Any, stage: Stage) -> bool:
-        return optimizer in stage.peers or _shares_weights(optimizer, stage)
+        """As long as the stage has no files, nothing is lost by taking the two for one."""
+        is_early = not stage.saved or stage.step <= stage.start.step + 1
+        return is_early and (optimizer in stage.peers or _shares_weights(optimizer, stage))
 
     def _return_to(self, stage: Stage, optimizer: Any) -> None:
         """What has trained since was part of it: a discriminator that came late, or a probe on features."""
         place = self.live.index(stage) + 1
-        stage.optimizers.update([optimizer], *(later.optimizers for later in self.live[place:]))
+        stage.optimizers.update(
+            [optimizer, *(each for later in self.live[place:] for each in later.optimizers)]
+        )
         self.unused.discard(optimizer)
         if stage.left:
             self.record(journal.Went(stage.start.segment, stage.counters))
@@ -193,7 +197,7 @@ class Stages:
             self.leave()
             self._begun += 1
         seen = self._look(optimizers, idle or not optimizer)
-        start = verify.locate(f"{self._name}.{self._begun}", seen, self.inventory)
+        start = verify.locate(seen, self.inventory)
         if again and start.traits == again.start.traits:
             start = again.start._replace(integers=start.integers)
         elif before and not again and start.how != journal.RESUMED and _shares_weights(optimizer, before):
@@ -217,19 +221,31 @@ class Stages:
         is_restart = bool(self.inventory.stages)
         # What `resume_args` has added is no setting of the stage's.
         arguments = [word for word in sys.argv if word not in self.probe.settings.get("resume_words", ())]
-        return verify.Seen(
-            fingerprints=[fingerprints.fingerprint(optimizer) for optimizer in usable if is_restart],
+        start = Start(
+            f"{self._name}.{self._begun}",
             traits=fingerprints.traits(usable[0], arguments) if usable else [],
             integers=position.integers(),
-            finite=not (is_restart and usable)
-            or are_finite(fingerprints.parameters(usable[0]), allow_inf=True),
             restored=any(each in self._restored for each in usable) or (idle and self._restores > 0),
-            files=self.reads.intact(),
             loaded=list(self.reads.loaded),
+        )
+        checked = usable if is_restart else []
+        return verify.Seen(
+            start,
+            fingerprints=[fingerprints.fingerprint(optimizer) for optimizer in checked],
+            finite=all(are_finite(fingerprints.trained(each), allow_inf=True) for each in checked[:1]),
+            files=self.reads.intact(),
             is_idle=idle,
-            takers=len(self.reads.takers - {0}),
+            has_retaken=self.reads.has_retaken,
             earlier=self._earlier,
         )
+
+    def follows_a_taker(self) -> bool:
+        """Whether a shell script has passed `resume_args` on to an earlier process too, which used them."""
+        is_given = set(self.probe.settings.get("resume_words", ())) <= set(sys.argv)
+        if self.current or not is_given or ranks.is_helper():
+            return False
+        lines = (line for path in self._folder.glob(f"{self.probe.rank}.*") for line in jsonlines.read(path))
+        return any(line["kind"] == "Start" and line["parent"] == self.inventory.expected for line in lines)
 
     def _report(self, start: Start, seen: verify.Seen) -> None:
         probe = self.probe
@@ -256,7 +272,7 @@ class Stages:
         for optimizers in (self.unused, *(stage.optimizers for stage in self.live)):
             optimizers.clear()
         if self._journal:
-            self._journal[1].unwritten.clear()
+            self._journal = self._journal[0], Journal(self._journal[1].path)
 
 
 def _shares_weights(optimizer: Any, stage: Stage) -> bool:

@@ -79,6 +79,8 @@ def _origin(resumed: Resumed, run: Run) -> str:
     origin = "the beginning"
     if resumed.how == "unplaced":
         origin = "a checkpoint that the launcher did not see being saved, and counts its steps from there"
+    elif resumed.how == "weights_only":
+        origin = f"the beginning of its schedule, with the weights of {short(resumed.path or 'a checkpoint')}"
     elif resumed.step:
         origin = f"step {resumed.step:,}" + (f" ({short(resumed.path)})" if resumed.path else "")
     stage = f" stage {resumed.stage}" if run.has_stages else ""
@@ -118,7 +120,12 @@ def account(run: Run, state: str) -> list[tuple[str, str]]:
     numerical, others = wording.differences(run)
     lines += [("Changed", f"{text}. This changes the numerics.") for text in numerical]
     lines += [("Changed", f"{text}. The numerics are the same.") for text in others]
-    if failures and state == "succeeded" and not numerical and not others:
+    again = [
+        each for attempt in run.attempts for each in attempt.resumed.values() if each.how == "weights_only"
+    ]
+    for each in again[-1:]:
+        lines.append(("Warning", wording.WEIGHTS_ONLY.format(each.number)))
+    if failures and state == "succeeded" and not (numerical or others or again):
         lines.append(("Changed", "nothing: no remedy is behind the result."))
     lines += [("Warning", wording.CODE_CHANGED.format(*pair)) for pair in wording.code_changes(run)[-1:]]
     if wording.unverified(run):

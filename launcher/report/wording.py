@@ -31,6 +31,9 @@ ACTIONS = {
 }
 UNVERIFIED = "The probe could not watch the weights, so the exit status is the only sign of success."
 CODE_CHANGED = "The code was modified between attempts {} and {}. snapshot=true prevents that."
+WEIGHTS_ONLY = (
+    "Attempt {} loaded only weights and began its schedule again, so the model has had extra steps."
+)
 _DOUBLE_QUOTED = re.compile(r"""(?=.*')[^"$`\\!]*""")
 
 
@@ -51,11 +54,16 @@ def last_loss(run: Run) -> float | None:
     return next((loss for loss in losses if loss is not None), None)
 
 
+def _of_stage(attempt: Attempt) -> str:
+    stage = attempt.finished.stage if attempt.finished else None
+    return f" of stage {stage}" if stage and stage > 1 else ""
+
+
 def headline(run: Run, state: str) -> str:
     """`Finished at step 600, after 2 attempts.`"""
     if not run.ended or not run.attempts:
         return f"{VERDICTS[state]}."
-    where = f" at step {step:,}," if (step := last_step(run)) else ""
+    where = f" at step {step:,}{_of_stage(run.attempts[-1])}," if (step := last_step(run)) else ""
     return f"{VERDICTS[state]}{where} after {counted(len(run.attempts), 'attempt')}."
 
 
@@ -77,7 +85,9 @@ def place(attempt: Attempt, with_host: bool = True) -> str:
         parts.append(f"rank {diagnosis.rank}")
     if diagnosis and diagnosis.host and with_host:
         parts.append(diagnosis.host)
-    return (f" at step {step:,}" if step else "") + (f" on {' of '.join(parts)}" if parts else "")
+    return (f" at step {step:,}{_of_stage(attempt)}" if step else "") + (
+        f" on {' of '.join(parts)}" if parts else ""
+    )
 
 
 def response(decision: Decision, inherited: bool) -> str:
@@ -134,7 +144,8 @@ def code_changes(run: Run) -> list[tuple[int, int]]:
 
 def next_command(run: Run) -> str | None:
     """Starts a new run with the remedies that this one ended with. None when there are none."""
-    lasting = {name: value for name, value in run.remedies.items() if not remedies.CATALOGUE[name].once}
+    common = run.last.began.remedies_in(0) if run.last and run.has_stages else run.remedies
+    lasting = {name: value for name, value in common.items() if not remedies.CATALOGUE[name].once}
     if not run.opened or not lasting:
         return None
     words = run.opened.arguments

@@ -46,7 +46,7 @@ class Neighbours:
         return [run for claims in self._sweep for run in claims.others(path)]
 
     def objection(self, segment: Segment) -> str | None:
-        """Why it must not go on. To start from another run's weights is fine; to take over its training is not."""
+        """Why it must stop. It may start from another run's weights, but not take over its training."""
         for path in () if segment.parent else segment.start.loaded:
             for other in self.writers(path):
                 if path in self._claimed or (segment.start.restored and other in self._elements(path)):

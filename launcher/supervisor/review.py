@@ -59,10 +59,10 @@ class Reviewer:
         self.journal.write(finished)
 
     def _prints_the_same(self, number: int) -> bool:
-        """As the attempt before it. Of a job that the probe cannot see, nothing else shows that it is stuck."""
-        logs = [self.plan.folder.attempt(each).node(0, "out") for each in (number - 1, number)]
+        """As the attempt before. Nothing else shows that a job is stuck which the probe cannot see."""
+        old, new = (self.plan.folder.attempt(each).node(0, "out") for each in (number - 1, number))
         with suppress(OSError):
-            return logs[0].stat().st_size > 0 and filecmp.cmp(*logs, shallow=False)
+            return old.stat().st_size > 0 and filecmp.cmp(old, new, shallow=False)
         return False
 
     def _blame_interruption(self, finished: Finished) -> None:

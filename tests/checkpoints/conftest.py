@@ -1,104 +1,126 @@
-"""The real probe in real ranks and the real keeper between them, without the cost of torchrun."""
+"""The real `launch` and the real probe, around scripts that are forked from one imported torch."""
 
 import json
 import os
+import pickletools
+import re
+import secrets
 import subprocess
+import sys
 import textwrap
 import zipfile
 
-import msgspec
 import pytest
-from harness import PYTHON, TRAINERS
+from harness import PYTHON, TRAINERS, Launch
 
 from launcher import jsonlines
-from launcher.checkpoints.model import Layout, Rollback
 from launcher.layout import PACKAGE
-from launcher.plan import Plan, Recipe
-from launcher.supervisor.keeper import Keeper
-from launcher.traces import ATTEMPT_VARIABLE
+
+PRELUDE = """\
+import glob, json, os, pickle, shutil, sys, torch
+from pathlib import Path
+from job import *
+os.makedirs("out", exist_ok=True)
+"""
 
 
 @pytest.fixture(scope="session")
 def server():
-    env = {**os.environ, "PYTHONPATH": str(PACKAGE / "probe" / "boot"), "OMP_NUM_THREADS": "1"}
-    argv = [PYTHON, TRAINERS / "forking.py"]
-    with subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        yield process
+    address = f"launcher-tests-{secrets.token_hex(8)}"
+    path = os.pathsep.join(map(str, [PACKAGE / "probe" / "boot", TRAINERS]))
+    env = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    argv = [PYTHON, TRAINERS / "forking.py", address]
+    with subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        yield address
 
 
-class Run:
-    def __init__(self, server, folder, world=1, keep=8, cap=10**9, **layout):
-        self.server, self.cwd, self.world, self.cap = server, folder, world, cap
-        self.out = folder / "out"
-        self.out.mkdir(parents=True)
-        layout = Layout(**{key: [str(self.out / each) for each in globs] for key, globs in layout.items()})
-        self.plan = Plan("test", str(folder / "run"), str(folder), [], PYTHON, nproc=world)
-        self.plan.recipe, self.plan.rollback = Recipe(checkpoints=layout), Rollback(keep=keep)
-        self.kept = self.plan.folder.kept
-        self.number = 0
-        self.chosen = None
+class Project(Launch):
+    HANDED = "resume_args='--resume {checkpoint}'"
+
+    def __init__(self, folder, server):
+        super().__init__(folder)
+        self.env["FORKING_SERVER"] = server
+
+    def script(self, source, name="train.py"):
+        """The command that runs it."""
+        path, text = self.cwd / name, PRELUDE + textwrap.dedent(source)
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
+        return [sys.executable, "-IS", TRAINERS / "forked.py", name]
+
+    def training(self, *overrides, command):
+        return super().training("warm=false", "policy.backoff=0", *overrides, command=command)
+
+    def go(self, source, *overrides, faults="", check=0, arguments=()):
+        self.env["FAULTS"] = faults
+        self.result = self.train(*overrides, command=[*self.script(source), *arguments], check=check)
+        events = [
+            event for path in self.run_dir.glob("attempts/*/*.events") for event in jsonlines.read(path)
+        ]
+        assert not [
+            event["traceback"] for event in events if event["kind"] == "warning" and "traceback" in event
+        ]
+        return self.result
+
+    def bare(self, source, *arguments, faults=""):
+        argv = [*self.script(source), *arguments]
+        return subprocess.run(
+            argv, cwd=self.cwd, env={**self.env, "FAULTS": faults}, capture_output=True, text=True
+        )
+
+    def recipe(self, **layout):
+        """The override for a recipe that has these patterns, pointers and links, under `run/out`."""
+        path = self.cwd / "conf" / "launcher" / "recipe" / "own.yaml"
+        path.parent.mkdir(parents=True)
+        globs = {key: [f"{{run_dir}}/out/{each}" for each in some] for key, some in layout.items()}
+        path.write_text(json.dumps({"checkpoints": globs}))
+        self.out = self.run_dir / "out"
+        return "+recipe=own"
+
+    def said(self, word):
+        """What the script printed after `word`, each time."""
+        return re.findall(rf"^{word} (.*)", self.result.out, re.MULTILINE)
+
+    def status(self):
+        return json.loads(self("status", "--json", self.run_dir, check=0).out)
 
     @property
-    def keeper(self):
-        """A new one each time, as after the supervisor's death."""
-        return Keeper(self.plan)
+    def origins(self):
+        return [attempt.from_step for attempt in self.run().attempts]
 
-    def restore(self, before=None):
-        self.chosen = self.keeper.choose(before)
-        self.moved = self.keeper.restore(self.chosen, rollback=before is not None)
-        return self.chosen.step if self.chosen else None
-
-    def outside(self, script):
-        """Run it with no probe."""
-        assert self._rank(script, {"RANK": "0"}) == 0
-
-    def attempt(self, script, before=None, codes=None):
-        """The ranks run one after the other. Returns the keeper's review."""
-        self.restore(before)
-        self.number += 1
-        folder = self.plan.folder.attempt(self.number)
-        folder.path.mkdir(parents=True)
-        settings = {"number": self.number, "run_dir": self.plan.run_dir, "checkpoint": self.chosen}
-        settings |= {
-            "keep": self.plan.rollback.keep,
-            "bytes": self.cap,
-            "layout": self.plan.recipe.checkpoints,
-        }
-        folder.settings.write_bytes(msgspec.json.encode(settings))
-        script = f"chosen = {self.chosen and self.chosen.path!r}\n{textwrap.dedent(script)}"
-        env = {ATTEMPT_VARIABLE: str(folder.path), "WORLD_SIZE": str(self.world)}
-        ranks = [str(rank) for rank in range(self.world)]
-        self.codes = [self._rank(script, {**env, "RANK": rank, "LOCAL_RANK": rank}) for rank in ranks]
-        assert codes == "any" or self.codes == (codes or [0] * self.world)
-        self.events = [event for rank in ranks for event in jsonlines.read(folder.rank(rank, "events"))]
-        assert not [event for event in self.events if "traceback" in event and event["kind"] == "warning"]
-        return self.keeper.review(self.number, self.events, self.chosen)
-
-    def _rank(self, script, env):
-        request = {"script": textwrap.dedent(script), "env": env, "cwd": str(self.cwd)}
-        print(json.dumps(request), file=self.server.stdin, flush=True)
-        return int(self.server.stdout.readline())
+    @property
+    def moved(self):
+        paths = (path for attempt in self.run().attempts for path in attempt.began.moved)
+        return sorted(os.path.relpath(path, self.out) for path in paths)
 
     def names(self, folder=""):
         return sorted(os.listdir(self.out / folder))
 
     def shelf(self, name):
         """The steps in the names of what is kept there."""
-        kept = [path.name for path in (self.kept / name).glob("step-*") if path.suffix != ".json"]
+        kept = [path.name for path in self.run_dir.glob(f"kept/{name}/step-*") if path.suffix != ".json"]
         return sorted(int(name.split(".")[0].removeprefix("step-")) for name in kept)
 
     def step_in(self, name):
-        """Read from the weights themselves."""
         with zipfile.ZipFile(self.out / name) as archive:
-            data = archive.read(next(each for each in archive.namelist() if each.endswith("/data/0")))
-        return memoryview(data).cast("f")[0]
+            data = archive.read(next(each for each in archive.namelist() if each.endswith("/data.pkl")))
+        return next(value for code, value, _ in pickletools.genops(data) if code.name.startswith("BININT"))
 
 
 @pytest.fixture
-def make_run(server, tmp_path):
-    return lambda name="job", **options: Run(server, tmp_path.resolve() / name, **options)
+def make_project(server, tmp_path):
+    made = []
+
+    def make(name="project"):
+        made.append(Project(tmp_path.resolve() / name, server))
+        return made[-1]
+
+    yield make
+    for project in made:
+        project.__exit__()
 
 
 @pytest.fixture
-def run(make_run):
-    return make_run()
+def project(make_project):
+    return make_project()

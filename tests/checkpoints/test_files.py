@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from launcher.checkpoints.files import Files
+from launcher.checkpoints.files import move as move_file
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def move(tmp_path, monkeypatch):
     kept.mkdir()
     for name in ("rename", "replace"):
         monkeypatch.setattr(os, name, within_one_disk)
-    return lambda name: Files(tmp_path).move(str(out / name), str(kept / name))
+    return lambda name: move_file(str(out / name), str(kept / name))
 
 
 @pytest.mark.parametrize("target", ["other", "gone"])

@@ -1,213 +1,145 @@
-"""Choosing a generation, putting it back, and losing nothing of the user's on the way."""
+"""Which generation a rollback goes to, and that nothing of the user's is lost on the way."""
 
 import json
 import os
+import tempfile
 
 import pytest
 
 LAST = """
-    if os.path.exists("out/last.pt"):
-        resume("out/last.pt")
-    for _ in range({}):
-        train(10)
-        torch.save(state(poisoned=step() > {}), "out/last.pt")
+    job = Job().resume("out/last.pt")
+    for step in job.run({}, every={}):
+        torch.save(job.state(), "out/last.pt")
 """
 
 
-def last(saves, healthy_until=1000):
-    return LAST.format(saves, healthy_until)
+def last(steps=100, every=10):
+    return LAST.format(steps, every)
 
 
-def test_many_poisoned_saves_do_not_push_out_the_healthy_ones(make_run):
-    run = make_run(keep=2)
-    assert run.attempt(last(12, healthy_until=20)).newest.step == 20
-    assert run.restore(before=120) == run.step_in("last.pt") == 20
-    assert run.shelf("aside") == [120]
-    (note,) = (run.kept / "aside").glob("*.json")
-    assert json.loads(note.read_text())["path"] == str(run.out / "last.pt")
+def test_what_a_rollback_replaces_is_kept_with_its_path(project):
+    project.go(last(), faults="climb@46")
+    assert (project.origins, project.shelf("aside")) == ([None, 40], [70])
+    (note,) = project.run_dir.glob("kept/aside/*.json")
+    assert json.loads(note.read_text())["path"] == str(project.out / "last.pt")
+    assert project.step_in(note.with_suffix("")) == 70
 
 
-def test_steps_count_on_from_the_checkpoint_that_was_loaded(run):
-    run.attempt(last(4))
-    review = run.attempt(last(1), before=25)
-    assert (review.resumed, review.newest.step, review.warnings) == (True, 30, [])
-    assert run.restore() == 30, "the abandoned step 40 does not come back"
+def test_a_second_divergence_goes_further_back_and_abandoned_steps_never_return(project):
+    project.go(last(), faults="nan@45 nan@46 nan@47 nan@48 nan@49 nan@50", check=None)
+    assert project.origins[:3] == [None, 40, 30]
 
 
-def test_choosing(run):
-    run.attempt(last(4))
-    choose = run.keeper.choose
-    assert [choose().step, choose(30).step, choose(39, depth=2).step] == [40, 30, 20]
-    assert choose(5).step == choose(10, depth=2).step == 10, "step 0 is only for a run with no healthy one"
+def test_many_diverged_saves_do_not_push_out_the_healthy_ones(project):
+    script = last(60, 1) + "        step == 20 and once('x') and [torch.save(job.state(), 'out/last.pt')"
+    script += " for _ in range(12) if job.model.bias.data.fill_(float('nan')) is not None]"
+    project.go(script, "rollback.keep=2")
+    assert project.origins[1] in (1, 19)
+    assert project.said("end") == ["60 after 60 updates"]
 
 
-def test_with_no_healthy_checkpoint_the_run_starts_from_nothing(run):
-    run.attempt(last(2, healthy_until=0))
-    assert run.restore(before=20) is None
-    assert (run.names(), run.shelf("aside")) == ([], [20])
+def test_with_no_healthy_checkpoint_the_run_starts_from_nothing(project):
+    project.go(last(30), faults="nan@9")
+    assert (project.said("start"), project.moved) == (["0", "0"], ["last.pt"])
 
 
-def test_only_what_this_run_wrote_is_moved(run):
-    run.outside("train(); torch.save(state(poisoned=True), 'out/ckpt_900.pt')")
-    run.attempt("""
-        for _ in range(3):
-            train(10)
-            torch.save(state(), f"out/ckpt_{step()}.pt")
-            open("out/metrics.json", "w").write("{}")
-        train(5)
-    """)
-    run.outside("train(); torch.save(state(poisoned=True), 'out/ckpt_901.pt')")
-    assert run.restore(before=10) == 10
-    assert run.chosen.path == str(run.out / "ckpt_10.pt")
-    assert run.names() == ["ckpt_10.pt", "ckpt_900.pt", "ckpt_901.pt", "metrics.json"]
-    assert run.shelf("aside") == [20, 30]
+def test_the_checkpoint_that_the_run_started_from_is_pinned_beyond_every_cap(project):
+    project.bare(last(500))
+    original = (project.out / "last.pt").read_bytes()
+    project.go(last(530), "rollback.keep=0", "limits.bytes=1k", faults="nan@509")
+    assert project.said("start") == ["500", "500"]
+    assert {path.read_bytes() for path in project.run_dir.glob("kept/pinned/*")} == {original}
 
 
-def test_the_starting_checkpoint_is_pinned_beyond_every_cap(make_run):
-    run = make_run(keep=0, cap=0)
-    run.outside("train(500); torch.save(state(), 'out/last.pt')")
-    original = (run.out / "last.pt").read_bytes()
-    for _ in range(2):
-        run.attempt(last(3, healthy_until=0))
-        run.keeper.free_space()
-        assert run.restore(before=30) == 0
-        assert (run.out / "last.pt").read_bytes() == original
-    (pinned,) = (run.kept / "pinned").iterdir()
-    assert pinned.read_bytes() == original
-    assert not pinned.samefile(run.out / "last.pt")
-
-
-def test_pretrained_weights_are_not_offered_as_a_checkpoint(run):
-    run.outside("torch.save(state(), 'pretrained.pt')")
-    assert run.attempt("resume('pretrained.pt')" + "\nif 1:" + last(1, healthy_until=0)).newest is None
-    run.attempt("resume('pretrained.pt')" + "\nif 1:" + last(1), before=10)
-    review = run.attempt("resume(chosen); torch.load('pretrained.pt'); train(); torch.save(state(), chosen)")
-    assert (review.resumed, review.newest.step) == (True, 11)
-
-
-def test_a_restart_that_does_not_resume_is_noticed_and_overwrites_nothing_for_good(make_run):
-    run = make_run(keep=1)
-    run.attempt(last(5))
-    review = run.attempt("for _ in range(3): train(); torch.save(state(), 'out/last.pt')")
-    assert review.resumed is False
-    assert "resume_args" in review.warnings[0]
-    assert run.shelf("pinned") == [50]
-
-
-def test_an_attempt_that_dies_before_loading_is_not_blamed(run):
-    run.attempt(last(1))
-    assert run.attempt("die()", codes=[-9]).resumed is None
-
-
-@pytest.mark.parametrize("damage", ["truncated", "emptied", "flipped", "deleted"])
-def test_damage_from_outside_costs_one_generation(run, damage):
-    run.attempt(last(3))
-    path = run.out / "last.pt"
-    data, later = path.read_bytes(), path.stat().st_mtime + 5
-    if damage == "deleted":
-        path.unlink()
-    else:
-        flipped = data.replace(b"optimizer", b"optimizes")
-        path.write_bytes({"truncated": data[:-100], "emptied": b"", "flipped": flipped}[damage])
-        os.utime(path, (later, later))
-    assert run.restore() == run.step_in("last.pt") == 20
-    assert run.shelf("aside") == ([] if damage == "deleted" else [30])
-
-
-def test_a_touched_checkpoint_is_still_the_same_one(run):
-    run.attempt(last(2) + "    train(5)")
-    later = (run.out / "last.pt").stat().st_mtime + 5
-    os.utime(run.out / "last.pt", (later, later))
-    assert (run.restore(), run.moved) == (20, [])
-
-
-def test_a_file_that_cannot_be_judged_gets_its_chance_and_is_condemned_once(run):
-    run.attempt(last(3) + "    train(5)")
-    (run.out / "last.pt").write_bytes(b"a format of the user's own")
-    run.attempt(last(1), codes=[1])
-    assert run.chosen.step == 35
-    unreadable = run.chosen
-    for _ in range(2):  # the supervisor died, and the next one does it again
-        assert run.keeper.condemn("out/last.pt", unreadable)
-        assert run.restore() == run.step_in("last.pt") == 20
-    assert not run.keeper.condemn("pretrained.pt", run.chosen)
-
-
-def test_the_best_model_is_rolled_back_but_never_resumed_from(run):
-    run.attempt("""
-        for _ in range(8):
-            train(5)
-            if step() % 10 == 0:
-                torch.save(state(), "out/last.pt")
-            if step() in (5, 25, 35):
-                torch.save(state(), "out/best.pt")
-        train()
-        torch.save(model.state_dict(), "out/export.pt")
-    """)
-    assert run.restore() == 40
-    assert run.restore(before=37) == 30
-    assert (run.step_in("last.pt"), run.step_in("best.pt")) == (30, 25)
-
-
-def test_a_numbered_twin_stands_in_for_a_last_pt_that_is_gone(make_run):
-    run = make_run(keep=1)
-    run.attempt("""
-        for _ in range(5):
-            train(10)
-            torch.save(state(), f"out/epoch_{step()}.pt")
-            if step() < 50:
-                torch.save(state(), "out/last.pt")
-    """)
-    assert run.restore() == run.step_in("last.pt") == 50
-    assert run.restore(before=10) == run.step_in("last.pt") == 10
-    assert run.names() == ["epoch_10.pt", "last.pt"]
-
-
-def test_a_pruned_checkpoint_comes_back(run):
-    run.attempt("""
-        for _ in range(5):
-            train(10)
-            torch.save(state(poisoned=step() > 30), f"out/ckpt_{step()}.pt")
-            if step() > 20:
-                os.remove(f"out/ckpt_{step() - 20}.pt")
-    """)
-    assert run.restore(before=50) == 30
-    assert (run.names(), run.shelf("aside")) == (["ckpt_30.pt"], [40, 50])
-
-
-def test_a_save_that_was_not_yet_renamed_is_a_draft_but_a_temperature_is_not(make_run):
+def test_the_best_model_goes_back_too(project):
     script = """
-        for _ in range(2):
-            train(10)
-            torch.save(state(), "out/temp_0.07.pt.tmp")
-            step() == 20 and die()
-            os.replace("out/temp_0.07.pt.tmp", "out/temp_0.07.pt")
+        job = Job().resume("out/last.pt")
+        job.step and print("best", torch.load("out/best.pt")["step"])
+        for step in job.run(100, every=5):
+            step % 10 or torch.save(job.state(), "out/last.pt")
+            if step in (5, 25, 55):
+                torch.save({"step": step, "model": job.model.state_dict()}, "out/best.pt")
     """
-    run = make_run("draft")
-    run.attempt(script, codes=[-9])
-    assert (run.restore(), run.names()) == (10, ["temp_0.07.pt"])
-    run = make_run("temperature")
-    assert run.attempt(last(2).replace("last", "temp_0.07")).newest.step == 20
+    project.go(script, faults="climb@48")
+    assert (project.origins, project.said("best")) == ([None, 40], ["25"])
 
 
-def test_a_smaller_save_at_a_clean_end_counts_and_an_export_stays(run):
-    run.attempt("""
-        for _ in range(3):
-            train(10)
-            torch.save(state(), "out/last.pt")
-            torch.save(model.state_dict(), "out/ema.pt")
-        train()
-        torch.save(state(), "out/last.pt")
-        train()
-        torch.save(model.state_dict(), "out/export.pt")
-    """)
-    assert (run.restore(), run.moved) == (31, [])
-    run.attempt("resume(chosen); train(); torch.save(state(), chosen)")
-    assert run.restore() == 32
+def test_no_file_is_ever_filled_with_anothers_content(project):
+    """Of last.pt only the oldest and the newest spare are left, though every numbered file is."""
+    script = last(200).replace(
+        "        torch", "        torch.save(job.state(), f'out/{step}.pt')\n        torch"
+    )
+    project.go(script, "rollback.keep=2", faults="climb@106")
+    assert project.origins == [None, 10]
 
 
-def test_another_runs_checkpoint_and_link_are_only_a_starting_point(run):
-    run.outside("os.mkdir('old'); torch.save(state(), 'old/last.pt'); os.symlink('last.pt', 'old/latest.pt')")
-    run.attempt("resume('old/latest.pt'); train(); torch.save(state(), 'out/last.pt')")
-    assert run.restore(before=0) == 1
-    assert os.readlink(run.cwd / "old" / "latest.pt") == "last.pt"
+FOLDERS = """
+    job = Job()
+    for folder in sorted(Path("out").glob("checkpoint-*"))[-1:]:
+        print("has", *sorted(os.listdir(folder)))
+        job.resume(folder / "state.pt")
+    for step in job.run(90):
+        folder = Path(f"out/checkpoint-{step}")
+        folder.mkdir()
+        (folder / "config.json").write_text("{}")
+        torch.save(job.state(), folder / "state.pt")
+        os.system(f"echo native > {folder}/tokenizer.json")
+        shutil.rmtree(f"out/checkpoint-{step - 20}", ignore_errors=True)
+"""
+
+
+def test_a_pruned_folder_comes_back_and_a_later_one_goes_with_all_their_files(project):
+    project.go(FOLDERS, faults="climb@46")
+    assert project.origins == [None, 40]
+    assert project.said("has") == ["config.json state.pt tokenizer.json"]
+    assert project.moved == ["checkpoint-60", "checkpoint-70"]
+
+
+def test_each_attempt_may_have_a_folder_of_its_own(project):
+    script = """
+        folder = f"out/start-{len(os.listdir('out'))}"
+        os.mkdir(folder)
+        open(f"{folder}/log.txt", "w").close()
+        job = Job().resume(handed)
+        for step in job.run(100):
+            torch.save(job.state(), f"{folder}/last.pt")
+    """
+    project.go(script, project.HANDED, faults="kill@25 climb@26")
+    assert project.said("start") == ["0", "20", "20"]
+    assert project.names("start-1") == ["log.txt"]
+
+
+def test_spare_copies_are_few_reach_far_back_and_keep_under_the_cap(make_project):
+    project = make_project("count")
+    project.go(last(60, 1), "rollback.keep=5")
+    spare = project.shelf("spare")
+    assert (len(spare), spare[0], spare[-1]) == (5, 1, 59)
+    project = make_project("bytes")
+    project.go(last(60, 1), "limits.bytes=9k")
+    assert 0 < sum(path.stat().st_size for path in project.run_dir.glob("kept/spare/*")) <= 8100
+
+
+def test_a_rollback_that_would_lose_too_much_moves_nothing(project):
+    result = project.go(last(), "rollback.max_lost=20", faults="climb@46", check=1)
+    assert "would lose 39 steps" in result.err
+    assert (project.step_in("last.pt"), project.shelf("aside")) == (70, [])
+
+
+def test_the_run_folder_may_be_on_another_file_system(project, tmp_path):
+    if not os.access("/dev/shm", os.W_OK) or os.stat("/dev/shm").st_dev == tmp_path.stat().st_dev:
+        pytest.skip("needs a second file system")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as other:
+        project.run_dir.symlink_to(other)
+        project.go(FOLDERS, faults="climb@46")
+        assert (project.origins, project.shelf("aside")) == ([None, 40], [60, 70])
+
+
+def test_skipped_batches_are_counted_from_the_stages_start(project):
+    script = last(40) + "        print('moved', step, job.model.bias.tolist())"
+    project.go(script, "apply=[skip_batches:21-30]", faults="kill@21")
+    biases = [each.partition(" ")[2] for each in project.said("moved")]
+    assert [first == second for first, second in zip(biases, biases[1:], strict=False)] == [
+        False,
+        True,
+        False,
+    ]

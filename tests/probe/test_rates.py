@@ -83,11 +83,9 @@ def test_an_optimizer_without_a_rate_is_reported(probed):
     assert (attempt.names("applied"), attempt.names("unavailable")) == (set(), {"lr_scale"})
 
 
-def test_skipped_steps_are_counted_from_the_runs_start(probed):
+def test_skipped_steps_hold_for_every_optimizer(probed):
     attempt = probed(
         """
-        from _launcher.probe.install import probe
-        probe.step = 100
         weights = [weight(), weight()]
         optimizers = [torch.optim.SGD([w], lr=1.0) for w in weights]
         for grad in (1, 10, 100, 1000):
@@ -95,7 +93,7 @@ def test_skipped_steps_are_counted_from_the_runs_start(probed):
                 train(optimizer, grad=grad)
         answer([-w.item() for w in weights])
         """,
-        skip_batches="102-103",
+        skip_batches="2-3",
     )
     assert attempt.answer == [1001, 1001]
-    assert (attempt.beat().step, attempt.names("applied")) == (104, {"skip_batches"})
+    assert (attempt.beat().step, attempt.names("applied")) == (4, {"skip_batches"})

@@ -20,18 +20,23 @@ class Fault(NamedTuple):
     summary: str
     generation: Generation | None = None  # that must go aside
     offer: str | None = None  # the kind of path that must not be handed to the script again
+    segment: Segment | None = None  # that began from the wrong state
     is_foreign: bool = False
 
 
 def wrong_start(
-    catalog: Catalog, segment: Segment, inventory: Inventory, handed: Offer | None
+    catalog: Catalog, segment: Segment, inventory: Inventory, handed: list[Offer]
 ) -> Fault | None:
     for rank, start in sorted(segment.starts.items()):
         if start.problem and start.problem != "diverged":
             reason = PROBLEMS[start.problem].format(path=start.path, handed=inventory.handed)
-            kind = {"skips": MID_EPOCH, "shared": EVERY, "unfit": handed and handed.kind}.get(start.problem)
+            kind = {"skips": MID_EPOCH, "shared": EVERY, "unfit": handed[0].kind if handed else None}.get(
+                start.problem
+            )
             torn = catalog.generations.get(start.parent or "") if start.problem == "partial" else None
-            return Fault(f"Rank {rank} was stopped: {reason}.", torn, kind, start.problem == "foreign")
+            return Fault(
+                f"Rank {rank} was stopped: {reason}.", torn, kind, segment, start.problem == "foreign"
+            )
     loaded = {rank: catalog.generations.get(start.parent or "") for rank, start in segment.starts.items()}
     resumed = {rank: each for rank, each in loaded.items() if each and each.segment.attempt < segment.attempt}
     if not resumed:
@@ -45,7 +50,7 @@ def wrong_start(
             theirs = f"step {resumed[rank].step:,}" if rank in resumed else "the beginning"
             summary = f"Rank {ahead} resumed from step {newest.step:,}, but rank {rank} from {theirs}."
             is_intact = all(catalog.at(path) for path, each in newest.versions.items() if not each.ended_by)
-            return Fault(summary, None if is_intact and not newest.doubtful else newest)
+            return Fault(summary, None if is_intact and not newest.doubtful else newest, segment=segment)
     return None
 
 

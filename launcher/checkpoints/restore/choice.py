@@ -96,7 +96,7 @@ def offers(generation: Generation, patterns: list[str], kept: bool) -> list[Offe
         for version, holds in generation.state
         if version.ended_by is None or (kept and version.copy)
     ]
-    state.sort(key=lambda file: (file[1].weights <= LIKENESS, not file[1].optimizer, -file[1].weights))
+    state.sort(key=lambda file: _rank(file[1]))
     if not state:
         return []
     optimizer = any(holds.optimizer for _, holds in state)
@@ -117,6 +117,16 @@ def offers(generation: Generation, patterns: list[str], kept: bool) -> list[Offe
     return known + files + made
 
 
+def _rank(holds: Holds) -> tuple[float, ...]:
+    return holds.weights <= LIKENESS, not holds.optimizer, -holds.weights, holds.epoch is not None
+
+
+def library_path(generation: Generation, path: str | None) -> str | None:
+    """The checkpoint that a file is a part of, as people would name it."""
+    folders = formats.resume_folders(list(generation.versions))
+    return next((folder for folder in folders if path and is_under(path, folder)), path)
+
+
 def declared(path: str, patterns: list[str]) -> str | None:
     """`path`, or the folder above it, if one of a recipe's globs names it."""
     places = (PurePath(path), *PurePath(path).parents)
@@ -124,6 +134,4 @@ def declared(path: str, patterns: list[str]) -> str | None:
 
 
 def is_refused(offer: Offer, refused: set[str]) -> bool:
-    return (
-        offer.kind in refused or EVERY in refused or (MID_EPOCH in refused and offer.holds.epoch is not None)
-    )
+    return offer.kind in refused or (MID_EPOCH in refused and offer.holds.epoch is not None)

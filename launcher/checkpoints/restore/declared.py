@@ -15,14 +15,14 @@ from .choice import declared
 from .undo import finish
 
 
-def adopt(catalog: Catalog, patterns: list[str], reached: int) -> None:
+def adopt(catalog: Catalog, patterns: list[str], reached: int, since: int) -> None:
     """After an attempt. Their health and their step are guesses, which the restart then verifies."""
     home = os.path.realpath(catalog.kept.parent)
     matches = [os.path.realpath(path) for pattern in patterns for path in glob.glob(pattern)]
     found = {path: match for match in matches for path in files.files_under(match) or [match]}
-    # The latest segment of this attempt; or, where the probe never came, one that stands for all attempts.
+    # The latest segment of this attempt; or, where the probe never came, one that stands for all `since`.
     last = [segment for segment in catalog.segments.values() if segment.attempt == catalog.attempt][-1:]
-    segment, first = (last[0].id, last[0].start.step) if last else ("0.declared", 0)
+    segment, first = (last[0].id, last[0].start.step) if last else (f"{since}.declared", 0)
     seen = {found[path] for path in found if (version := catalog.at(path)) and version.holds}
     stamps = {
         path: files.Stamp.of(path) for path in found if found[path] not in seen and not catalog.at(path)
@@ -35,6 +35,8 @@ def adopt(catalog: Catalog, patterns: list[str], reached: int) -> None:
             int(number[0]) if number and first <= int(number[0]) <= (reached or int(number[0])) else reached
         )
         pause = f"{segment}:{max(0, step - first)}:{1000 + catalog.attempt}"
+        if segment not in catalog.segments:
+            catalog.record(journal.Start(segment, stage=1))
         catalog.record(journal.Wrote(pause, path, journal.Holds(journal.LIKENESS), stamp))
         if found[path] != path:
             catalog.record(journal.Made(pause, found[path]), journal.Settled(pause))

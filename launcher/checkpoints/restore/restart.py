@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from itertools import islice
+from itertools import chain, islice
 from typing import Iterator
 
 from .. import journal
 from ..catalog import Catalog, Generation, Segment
 from ..inventory import Inventory, Known, KnownFile, KnownStage
 from ..journal import LIKENESS
+from ..verify import epoch
 from .choice import Offer, history, is_refused, is_wiped, offers, root, usable
 
 MOST = 100  # generations and stages in an inventory
@@ -20,21 +21,21 @@ def trained(catalog: Catalog) -> list[Segment]:
 
 
 def _has_saved(segment: Segment) -> bool:
-    return any(generation.is_checkpoint and generation.step for generation in segment.generations)
+    has_steps = bool(segment.start.traits)  # only with an optimizer
+    return any(each.is_checkpoint and (each.step or not has_steps) for each in segment.generations)
 
 
 def to_resume(catalog: Catalog) -> Segment | None:
     """The latest segment; or, if that has nothing to go on from, the one that it stands in for."""
-    *earlier, last = trained(catalog) or [None]
-    if last is None or last.parent or _has_saved(last):
-        return last
-
-    def is_host(other: Segment) -> bool:  # of a probe that it trains on its features, say
-        same_process = other.id.rpartition(".")[0] == last.id.rpartition(".")[0]
-        return same_process and other.start.traits[:1] != last.start.traits[:1]
-
-    stand_ins = (s for s in reversed(earlier) if s and (s.start.stage == last.start.stage or is_host(s)))
-    return next((other for other in stand_ins if other.parent or _has_saved(other)), last)
+    segments = trained(catalog)
+    for other in reversed(segments):
+        last = segments[-1]
+        # Another model in the same process may be a mere probe on this one's features.
+        is_host = other.id.rpartition(".")[0] == last.id.rpartition(".")[0]
+        is_host &= other.start.traits[:1] != last.start.traits[:1]
+        if (other.start.stage == last.start.stage or is_host) and (other.parent or _has_saved(other)):
+            return other
+    return None
 
 
 def is_first_stage(catalog: Catalog, segment: Segment) -> bool:
@@ -46,50 +47,47 @@ def is_first_stage(catalog: Catalog, segment: Segment) -> bool:
 
 
 def candidates(
-    catalog: Catalog, segment: Segment, patterns: list[str], refused: set[str], rollback: bool, handed: bool
+    catalog: Catalog, segment: Segment, patterns: list[str], refused: set[str] | None, rollback: bool
 ) -> Iterator[list[Offer]]:
-    """The offers of each generation that will do, the newest first."""
-    generations = history(catalog, segment)
+    """The offers of each generation that will do, the newest first. `refused` is None if none is handed."""
+    generations, floor = history(catalog, segment), root(segment).parent
     kept = rollback and not is_wiped(generations)
-    found: Iterator[Generation] = usable(generations, kept, whole_folder=kept and not handed)
-    if kept and not next(usable(generations, kept, whole_folder=not handed), None):
-        found = usable(generations, kept, whole_folder=False)
-    floor = root(segment).parent
-    for generation in (
-        each for some in (found, usable([floor] if floor else [], False, False)) for each in some
+    whole_folder = kept and refused is None and any(usable(generations, kept, whole_folder=True))
+    for generation in chain(
+        usable(generations, kept, whole_folder), usable([floor] if floor else [], False, False)
     ):
-        if left := [offer for offer in offers(generation, patterns, kept) if not is_refused(offer, refused)]:
+        if left := [
+            each for each in offers(generation, patterns, kept) if not is_refused(each, refused or set())
+        ]:
             yield left
 
 
 def inventory(catalog: Catalog, ahead: Iterator[list[Offer]], handed: bool, foreign: list[str]) -> Inventory:
     """`ahead` begins with the generation that is to be resumed from."""
-    first, *others = [offer for some in islice(ahead, MOST) for offer in some] or [None]
-    recent = [g for g in catalog.generations.values() if g.versions or g.fingerprints]
-    recent.sort(key=lambda generation: generation.order)
-    standing = [g for g in recent if not g.undone and g.versions][-MOST:]
-    listed = dict.fromkeys(
-        [*[g for g in recent if g.undone][-MOST:], *([first.generation] if first else []), *standing]
-    )
-    alike = [
-        o for o in others if o and first and o.generation is first.generation and o.holds.weights > LIKENESS
-    ]
-    return Inventory(
-        generations={
-            generation.id: _known(generation) for generation in sorted(listed, key=lambda g: g.order)
-        },
-        files={
-            path: KnownFile(generation.id, version.stamps, version.holds)
-            for generation in listed
-            for path, version in generation.versions.items()
-            if version.ended_by is None
-        },
-        stages=_stages(trained(catalog))[-MOST:],
-        expected=first.generation.id if first else None,
-        handed=first.path if first and handed else None,
-        alternative=any(first and offer.kind != first.kind for offer in alike),
-        epoch_end=any(offer and offer.holds.epoch is None for offer in others),
-        foreign=foreign,
+    first = next(ahead)
+    every = sorted(catalog.generations.values(), key=lambda generation: generation.order)
+    listed = {
+        *[generation for generation in every if generation.undone and generation.fingerprints][-MOST:],
+        *[generation for generation in every if generation.versions][-MOST:],
+        *(offer.generation for offer in first),
+    }
+    files = {
+        path: KnownFile(generation.id, version.stamps, version.holds)
+        for generation in listed
+        for path, version in generation.versions.items()
+        if version.ended_by is None
+    }
+    known = {generation.id: _known(generation) for generation in every if generation in listed}
+    found = Inventory(known, files, _stages(trained(catalog))[-MOST:], foreign=foreign)
+    if not (first and handed):
+        return found._replace(expected=first[0].generation.id if first else None)
+    return found._replace(
+        expected=first[0].generation.id,
+        handed=first[0].path,
+        alternative=any(offer.kind != first[0].kind and offer.holds.weights > LIKENESS for offer in first),
+        epoch_end=any(
+            offer.holds.epoch is None for some in chain([first], islice(ahead, MOST)) for offer in some
+        ),
     )
 
 
@@ -124,6 +122,8 @@ def is_further(catalog: Catalog, segment: Segment) -> bool:
     if start.how not in (journal.RESUMED, journal.UNPLACED):
         return False
     if names := {name for each in same for name in each.counters} & start.integers.keys():
+        if all(epoch(start.integers) > epoch(each.start.integers) for each in same):
+            return True
         return any(
             all(start.integers[name] > each.start.integers.get(name, 0) for each in same) for name in names
         )

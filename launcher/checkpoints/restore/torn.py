@@ -14,30 +14,28 @@ from .undo import undo
 PRECEDENTS = 16  # earlier saves with which the last one is compared
 
 
-def mend(catalog: Catalog, reached: int | None, is_shared: Callable[[str], bool]) -> list[str]:
+def mend(catalog: Catalog, reached: int | None, is_shared: Callable[[str], object]) -> list[str]:
     """After an attempt, whose last step was `reached` if it failed. Returns the doubtful generations."""
     doubtful = []
-    for segment in [each for each in catalog.segments.values() if each.attempt == catalog.attempt]:
-        generations = history(catalog, segment)
-        put_back = not is_wiped(generations)
-        for generation in [each for each in reversed(segment.generations) if not each.undone]:
-            broken = [v for v in list(generation.versions.values()) if _is_broken(catalog, v, is_shared)]
-            is_last = reached is not None and not segment.left and generation.step >= reached - 1
-            if not (broken or is_last or not all(generation.settled.values())):
-                continue
-            earlier = [each for each in generations if each.is_checkpoint and each.order < generation.order]
-            if _is_short(generation, earlier[-PRECEDENTS:]):
-                undo(catalog, {generation: None}, put_back)
-                continue
-            if broken:
-                _discard(catalog, generation, broken, put_back)
-            if not _looks_whole(generation, earlier[-PRECEDENTS:]):
-                doubtful.append(generation.id)
+    own = [each for each in catalog.generations.values() if each.segment.attempt == catalog.attempt]
+    for generation in [each for each in reversed(own) if not each.undone]:
+        broken = [each for each in list(generation.versions.values()) if _is_broken(catalog, each, is_shared)]
+        is_last = reached is not None and not generation.segment.left and generation.step >= reached - 1
+        if not (broken or is_last or not all(generation.settled.values())):
+            continue
+        generations = history(catalog, generation.segment)
+        earlier = [each for each in generations if each.is_checkpoint and each.order < generation.order]
+        if _is_short(generation, earlier[-PRECEDENTS:]):
+            undo(catalog, {generation: None}, not is_wiped(generations))
+        elif broken:
+            _discard(catalog, generation, broken, not is_wiped(generations))
+        if not _looks_whole(generation, earlier[-PRECEDENTS:]):
+            doubtful.append(generation.id)
     return doubtful
 
 
 def mend_damage(
-    catalog: Catalog, generations: list[Generation], is_shared: Callable[[str], bool]
+    catalog: Catalog, generations: list[Generation], is_shared: Callable[[str], object]
 ) -> list[str]:
     """The newest checkpoint may have been cut short since. Returns its files that are whole, yet not ours."""
     newest = next((generation for generation in reversed(generations) if generation.is_checkpoint), None)
@@ -62,7 +60,7 @@ def seal(catalog: Catalog, versions: list[Version]) -> None:
             catalog.record(journal.Wrote(version.generation.id, version.path, version.holds, stamp))
 
 
-def _is_broken(catalog: Catalog, version: Version, is_shared: Callable[[str], bool]) -> bool:
+def _is_broken(catalog: Catalog, version: Version, is_shared: Callable[[str], object]) -> bool:
     """Also seals a file whose writer died before it could say that it was done."""
     is_open = version.writers or not all(version.generation.settled.values())
     if version.ended_by or not is_open or is_shared(version.path):
@@ -107,8 +105,8 @@ def _is_short(generation: Generation, earlier: list[Generation]) -> bool:
         return not formats.resume_folders(list(generation.versions)) or _size(generation) < _size(alike[-1])
     if all(generation.settled.values()):
         return False
-    if not sites and any(v.holds for v in generation.destroyed):  # it made room, and never used it
-        return not any(version.ended_by is None for each in earlier for version, _ in each.state)
+    if not sites and all(version.ended_by for each in earlier for version, _ in each.state):
+        return True  # it has deleted its last checkpoint to make room, and never used that
     homes = {os.path.dirname(folder) for folder in generation.folders}
     sizes = [_size(each) for each in alike if homes & {os.path.dirname(folder) for folder in bundles(each)}]
     return _size(generation) < min(sizes, default=0)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from contextlib import suppress
 
 from ...layout import write_atomically
-from .. import files, journal
+from .. import files, formats, journal
 from ..catalog import Catalog, Generation, Version
 from .choice import bundles
 
@@ -24,6 +25,13 @@ def undo(catalog: Catalog, doomed: dict[Generation, list[str] | None], put_back:
         for version in generation.destroyed:
             if (some is None or version.path in some) and version.generation not in doomed:
                 earlier.setdefault(version.path, version)
+    sites = Counter(
+        site for each in catalog.generations.values() for site in {v.site for v in each.versions.values()}
+    )
+    saves = sum(each.is_checkpoint for each in catalog.generations.values())
+    written = {
+        path: v for path, v in written.items() if catalog.versions[path][1:] or _is_saved(v, sites, saves)
+    }
     present = {path: catalog.at(path) for path in written}
     ours = {path: version for path, version in present.items() if version and version.generation in doomed}
     changed = [p for p, v in written.items() if v.holds and not present[p] and os.path.lexists(p)]
@@ -46,27 +54,40 @@ def undo(catalog: Catalog, doomed: dict[Generation, list[str] | None], put_back:
     return changed
 
 
+def _is_saved(version: Version, sites: Counter[int], saves: int) -> bool:
+    """Whether a new file is a part of the save, and not a note that merely fell into the same pause."""
+    if version.holds or any(files.is_under(version.path, each) for each in bundles(version.generation)):
+        return True
+    is_empty = not any(stamp.size for stamp in version.stamps)
+    return sites[version.site] > max(1, saves / 2) if is_empty else sites[version.site] >= min(2, saves)
+
+
 def _aside(ours: dict[str, Version], whole: list[Generation]) -> list[list[str]]:
     """A checkpoint's own folder goes as one, unless something else has come into it."""
     steps: dict[str, int] = {}
     covered: set[str] = set()
     for generation in whole:
         is_over = all(generation.settled.values())
-        # Native code writes unseen, a tokenizer for one. The file system's clock may not be the nodes'.
-        times = [
-            (stamp.mtime or 0) / 1e9 for version in generation.versions.values() for stamp in version.stamps
-        ]
-        until = max([generation.until + (0 if is_over else UNSEEN), *times])
         for folder in bundles(generation) or ([] if is_over else sorted(generation.folders)):
             inside = files.files_under(folder)
-            unseen = (os.lstat(path).st_mtime for path in inside if path not in ours)
-            if os.path.isdir(folder) and not covered & {folder, *inside} and max(unseen, default=0) <= until:
+            is_free = os.path.isdir(folder) and not covered & {folder, *inside}
+            if is_free and all(path in ours or _is_part(path, generation) for path in inside):
                 steps[folder] = generation.step
                 covered.update(inside, (os.path.dirname(path) for path in inside))
     steps.update({path: version.generation.step for path, version in ours.items() if path not in covered})
     return [
         [path, journal.kept_name(journal.ASIDE, step, path, os.urandom(8))] for path, step in steps.items()
     ]
+
+
+def _is_part(path: str, generation: Generation) -> bool:
+    """Whether a file in the folder that it made came there unseen, from native code such as a tokenizer."""
+    # The file system's clock may not be the nodes'.
+    times = [(stamp.mtime or 0) / 1e9 for version in generation.versions.values() for stamp in version.stamps]
+    until = max([generation.until + (0 if all(generation.settled.values()) else UNSEEN), *times])
+    is_archive = os.path.isfile(path) and not os.path.islink(path) and formats.is_whole(path)
+    may_be_anothers = is_archive and not formats.resume_folders(list(generation.versions))
+    return os.lstat(path).st_mtime <= until and not may_be_anothers
 
 
 def finish(catalog: Catalog) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+from functools import cached_property
 from typing import Any, Callable
 
 from ...checkpoints.files import files_under, is_under
@@ -66,7 +67,7 @@ class Operations:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
 
-    @property
+    @cached_property
     def own(self) -> tuple[str, str]:
         return f"{self.recorder.probe.folder.path}{os.sep}", f"{self.recorder.stages.kept}{os.sep}"
 

@@ -23,7 +23,8 @@ class Contents:
         self.by_shape: dict[tuple[int, ...], list[Any]] = defaultdict(list)
         self.has_model = self.has_optimizer = False
         torch, array = sys.modules["torch"], getattr(sys.modules.get("numpy"), "ndarray", ())
-        queue, seen = deque([root]), set()
+        queue: deque[Any] = deque([root])
+        seen: set[int] = set()
         while queue and len(seen) < _MOST_OBJECTS:
             value = queue.popleft()
             if id(value) in seen or isinstance(value, (str, bytes, int, float, type, ModuleType)):
@@ -56,7 +57,7 @@ class Contents:
     def holds(self, optimizers: Iterable[Any]) -> Holds | None:
         """None if it is no part of a checkpoint, but a cache of features or the like."""
         weights, state = [], []
-        for optimizer in list(optimizers):
+        for optimizer in list(optimizers) if self.by_shape else ():
             owners = fingerprints.chosen(optimizer)
             weights += fingerprints.readable(owners)
             state += [

@@ -55,7 +55,7 @@ class Keeper:
         return self.probe.settings.get("replace", True) and files.is_replaceable(path, self.scratch)
 
     def keep(self, pause: Pause, path: str, fate: int) -> None:
-        """No writer, however it writes, ever shares a file with a kept copy: the path gets a new one first."""
+        """A file is linked only if its path is to get a new one, so no writer ever reaches a kept copy."""
         tracked, is_origin = self.tracked.get(path), self.is_origin(path)
         if (tracked and tracked.stamps is None) or not (stamp := Stamp.of(path)):
             return

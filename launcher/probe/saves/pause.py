@@ -20,7 +20,7 @@ class Pause:
         self.step = stage.step if stage else 0
         self.id = f"{segment}:{self.step - stage.start.step if stage else 0}:{round_}"
         self.files: dict[str, Holds | None] = {}  # those that are on record
-        self.waiting: dict[str, None] = {}  # the others
+        self.waiting: dict[str, int] = {}  # the others, with the site of the write
         self.unsealed: set[str] = set()
         self.busy: set[str] = set()  # being written by a call that saves state, or left torn by one
         self.folders: list[str] = []  # that it made
@@ -31,7 +31,7 @@ class Pause:
         self.exported = False  # the script has asked for a state dict
 
     def is_beside(self, path: str) -> bool:
-        """In the weights' folder or the one above, in a folder of either, or in one that is made for the save."""
+        """In the weights' folder or the one above, in a folder of either, or in one made for the save."""
         folder = os.path.dirname(path)
         return any(
             {folder, os.path.dirname(folder)} & {home, os.path.dirname(home)}

@@ -27,19 +27,19 @@ class Recorder:
         self.probe, self.stages = probe, probe.stages
         self.folders: dict[str, tuple[Pause, Holds]] = {}  # that a library is saving to, on any thread
         self._pause: Pause | None = None
-        self._since = _moment(None)  # when that began
+        self._since: tuple[Stage | None, int] = (None, 0)  # when that began
         self._exported: Pause | None = None  # in which a state dict was last asked for
-        self._unsettled: list[Pause] = []
-        self._epochs: dict[int, int] = {}  # by the site of a save: the epoch of its latest, or -2 for several
         self._local = threading.local()
-        self._new_lock()
-        os.register_at_fork(after_in_child=self._new_lock)
+        self._start_afresh()
+        os.register_at_fork(after_in_child=self._start_afresh)
         for moment in ("batch", "backward", "update", "exit"):
             probe.on(moment, self.settle)
         probe.on("backward", self._next_round)
 
-    def _new_lock(self) -> None:
+    def _start_afresh(self) -> None:
+        """A forked child has no say in when its parent's files are complete."""
         self._lock = threading.RLock()
+        self._unsettled: list[Pause] = []
 
     @cached_property
     def keeper(self) -> Keeper:
@@ -75,18 +75,14 @@ class Recorder:
         if background := getattr(self._local, "pause", None):
             return background
         old, current = self._pause, self.stages.current
-        if stage is None:
-            stage = (
-                old.stage
-                if old and old.stage in self.stages.live and self._since == _moment(current)
-                else current
-            )
-        if old is None or old.stage is not stage or self._since != _moment(current):
-            self._pause = Pause(stage, stage.start.segment if stage else self.stages.segment)
-            if old and not old.homes and self._since[1] == _moment(current)[1]:
-                self._pause.waiting = old.waiting
-            self._since = _moment(current)
-        assert self._pause
+        now = current, current.step if current else 0
+        if old and now == self._since and stage in (None, old.stage):
+            return old
+        stage = stage or current
+        self._pause = Pause(stage, stage.start.segment if stage else self.stages.segment)
+        if old and now == self._since and not old.homes:  # it has turned out to be another stage's
+            self._pause.waiting = old.waiting
+        self._since = now
         return self._pause
 
     def _next_round(self) -> None:
@@ -100,31 +96,41 @@ class Recorder:
 
     def examine(self, value: Any, path: str | None) -> tuple[Pause, Holds | None, Contents]:
         """What a call is about to save, and in which stage's pause."""
-        contents, stages = Contents(value), self.stages
+        contents, background = Contents(value), getattr(self._local, "pause", None)
         self._local.pause = None
-        found = [(stage, contents.holds(stage.optimizers)) for stage in reversed(stages.live)]
-        stage, holds = max(
-            found, key=lambda each: each[1].weights > LIKENESS if each[1] else -1, default=(None, None)
-        )
-        if not (holds and holds.weights > LIKENESS):  # then perhaps of a model that has yet to take a step
-            for optimizer in list(stages.unused):
-                if (first := contents.holds([optimizer])) and first.weights > LIKENESS:
-                    ranks.claim_to_train(self.probe)
-                    stage, holds = (stages.begin(optimizer), first) if self.probe.claimed else (stage, holds)
-                    break
-        if stage is None and self.probe.claimed and self.probe.thread and (holds := contents.holds([])):
-            stage = stages.begin(None)
-        pause = self.pause(stage if holds else None)
+        stage, holds = self._owner(contents)
+        pause, exported = self.pause(stage), self._exported
+        is_background = holds and threading.get_ident() != self.probe.thread
         if (
-            holds
-            and self._exported
-            and not self._exported.homes
-            and threading.get_ident() != self.probe.thread
+            is_background
+            and exported
+            and exported.stage is stage
+            and (exported is background or not exported.homes)
         ):
-            pause = self._local.pause = self._exported
-        elif holds and pause.files.get(path or ""):  # once more in one pause
-            pause = self._pause = Pause(pause.stage, pause.id.partition(":")[0], pause.round + 1)
+            pause = self._local.pause = exported
+        elif stage and pause.files.get(path or ""):  # once more in one pause
+            pause = self._pause = Pause(stage, stage.start.segment, pause.round + 1)
+        if stage:
+            stage.has_known_format = True
         return pause, holds, contents
+
+    def _owner(self, contents: Contents) -> tuple[Stage | None, Holds | None]:
+        """The newest stage whose live weights are among the contents; for other state, the present one."""
+        stages = self.stages
+        found = [
+            (stage, holds) for stage in reversed(stages.live) if (holds := contents.holds(stage.optimizers))
+        ]
+        for stage, holds in found:
+            if holds.weights > LIKENESS:
+                return stage, holds
+        for optimizer in list(stages.unused):  # a script may save before its first update
+            if (first := contents.holds([optimizer])) and first.weights > LIKENESS:
+                ranks.claim_to_train(self.probe)
+                if self.probe.claimed:
+                    return stages.begin(optimizer), first
+        if not stages.live and self.probe.claimed and self.probe.thread and (first := contents.holds([])):
+            return stages.begin(None), first  # it updates its weights without an optimizer
+        return found[0] if found else (None, None)
 
     def observe(self, pause: Pause, holds: Holds | None, contents: Contents | None = None) -> Holds | None:
         """Record the live model. Returns `holds`, with the place in the script at which it is saved."""
@@ -133,21 +139,14 @@ class Recorder:
             return None
         integers, optimizers = position.integers(), list(stage.optimizers)
         prints = [fingerprints.fingerprint(each) for each in optimizers if pause.step == stage.step]
-        healthy = self._is_healthy(optimizers) if prints != pause.fingerprints else True
+        healthy = prints == pause.fingerprints or self._is_healthy(optimizers)
         if contents and not any(weights for weights, _ in prints):  # there is no live model to ask
             healthy = healthy and are_finite(contents.tensors, allow_inf=True)
         if prints != pause.fingerprints or not healthy:
             pause.fingerprints = prints
             self.stages.record(journal.Saved(pause.id, healthy, prints, stage.count(integers)))
         site, epoch = position.site(), verify.epoch(integers)
-        # With no loader to ask, a save is inside the epoch if the same line has saved twice in one.
-        is_inner = self._epochs.get(site) == -2 or self._epochs.get(site) == epoch
-        if not any(other and other.site == site for other in pause.files.values()):
-            self._epochs[site] = -2 if is_inner else epoch
-        else:
-            is_inner = self._epochs.get(site) == -2
-        in_epoch = self.probe.passes.is_under_way()
-        is_mid = epoch >= 0 and (is_inner if in_epoch is None else in_epoch)
+        is_mid = epoch >= 0 and self.probe.passes.is_mid_epoch(site, epoch, pause.step)
         return holds and holds._replace(site=site, epoch=epoch if is_mid else None)
 
     def _is_healthy(self, optimizers: list[Any]) -> bool:
@@ -166,8 +165,9 @@ class Recorder:
         if holds or is_origin or pause.is_beside(path) or (tracked and tracked.stamps is not None):
             self._add(pause, path, holds)
         elif len(pause.waiting) < MOST_FILES:
-            pause.waiting[path] = None
-            self.unsettle(pause) if pause.exported else None
+            pause.waiting[path] = position.site()
+            if pause.exported:
+                self.unsettle(pause)
         return pause
 
     def _presume(self, pause: Pause, path: str) -> Holds | None:
@@ -179,24 +179,21 @@ class Recorder:
 
     def _add(self, pause: Pause, path: str, holds: Holds | None) -> None:
         pause.files[path] = holds
-        pause.waiting.pop(path, None)
+        site = pause.waiting.pop(path, None) or position.site()
         pause.unsealed.add(path)
         self.unsettle(pause)
-        self.stages.record(journal.Wrote(pause.id, path, holds, None, path in pause.busy))
+        self.stages.record(journal.Wrote(pause.id, path, holds, None, path in pause.busy, site))
         is_member = holds or pause.is_beside(path)
         self.keeper.tracked[path] = Tracked(pause.step, [] if is_member else None, pause.id)
         if holds and pause.stage and os.path.dirname(path) not in pause.homes:
             pause.stage.saved = pause.id
             pause.homes.add(os.path.dirname(path))
             self.keeper.homes.add(os.path.dirname(path))
-            for other in [*filter(pause.is_beside, pause.waiting), *(p for p in pause.files if p != path)]:
-                self._add(pause, other, pause.files.get(other)) if other in pause.waiting else self._track(
-                    pause, other
-                )
-
-    def _track(self, pause: Pause, path: str) -> None:
-        if path in self.keeper.tracked and self.keeper.tracked[path].stamps is None:
-            self.keeper.tracked[path] = Tracked(pause.step, [], pause.id)
+            for other in list(filter(pause.is_beside, [*pause.waiting, *pause.files])):
+                if other in pause.waiting:
+                    self._add(pause, other, None)
+                elif self.keeper.tracked[other].stamps is None:  # it was written ahead of the weights
+                    self.keeper.tracked[other] = Tracked(pause.step, [], pause.id)
 
     def unsettle(self, pause: Pause) -> None:
         if pause not in self._unsettled:
@@ -281,14 +278,10 @@ class Recorder:
                     self.stages.record(journal.Settled(pause.id))
 
     def _recognise(self, pause: Pause) -> None:
-        """In a format that we do not know, the weights are a file of their size, written after `state_dict`."""
+        """In an unknown format, the weights are a file of their size that is written after `state_dict`."""
         if pause.exported and pause.stage and not pause.homes and not pause.stage.has_known_format:
             least = sum(p.numel() for each in pause.stage.optimizers for p in fingerprints.parameters(each))
             with suppress(OSError, ValueError):
                 path = max([*pause.waiting, *pause.files], key=os.path.getsize)
                 if os.path.getsize(path) >= 2 * least > 0:
                     self._add(pause, path, self.observe(pause, Holds(LIKENESS)))
-
-
-def _moment(stage: Stage | None) -> tuple[Stage | None, int]:
-    return stage, stage.step if stage else 0

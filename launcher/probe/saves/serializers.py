@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Callable
 
@@ -44,8 +46,8 @@ def install(torch: Any, recorder: Recorder) -> None:
                 recorder.stages.reads.weights_loaded()
         return original(*args, **kwargs)
 
-    for module, name, *signature in SAVERS:
-        patch(module, name, partial(_save, recorder, *signature))
+    for module, name, names, file, suffix in SAVERS:
+        patch(module, name, partial(_save, recorder, names, file, suffix))
     for name in ("save", "save_state_dict", "async_save"):
         patch("torch.distributed.checkpoint.state_dict_saver", name, partial(_save_folder, recorder))
     patch("torch", "load", partial(_load, recorder))
@@ -90,8 +92,6 @@ def _save(
             recorder.opening(path, TRUNCATED)
     if not (pause and holds):
         return write()
-    assert pause.stage
-    pause.stage.has_known_format = True
     if path is None:  # as Lightning does, on its way to a file
         result = write()
         pause.buffered = (holds, target.tell()) if hasattr(target, "getbuffer") else None
@@ -100,12 +100,12 @@ def _save(
         if not is_path:
             return _to_open_file(recorder, pause, path, holds, target, write)
         try:
-            return _to_path(recorder, pause, path, holds, os.path.basename(name), write)
+            return _to_path(recorder, pause, path, holds, os.path.basename(str(name)), write)
         except Exception as error:
             # The room that our copies take must not be what ends the run.
             if not (_FULL.search(str(error)) and recorder.keeper.make_room()):
                 raise
-        return _to_path(recorder, pause, path, holds, os.path.basename(name), write)
+        return _to_path(recorder, pause, path, holds, os.path.basename(str(name)), write)
 
 
 def _to_open_file(recorder: Recorder, pause: Pause, path: str, holds: Holds, file: Any, write: Any) -> Any:
@@ -125,27 +125,24 @@ def _to_open_file(recorder: Recorder, pause: Pause, path: str, holds: Holds, fil
 def _to_path(recorder: Recorder, pause: Pause, path: str, holds: Holds, name: str, write: Any) -> Any:
     """Atomic where it overwrites a checkpoint and nobody could tell; otherwise just as without us."""
     keeper, staging = recorder.keeper, None
-    with recorder.working("keeping a checkpoint"):
-        if (path in keeper.tracked or keeper.is_origin(path)) and keeper.can_replace(path):
-            successor = files.successor(path, keeper.scratch, name)  # torch writes the name into the file
-            staging = successor.__enter__()
-    if staging is None:
+    with recorder.unwatched(), ExitStack() as stack:
+        with recorder.working("keeping a checkpoint"):
+            if (path in keeper.tracked or keeper.is_origin(path)) and keeper.can_replace(path):
+                with suppress(OSError):  # under the same name, which torch writes into the file
+                    staging = stack.enter_context(files.successor(path, keeper.scratch, name))
+            if staging is None:
+                pause.busy.add(path)
+                recorder.opening(path, TRUNCATED, holds, pause)
+        result = write(staging) if staging else write()
         with recorder.working("recording a checkpoint"):
-            pause.busy.add(path)
-            recorder.opening(path, TRUNCATED, holds, pause)
-        result = write()
-        with recorder.working("recording a checkpoint"):
-            recorder.seal(pause, path)
-        return result
-    with recorder.unwatched():
-        try:
-            result = write(staging)
-            with recorder.working("recording a checkpoint"):
+            if staging:
                 recorder.opening(path, UNLINKED, holds, pause)
-                recorder.seal(pause, path, staging)
-            files.move(staging, path)
-        finally:
-            successor.__exit__(None, None, None)
+            recorder.seal(pause, path, staging)
+        if staging:
+            try:
+                os.replace(staging, path)
+            except OSError:  # a mount without rename, or a file that is itself a mount
+                shutil.copyfile(staging, path)
     return result
 
 

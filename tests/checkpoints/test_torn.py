@@ -1,0 +1,174 @@
+"""A death in the midst of a save or of a rollback, and damage from outside."""
+
+import itertools
+import os
+
+import pytest
+
+from launcher.cli.main import main
+
+FLAT = "job.resume('out/last.pt')"
+SAVES = {
+    "one file": ("torch.save(job.state(), 'out/last.pt')", FLAT),
+    "file object": ("torch.save(job.state(), open('out/last.pt', 'wb'))", FLAT),
+    "rename": ("torch.save(job.state(), 'out/tmp.pt'); os.replace('out/tmp.pt', 'out/last.pt')", FLAT),
+    "two files and a counter": (
+        "json.dump(step, open('out/step.json', 'w')); torch.save(job.model.state_dict(), 'out/last.pt'); "
+        "torch.save(job.optimizer.state_dict(), 'out/opt.pt')",
+        "job.restore({'model': torch.load('out/last.pt'), 'optimizer': torch.load('out/opt.pt'), "
+        "'step': json.load(open('out/step.json'))})",
+    ),
+    "folder": (
+        "os.mkdir(f'out/{step}'); Path(f'out/{step}/config.json').write_text('{}'); "
+        "torch.save(job.state(), f'out/{step}/state.pt'); Path(f'out/{step}/step').write_text(str(step))",
+        "folder = max(Path('out').iterdir()); job.resume(folder / 'state.pt'); int((folder / 'step').read_text())",
+    ),
+}
+
+
+@pytest.mark.parametrize("way", SAVES)
+def test_a_kill_before_any_file_operation_of_a_save(make_project, way):
+    """Ours count too. Each such kill costs that save at most."""
+    save, load = SAVES[way]
+    starts = set()
+    for point in itertools.count():
+        project = make_project(f"point-{point}")
+        project.go(f"""
+            import itertools
+            job, count = Job(), itertools.count()
+            def hook(event, arguments):
+                changes = ("os.mkdir", "os.rename", "os.link", "os.remove", "shutil.rmtree")
+                if is_first and job.step == 30 and (event in changes or event == "open" and arguments[2] & os.O_CREAT):
+                    next(count) == {point} and die()
+            is_first = not os.listdir("out")
+            sys.addaudithook(hook)
+            if not is_first:
+                {load}
+            for step in job.run(40):
+                {save}
+        """)
+        assert project.said("end") == ["40 after 40 updates"], point
+        assert project.origins[-1] in (None, int(project.said("start")[-1])), point
+        starts.update(project.said("start")[1:])
+        if project.classes() == [None]:
+            break
+    assert starts == {"20", "30"}
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        "torch.save(state, f'out/{step}.pt')",
+        "torch.save(state, open(f'out/{step}.pt', 'wb'))",
+        "pickle.dump(state, open(f'out/{step}.pt', 'wb', buffering=0))",
+    ],
+)
+def test_a_torn_file_goes_aside_though_the_run_is_not_restarted(project, save):
+    script = f"""
+        job = Job()
+        for step in job.run(40):
+            state = job.state(ballast=torch.ones(50_000), more=Fatal() if step == 30 else None)
+            {save}
+    """
+    project.go(script, "policy=observe", check=1)
+    assert (project.names(), project.shelf("aside")) == (["10.pt", "20.pt"], [30])
+
+
+def test_a_torn_best_model_does_not_cost_the_whole_checkpoint_beside_it(project):
+    script = """
+        job = Job().resume("out/last.pt")
+        for step in job.run(40):
+            torch.save(job.state(), "out/last.pt")
+            torch.save(job.state(more=step == 30 and Fatal()), open("out/best.pt", "wb"))
+    """
+    project.go(script)
+    assert (project.origins, project.moved) == ([None, 30], ["best.pt"])
+
+
+def test_a_save_that_merely_has_fewer_files_than_the_last_stays(project):
+    script = """
+        job = Job().resume("out/last.pt")
+        for step in job.run(40):
+            torch.save(job.state(), "out/last.pt")
+            step == 30 and die()
+            torch.save(job.state(), "out/best.pt")
+            Path("out/scores.json").write_text(str(step))
+    """
+    project.go(script)
+    assert (project.origins, project.moved) == ([None, 30], [])
+
+
+@pytest.mark.parametrize("step", [10, 30])
+@pytest.mark.parametrize("name", ["out/last-{rank}.pt", "out/{step}-{rank}.pt"])
+def test_a_save_that_lacks_a_rank_is_never_trained_from(project, name, step):
+    project.env["RANKS"] = "2"
+    project.go(f"""
+        job = Job(seed=rank).resume(max(glob.glob(f"out/*-{{rank}}.pt"), default=None))
+        for step in job.run(40):
+            is_due = step == {step} and once("kill")
+            is_due and rank and die()
+            torch.save(job.state(), f"{name}")
+            is_due and die()
+    """)
+    last = project.run().last
+    logs = [path.read_text() for path in project.run_dir.glob(f"attempts/{last.number:03d}/rank-*.out")]
+    assert logs == [f"start {step - 10}\nend 40 after 40 updates\n"] * 2
+
+
+LAST = """
+    job = Job()
+    try:
+        job.resume("out/last.pt")
+    except {}:
+        print("starting over")
+    for step in job.run(40):
+        torch.save(job.state(), "out/last.pt")
+"""
+
+
+@pytest.mark.parametrize("damage", ["truncated", "emptied", "overwritten"])
+def test_damage_from_outside_costs_one_generation(project, damage):
+    script = LAST.format("()" if damage == "overwritten" else "Exception")
+    project.go(script, faults="bug@35", check=1)
+    path = project.out / "last.pt"
+    path.write_bytes(
+        {"truncated": path.read_bytes()[:-100], "emptied": b"", "overwritten": b"<html>"}[damage]
+    )
+    project.go(script)
+    assert (project.said("start"), project.shelf("aside")) == (["20"], [30])
+
+
+class Died(BaseException):
+    pass
+
+
+def test_a_rollback_that_dies_at_any_point_is_finished_by_the_next_supervisor(make_project, monkeypatch):
+    script = """
+        job = Job().resume(os.path.exists("out/latest") and open("out/latest").read())
+        job.step and print("has", *sorted(os.listdir("out")), torch.load("out/last.pt")["step"])
+        for step in job.run(60):
+            torch.save(job.state(), f"out/{step}.pt")
+            torch.save(job.state(), "out/last.pt")
+            open("out/latest", "w").write(f"out/{step}.pt")
+            Path(f"out/{step - 20}.pt").unlink(missing_ok=True)
+    """
+    for point in range(6):
+        project, count, replace = make_project(f"point-{point}"), itertools.count(), os.replace
+        project.go(script, "policy=observe", faults="climb@16", check=1)
+
+        def mortal(source, target, point=point, count=count, replace=replace):
+            if "/out/" in f"{source}{target}" and next(count) == point:
+                raise Died
+            replace(source, target)
+
+        with monkeypatch.context() as patch, pytest.raises(Died):
+            patch.setattr(os, "replace", mortal)
+            patch.setattr("signal.signal", lambda *_: None)
+            patch.setenv("HOME", project.env["HOME"])
+            main(["resume", str(project.run_dir)])
+        with project.run_dir.joinpath("ledger.jsonl").open(
+            "a"
+        ) as ledger:  # this process is its supervisor still
+            print('{"kind":"ended","state":"failed","reason":"","exit_code":1}', file=ledger)
+        project.result = project("resume", project.run_dir, check=0)
+        assert project.said("has") == ["10.pt last.pt latest 10"], point
