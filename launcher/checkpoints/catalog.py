@@ -82,6 +82,7 @@ class Segment:
     void: bool = False
     counters: dict[str, int] = field(default_factory=dict)
     generations: list[Generation] = field(default_factory=list)
+    inner_sites: set[int] = field(default_factory=set)  # from which it has saved in mid-epoch
 
 
 class Catalog:
@@ -246,6 +247,7 @@ class Catalog:
 
     def _compare_with_first(self, generation: Generation, holds: Holds) -> None:
         """That a line saves in mid-epoch may show only the second time."""
+        generation.segment.inner_sites.update([] if holds.epoch is None else [holds.site])
         saves = self._sites[generation.segment, holds.site]
         if len(saves) < 2 and generation not in saves:
             saves.append(generation)

@@ -53,6 +53,7 @@ class Checkpoints:
         self.plan, self.journal = plan, journal
         self.neighbours = Neighbours(plan, journal)
         self._patterns = [os.path.realpath(pattern) for pattern in plan.recipe.checkpoints.patterns]
+        self._names_path = any("{checkpoint}" in word for word in plan.resume_args)
         self._inventory = Inventory()
         self._handed: list[Offer] = []  # what fills `{checkpoint}`, then what else could
         self._news, self._looked, self._rest = 0, 0.0, 0.0
@@ -73,11 +74,14 @@ class Checkpoints:
         if obstacle:
             self.journal.note(f"resume_args is left out, as {obstacle}", warning=True)
         handed = obstacle is None
-        self._handed = [each for each in first if handed and (each is first[0] or each.kind != first[0].kind)]
+        is_named = handed and self._names_path
+        self._handed = [
+            each for each in first if is_named and (each is first[0] or each.kind != first[0].kind)
+        ]
         # The user may change any file between two launches, and a full disk loses the records of our own.
         is_strict = last and last.launch == self.journal.run.launch and fits(self.plan.folder.path, 1)
         foreign = [path for path in changed if is_strict or self.neighbours.writers(path)]
-        self._inventory = restart.inventory(self.catalog, chain([first], ahead), handed, foreign)
+        self._inventory = restart.inventory(self.catalog, chain([first], ahead), is_named, foreign)
 
         folder, undone = self.plan.folder.attempt(number), self.catalog.noted(saves.Undo)
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -128,7 +132,8 @@ class Checkpoints:
 
     def _obstacle(self, segment: Segment) -> str | None:
         """Why the script is not to be handed that segment's checkpoint."""
-        if EVERY in self._refused() or not restart.is_first_stage(self.catalog, segment):
+        is_first = EVERY not in self._refused() and restart.is_first_stage(self.catalog, segment)
+        if self._names_path and not is_first:
             return f"another stage would load this one's checkpoint. {TRIALS}"
         if segment.attempt < self.journal.run.first_attempt:
             return (
@@ -138,7 +143,7 @@ class Checkpoints:
 
     def _candidates(self, segment: Segment | None, rollback: bool = False) -> Iterator[list[Offer]]:
         if segment:
-            refused = self._refused() if self.plan.resume_args and not self._obstacle(segment) else None
+            refused = self._refused() if self._names_path and not self._obstacle(segment) else None
             yield from restart.candidates(self.catalog, segment, self._patterns, refused, rollback)
 
     def watch(self, news: int) -> Diagnosis | None:

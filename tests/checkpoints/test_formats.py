@@ -110,7 +110,19 @@ def test_logs_and_data_are_never_rolled_back(project):
     """
     project.go(script, faults="climb@26")
     assert project.moved == ["last.pt"]
-    assert (project.out / "metrics.csv").read_text().split() == ["10", "20", "30", "40", "50", "30", "40", "50", "60", "70", "80"]
+    assert (project.out / "metrics.csv").read_text().split() == [
+        "10",
+        "20",
+        "30",
+        "40",
+        "50",
+        "30",
+        "40",
+        "50",
+        "60",
+        "70",
+        "80",
+    ]
 
 
 def test_a_note_that_merely_falls_into_a_save_stays(project):

@@ -96,7 +96,7 @@ def offers(generation: Generation, patterns: list[str], kept: bool) -> list[Offe
         for version, holds in generation.state
         if version.ended_by is None or (kept and version.copy)
     ]
-    state.sort(key=lambda file: _rank(file[1]))
+    state.sort(key=lambda file: (*_rank(file[1]), file[1].site in generation.segment.inner_sites))
     if not state:
         return []
     optimizer = any(holds.optimizer for _, holds in state)
