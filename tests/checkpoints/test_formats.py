@@ -51,14 +51,8 @@ WAYS = {
         "shutil.rmtree('out/last', ignore_errors=True); os.rename('out/new', 'out/last')",
         "job.resume('out/last/a.pt')",
     ),
-    "thread": (
-        "import copy, threading; t = threading.Thread(target=lambda s: (job.train.__self__ and "
-        "wait_for(f'out/{s[\"step\"]}.go'), torch.save(s, 'out/last')), args=[copy.deepcopy(job.state())]); "
-        "t.start(); step < 100 and job.train(); open(f'out/{step}.go', 'a').close(); t.join()",
-        LOAD,
-    ),
     "child process": (
-        "import multiprocessing; p = multiprocessing.Process(target=torch.save, args=(job.state(), 'out/last')); "
+        "import multiprocessing as m; p = m.Process(target=torch.save, args=(job.state(), 'out/last')); "
         "p.start(); p.join()",
         LOAD,
     ),
@@ -96,6 +90,21 @@ def test_a_kill_moves_nothing_and_a_divergence_goes_back_to_before_it_began(proj
     assert project.run().attempts[1].began.moved == []
     assert project.said("end") == ["100 after 100 updates"]
     assert "Warning" not in result.err
+
+
+def test_a_save_in_a_thread_belongs_to_the_step_that_began_it(project):
+    script = """
+        import copy, threading
+        job = Job().resume("out/last.pt")
+        for step in job.run(100, every=1):
+            if step % 10 == 0:
+                saver = threading.Thread(target=torch.save, args=(copy.deepcopy(job.state()), "out/last.pt"))
+            elif step % 10 == 3 and step > 10 and "saver" in globals():
+                saver.start()
+                saver.join()
+    """
+    project.go(script, faults="kill@25 climb@46")
+    assert (project.said("start"), project.origins) == (["0", "20", "40"], [None, 20, 40])
 
 
 def test_logs_and_data_are_never_rolled_back(project):
@@ -200,7 +209,7 @@ SHARDS = """
 """
 # A stand-in for a trainer that writes in native code: the probe sees neither call.
 UNSEEN = {
-    "save": "(lambda state, path: (torch.save.__wrapped__(state, path)))",
+    "save": "torch.save.__wrapped__",
     "point": "os.system(f'printf {name} > {pointer}')",
 }
 

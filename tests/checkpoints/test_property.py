@@ -1,4 +1,4 @@
-"""Over drawn layouts and faults: no foreign or finished file changes, and no run ends worse than in a retry loop."""
+"""For any layout and faults: no foreign or finished file changes, and a retry loop does no better."""
 
 import hashlib
 import itertools
@@ -21,7 +21,8 @@ SCRIPT = """
         path = path_of(job.name, job.step)
         path.parent.mkdir(exist_ok=True)
         counter = path.with_suffix(".json")
-        is_due = f"{job.name}:torn@{job.step}" in os.environ["FAULTS"].split() and once(f"torn{job.name}{job.step}")
+        fault = f"{job.name}:torn@{job.step}"
+        is_due = fault in os.environ["FAULTS"].split() and once(fault)
         state = job.state(more=Fatal() if is_due else None)
         layout["sidecar"] == "before" and counter.write_text(str(job.step))
         if layout["writer"] == "rename":
@@ -63,7 +64,7 @@ SCRIPT = """
             save(job)
             # Another run, without the launcher, comes by in the meantime.
             if step == 20 and name == "ours" and layout["neighbour"] and once("neighbour"):
-                os.system(f"env -u LAUNCHER_ATTEMPT NAME=other FAULTS= STEPS=90 {os.environ['SELF']} > other.log")
+                os.system("env -u LAUNCHER_ATTEMPT NAME=other FAULTS= STEPS=90 $SELF > other.log")
         print("finite", bool(job.model.bias.isfinite().all()))
         note(f"{name}_{stage}_")
         open(f"{name}-{stage}.done", "w").close()

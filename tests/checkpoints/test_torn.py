@@ -21,7 +21,8 @@ SAVES = {
     "folder": (
         "os.mkdir(f'out/{step}'); Path(f'out/{step}/config.json').write_text('{}'); "
         "torch.save(job.state(), f'out/{step}/state.pt'); Path(f'out/{step}/step').write_text(str(step))",
-        "folder = max(Path('out').iterdir()); job.resume(folder / 'state.pt'); int((folder / 'step').read_text())",
+        "folder = max(Path('out').iterdir()); job.resume(folder / 'state.pt'); "
+        "int((folder / 'step').read_text())",
     ),
 }
 
@@ -38,7 +39,8 @@ def test_a_kill_before_any_file_operation_of_a_save(make_project, way):
             job, count = Job(), itertools.count()
             def hook(event, arguments):
                 changes = ("os.mkdir", "os.rename", "os.link", "os.remove", "shutil.rmtree")
-                if is_first and job.step == 30 and (event in changes or event == "open" and arguments[2] & os.O_CREAT):
+                is_change = event in changes or event == "open" and arguments[2] & os.O_CREAT
+                if is_first and job.step == 30 and is_change:
                     next(count) == {point} and die()
             is_first = not os.listdir("out")
             sys.addaudithook(hook)

@@ -1,4 +1,4 @@
-"""A DeepSpeed job with ZeRO stage 2. It loads what `out/latest` names, or from the folder that it is given."""
+"""A DeepSpeed job with ZeRO stage 2. It loads what `latest` names in the folder that it is given."""
 
 import argparse
 

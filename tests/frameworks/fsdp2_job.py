@@ -1,4 +1,4 @@
-"""An FSDP2 job that saves with torch.distributed.checkpoint, keeps two folders, and resumes from the newest."""
+"""An FSDP2 job that saves with torch.distributed.checkpoint, keeps two folders and resumes from the last."""
 
 import argparse
 import shutil

@@ -1,4 +1,4 @@
-"""What the FSDP2 and DeepSpeed jobs share. Their loss climbs from step 45 and is NaN at 58, the first time."""
+"""What the FSDP2 and DeepSpeed jobs share. Once, their loss climbs from step 45 and is NaN at 58."""
 
 import os
 import signal

@@ -124,6 +124,16 @@ def test_requeues_are_free_only_while_they_bring_checkpoints():
     assert steps(play([failure("time_limit")] * 30, CLUSTER)) == ["requeue", "requeue", "stop"]
 
 
+def test_a_job_whose_saves_cannot_be_placed_is_requeued_while_it_gets_further():
+    few = dataclasses.replace(CLUSTER, attempts=5)
+    unplaced = [
+        failure("time_limit", start=0, checkpoint=0, further=further) for further in (True, None, False)
+    ]
+    assert steps(play([unplaced[0]] * 30, few)) == ["requeue"] * 30
+    assert steps(play([unplaced[1]] * 30, few)) == ["requeue"] * 4 + ["stop"], "it only may have"
+    assert steps(play([unplaced[2]] * 30, few)) == ["requeue"] * 2 + ["stop"]
+
+
 def test_requeues_stay_free_on_the_way_back_to_a_failing_step():
     moving = [failure("time_limit", start=n, checkpoint=n + 1, step=n + 1) for n in range(9)]
     assert steps(play([failure("io_error", step=1000), *moving], CLUSTER))[1:] == ["requeue"] * 9

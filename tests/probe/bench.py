@@ -67,9 +67,7 @@ class Attempt:
             "number": 1,
             "run_dir": str(root / "run"),
             "remedies": remedies or {},
-            "checkpoint": None,
             "keep": 2,
-            "bytes": 10**8,
             "layout": {"patterns": [], "pointers": [], "links": []},
             "nproc": 1,
         }

@@ -2,6 +2,8 @@
 
 import pytest
 
+from launcher.traces import last_stage
+
 
 def test_steps_and_losses_are_recorded(probed):
     attempt = probed("train(torch.optim.SGD([weight()], lr=1.0), steps=6)")
@@ -132,3 +134,13 @@ def test_a_fault_in_the_probe_is_one_warning(probed):
     assert (attempt.codes, attempt.answer) == ([0], -9)
     warnings = [event["text"] for event in attempt.events("warning")]
     assert len(warnings) == len(set(warnings)) == 3
+
+
+def test_the_loss_curve_is_the_last_stages_without_what_was_trained_in_its_midst():
+    def curve(*runs):
+        return [step for step, _ in last_stage([(step, 0.0) for run in runs for step in run])]
+
+    assert curve(range(1, 9), range(1, 4)) == [1, 2, 3]
+    assert curve(range(1, 4), range(1, 50), range(4, 6)) == [1, 2, 3, 4, 5]
+    assert curve([1, 2], [5, 6]) == [1, 2, 5, 6]
+    assert curve() == []

@@ -43,6 +43,7 @@ class Job:
         self.model = torch.nn.Linear(4, 2)
         self.model.register_buffer("updates", torch.tensor(0))
         self.new_optimizer(momentum=momentum)
+        self.weight = 1.0  # of the loss
         self._blow = 1.0
 
     def new_optimizer(self, lr=0.002, momentum=0.5):
@@ -71,7 +72,7 @@ class Job:
             raise NameError("a typo")
         if self._blow > 1 or self.due("climb"):
             self._blow *= 2
-        factor = float("nan") if self.due("nan") or self._blow > 2**30 else self._blow
+        factor = float("nan") if self.due("nan") or self._blow > 2**30 else self._blow * self.weight
         self.optimizer.zero_grad()
         ((self.model(torch.ones(4)) - 30).square().sum() * factor).backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
