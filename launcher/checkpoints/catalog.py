@@ -203,6 +203,9 @@ class Catalog:
     @_apply.register(Start)
     def _start(self, start: Start, segment: Segment, rank: int) -> None:
         self.segments[segment.id] = self.segments.pop(segment.id)
+        if rank in segment.starts and segment.starts[rank].traits != start.traits:
+            for generation in segment.generations:  # of weights that it has replaced since
+                generation.healthy = False
         segment.starts[rank] = start
         if rank == min(segment.starts):
             goes_on = start.how in (journal.RESUMED, journal.CONTINUED) or start.problem == "diverged"

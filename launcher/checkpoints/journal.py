@@ -54,6 +54,7 @@ class Start(NamedTuple):
     problem: str | None = None  # why it must not go on: a key of `verify.PROBLEMS`
     traits: list[int] = []  # checksums of the model's shapes, the settings and the first weights
     integers: dict[str, int] = {}  # the script's own variables
+    provisional: bool = False  # it is saving before its first update, and may yet load something
     restored: bool = False  # an optimizer's state was loaded
     loaded: list[str] = []  # the files that it read last before it loaded weights
 

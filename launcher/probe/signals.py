@@ -22,7 +22,8 @@ def install(probe: Probe) -> None:
             probe.signalled = True
             if probe.claimed:
                 probe.emit("signal", number=number, step=probe.step)
-            return self.handler(number, frame)
+            with probe.muting(False):  # it may save, in the midst of a save
+                return self.handler(number, frame)
 
     def own(handler: Any) -> Any:
         """Scripts compare, chain and restore handlers, so they get back what they gave."""

@@ -32,9 +32,7 @@ class Stage:
         self.optimizers = weakref.WeakSet(optimizers[:1])  # those that have stepped, or are about to
         self.peers = weakref.WeakSet(optimizers)  # those that were there from the beginning
         # By the time that another optimizer takes these over, the first may be gone.
-        self.parameters = [
-            weakref.ref(each) for first in optimizers[:1] for each in fingerprints.parameters(first)
-        ]
+        self.storages = _storages(fingerprints.chosen(optimizers[0])) if optimizers else {}
         self.counters: dict[str, int] = {}  # the script's variables that count, with their first values
         self.saved: str | None = None  # its latest generation
         self.has_known_format = False
@@ -182,7 +180,9 @@ class Stages:
         if len(stage.counters) > known:
             self.record(journal.Went(stage.start.segment, stage.counters))
 
-    def begin(self, optimizer: Any | None, again: Stage | None = None, idle: bool = False) -> Stage:
+    def begin(
+        self, optimizer: Any | None, again: Stage | None = None, idle: bool = False, early: bool = False
+    ) -> Stage:
         probe, before = self.probe, self.current
         if self._journal is None or self._journal[0] != (os.getpid(), probe.rank, probe.world):
             self._earlier, self._begun = [], 0
@@ -202,6 +202,7 @@ class Stages:
             start = again.start._replace(integers=start.integers)
         elif before and not again and start.how != journal.RESUMED and _shares_weights(optimizer, before):
             start = start._replace(step=before.step, how=journal.CONTINUED, parent=before.saved, problem=None)
+        start = start._replace(provisional=early and start.how != journal.RESUMED)
         stage = Stage(start, optimizers)
         stage.saved = again.saved if again else None
         if known := self.inventory.generations.get(start.parent or ""):
@@ -275,6 +276,14 @@ class Stages:
             self._journal = self._journal[0], Journal(self._journal[1].path)
 
 
+def _storages(parameters: list[Any]) -> dict[int, Any]:
+    """Weak references to their memory. With one to a tensor itself, `Module.to` could no longer swap it."""
+    weak = sys.modules["torch.multiprocessing.reductions"].StorageWeakRef
+    storages = (
+        getattr(part, "untyped_storage", part.storage)() for part in fingerprints.readable(parameters)
+    )
+    return {reference.cdata: reference for reference in map(weak, storages)}
+
+
 def _shares_weights(optimizer: Any, stage: Stage) -> bool:
-    own = {id(parameter) for parameter in fingerprints.parameters(optimizer)} if optimizer else set()
-    return any(parameter() is not None and id(parameter()) in own for parameter in stage.parameters)
+    return bool(optimizer and stage.storages.keys() & _storages(fingerprints.parameters(optimizer)).keys())

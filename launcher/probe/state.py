@@ -44,6 +44,7 @@ class Probe:
         self.beat = Heartbeat()
         self.losses = Losses()
         self.weights = Weights()
+        self.muted = threading.local()  # `on` while a thread's file operations are ours, not the script's
         self.stages = Stages(self)
         self.passes = Passes()
         self.unable: dict[str, str] = {}  # what cannot be done for this trainer, and why
@@ -108,6 +109,14 @@ class Probe:
         finally:
             self.beat.saving -= 1
             self.beat.tick()
+
+    @contextmanager
+    def muting(self, on: bool = True) -> Iterator[None]:
+        before, self.muted.on = getattr(self.muted, "on", False), on
+        try:
+            yield
+        finally:
+            self.muted.on = before
 
     def halt(self, reason: str) -> NoReturn:
         """End the rank. Not by an exception, which the script could catch, or answer with a save."""

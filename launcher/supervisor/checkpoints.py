@@ -186,7 +186,7 @@ class Checkpoints:
         start, attempt, is_awaited = segment.start, self.journal.run.last, self._is_awaited(segment)
         if not attempt or 0 not in segment.starts or start.problem or start.stage in attempt.resumed:
             return
-        if not (is_first or is_awaited or start.how == saves.RESUMED):
+        if start.provisional or not (is_first or is_awaited or start.how == saves.RESUMED):
             return
         loaded, chosen = self.catalog.generations.get(start.parent or ""), attempt.began.checkpoint
         path = library_path(loaded, start.path) if loaded else None

@@ -60,6 +60,35 @@ def test_a_resumed_script_may_save_before_its_first_update(project):
     assert "Warning" not in result.err and "stage" not in result.err
 
 
+def test_a_script_may_save_its_first_weights_before_it_resumes(project):
+    script = """
+        import time
+        job = Job()
+        torch.save(job.state(), "out/initial.pt")
+        handed and time.sleep(1)
+        for step in job.resume(handed).run(40):
+            torch.save(job.state(), f"out/{step}.pt")
+    """
+    result = project.go(script, project.HANDED, faults="kill@25 kill@26")
+    assert project.origins == [None, 20, 20] and "Warning" not in result.err
+
+
+def test_a_save_by_a_signal_handler_in_the_midst_of_another_is_the_runs_own(project):
+    script = """
+        import signal
+        class Interrupt:
+            def __reduce__(self):
+                os.kill(os.getpid(), signal.SIGUSR1)
+                return int, ()
+        job = Job().resume("out/last.pt")
+        signal.signal(signal.SIGUSR1, lambda *_: die(torch.save(job.state(), "out/last.pt")))
+        for step in job.run(40):
+            torch.save(job.state(more=step == 30 and Interrupt()), "out/last.pt")
+    """
+    result = project.go(script)
+    assert project.origins == [None, 30] and "Warning" not in result.err
+
+
 def test_the_live_weights_are_handed_over_and_not_an_ema_or_an_export(project):
     script = """
         job = Job()

@@ -67,6 +67,13 @@ SAME = {
         except (RuntimeError, OSError) as error:
             print(error)
     """,
+    "parameters that are swapped": """
+        job = Job()
+        job.train()
+        job.optimizer.zero_grad()
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        print(job.model.double().bias.dtype)
+    """,
     "what the script has let go of": """
         import weakref
         def main():

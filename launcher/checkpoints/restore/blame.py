@@ -45,7 +45,7 @@ def wrong_start(
     newest = resumed[ahead]
     for rank, start in segment.starts.items():
         # A rank that only receives its part from another may be unable to tell where it is.
-        has_part = newest.doubtful or rank in newest.settled
+        has_part = not start.provisional and (newest.doubtful or rank in newest.settled)
         if resumed[rank].step != newest.step if rank in resumed else start.how == journal.FRESH and has_part:
             theirs = f"step {resumed[rank].step:,}" if rank in resumed else "the beginning"
             summary = f"Rank {ahead} resumed from step {newest.step:,}, but rank {rank} from {theirs}."

@@ -54,20 +54,11 @@ class Recorder:
     @property
     def watching(self) -> bool:
         """False for our own file operations too."""
-        return "run_dir" in self.probe.settings and not getattr(self._local, "busy", False)
-
-    @contextmanager
-    def unwatched(self) -> Iterator[None]:
-        before = getattr(self._local, "busy", False)
-        self._local.busy = True
-        try:
-            yield
-        finally:
-            self._local.busy = before
+        return "run_dir" in self.probe.settings and not getattr(self.probe.muted, "on", False)
 
     @contextmanager
     def working(self, what: str) -> Iterator[None]:
-        with self._lock, self.unwatched(), self.probe.guard(what):
+        with self._lock, self.probe.muting(), self.probe.guard(what):
             yield
 
     def pause(self, stage: Stage | None = None) -> Pause:
@@ -127,7 +118,7 @@ class Recorder:
             if (first := contents.holds([optimizer])) and first.weights > LIKENESS:
                 ranks.claim_to_train(self.probe)
                 if self.probe.claimed:
-                    return stages.begin(optimizer), first
+                    return stages.begin(optimizer, early=True), first
         if not stages.live and self.probe.claimed and self.probe.thread and (first := contents.holds([])):
             return stages.begin(None), first  # it updates its weights without an optimizer
         return found[0] if found else (None, None)

@@ -73,7 +73,7 @@ def _save(
         return original(*args, **kwargs)
 
     def write(to: Any = target) -> Any:
-        with recorder.unwatched():
+        with recorder.probe.muting():
             if file in kwargs:
                 return original(*args, **{**kwargs, file: to})
             return original(*(to if each is target else each for each in args), **kwargs)
@@ -125,7 +125,7 @@ def _to_open_file(recorder: Recorder, pause: Pause, path: str, holds: Holds, fil
 def _to_path(recorder: Recorder, pause: Pause, path: str, holds: Holds, name: str, write: Any) -> Any:
     """Atomic where it overwrites a checkpoint and nobody could tell; otherwise just as without us."""
     keeper, staging = recorder.keeper, None
-    with recorder.unwatched(), ExitStack() as stack:
+    with recorder.probe.muting(), ExitStack() as stack:
         with recorder.working("keeping a checkpoint"):
             if (path in keeper.tracked or keeper.is_origin(path)) and keeper.can_replace(path):
                 with suppress(OSError):  # under the same name, which torch writes into the file
@@ -149,7 +149,7 @@ def _to_path(recorder: Recorder, pause: Pause, path: str, holds: Holds, name: st
 def _save_folder(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`torch.distributed.checkpoint`, whose threads may write long after the step that is saved."""
     folder = None
-    with recorder.working("recording a checkpoint") if recorder.watching else recorder.unwatched():
+    with recorder.working("recording a checkpoint") if recorder.watching else recorder.probe.muting():
         writer = kwargs.get("storage_writer", args[1] if args[1:] else None)
         name = kwargs.get("checkpoint_id") or getattr(writer, "path", None)
         if name and recorder.probe.claimed and "://" not in str(name):
