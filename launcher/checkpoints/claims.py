@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -27,13 +28,16 @@ class Claims:
 
     def tell(self, run_dir: str, path: str) -> None:
         """That run may never write `path` again, and so would not look there."""
-        self._link(run_dir, path)
+        self._link(run_dir, json.dumps([self.run_dir, path]))
 
-    def told(self) -> list[str]:
-        return self._links(self.run_dir)
+    def told(self) -> list[list[str]]:
+        """Other runs, each with a path that both have written."""
+        return list(map(json.loads, self._links(self.run_dir)))
 
     def release(self, paths: list[str]) -> None:
-        entries = [(path, self.run_dir) for path in paths] + [(self.run_dir, path) for path in self.told()]
+        entries = [(path, self.run_dir) for path in paths] + [
+            (self.run_dir, each) for each in self._links(self.run_dir)
+        ]
         for about, target in entries:
             with suppress(OSError):
                 (self.folder / _key(about) / _key(target)).unlink()

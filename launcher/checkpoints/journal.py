@@ -30,6 +30,7 @@ WEIGHTS_ONLY = "weights_only"  # it loaded a checkpoint's weights, and starts it
 CONTINUED = "continued"  # a new stage, on the model that the one before has left
 UNPLACED = "unplaced"  # it resumed from a state that we did not see being saved
 
+TAINTED = -1  # as `Wrote.site`: written after a diverged save, as a mark that the stage is done may be
 LIKENESS = 0.01  # as `Holds.weights`: a model, but not the live one; an EMA or a cast copy, say
 
 
@@ -82,7 +83,7 @@ class Wrote(NamedTuple):
     holds: Holds | None = None
     stamp: Stamp | None = None  # None: it has only been opened so far
     busy: bool = False  # a call that saves state is writing it
-    site: int = 0  # as in `Holds`
+    site: int = 0  # as in `Holds`; 0 if the file was there before, or is not beside the weights
 
 
 class Made(NamedTuple):

@@ -50,6 +50,8 @@ def locate(seen: Seen, inventory: Inventory) -> Start:
         start = loaded._replace(how=WEIGHTS_ONLY)
     elif stage and not known and _has_moved_on(seen, stage):
         start = start._replace(how=UNPLACED)
+    elif seen.has_state and start.loaded:  # from before the run
+        start = start._replace(path=start.loaded[-1])
 
     if not seen.finite:
         return start._replace(problem="diverged", parent=id_)
@@ -81,7 +83,7 @@ def _generation(seen: Seen, inventory: Inventory, matches: list[set[str]]) -> st
     if matches:
         pool = set.intersection(*matches) or set.union(*matches)
     else:  # a cast, or master weights that are kept elsewhere, leave only the files to go by
-        is_initial = any(_has_first_weights(seen, stage) for stage in inventory.stages)
+        is_initial = any(_has_first_weights(seen, stage) for stage in inventory.stages if not stage.step)
         pool = set() if is_initial and not seen.start.restored else read
     return max(
         (id_ for id_ in reversed(list(generations)) if id_ in pool),
@@ -116,7 +118,11 @@ def _stage(seen: Seen, inventory: Inventory) -> KnownStage | None:
 
     def likeness(stage: KnownStage) -> tuple[int, ...]:
         traits = [ours in (each[n] for each in stage.traits) for n, ours in enumerate(seen.start.traits)]
-        return (*traits, len(stage.integers.items() & seen.start.integers.items()), stage.number)
+        shapes, settings, weights = traits or (False,) * 3
+        # A script that seeds once and skips what is done gives any stage the weights of the first.
+        is_telling = weights and not _has_first_weights(seen, inventory.stages[0])
+        variables = len(stage.integers.items() & seen.start.integers.items())
+        return shapes, settings, is_telling, weights + variables, stage.number
 
     passed = max((start.stage for start in seen.earlier), default=0)
     best = max((stage for stage in inventory.stages if stage.number > passed), key=likeness, default=None)
@@ -147,6 +153,15 @@ def _fault_of_handed(start: Start, seen: Seen, inventory: Inventory) -> str | No
     counts_steps = any(start.integers.get(name) in (value, value + 1) for name, value in steps.items())
     has_better = inventory.epoch_end or (epoch(start.integers) <= 2 and not counts_steps)
     return "skips" if has_better and skips(start, seen.files) else None
+
+
+def counter_ahead(start: Start, inventory: Inventory) -> int | None:
+    """The step that the script believes itself at, if that is beyond the weights which it has loaded."""
+    known = inventory.generations.get(start.parent or "")
+    for name, value in known.counters.items() if known and start.how == RESUMED else ():
+        if abs(value - start.step) <= 1 and start.integers.get(name, 0) > value + 2:
+            return start.integers[name]
+    return None
 
 
 def skips(start: Start, files: dict[str, KnownFile]) -> bool:

@@ -100,7 +100,7 @@ class Endings:
             return
         probe.announce("exit")
         with probe.guard("recording its end"):
-            probe.stages.verify_idle()
+            probe.stages.finish()
         if not probe.claimed:
             return
         self._ended = True

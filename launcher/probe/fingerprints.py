@@ -15,10 +15,16 @@ def checksum(value: Any) -> int:
     return zlib.crc32(ascii(value).encode())
 
 
-def sample(values: Any) -> int:
-    """Of a plain tensor, or of an array: the two agree."""
-    count = _VALUES_PER_AXIS.get(len(values.shape), 3)
-    return checksum(values[tuple(slice(None, None, -(-size // count)) for size in values.shape)].tolist())
+def values(array: Any) -> list[Any]:
+    """A few of a plain tensor's, or of an array's: the two agree."""
+    count = _VALUES_PER_AXIS.get(len(array.shape), 3)
+    return list(
+        array[tuple(slice(None, None, -(-size // count) or 1) for size in array.shape)].reshape(-1).tolist()
+    )
+
+
+def sample(array: Any) -> int:
+    return checksum(values(array))
 
 
 def parameters(optimizer: Any) -> list[Any]:

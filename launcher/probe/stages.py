@@ -17,36 +17,11 @@ from ..checkpoints.journal import Journal, Start
 from ..layout import RunFolder
 from . import fingerprints, nan_watch, position, ranks
 from .reads import Reads
+from .stage import Stage
 from .weights import are_finite
 
 if TYPE_CHECKING:
     from .state import Probe
-
-
-class Stage:
-    """What this process trains of one model."""
-
-    def __init__(self, start: Start, optimizers: list[Any]) -> None:
-        self.start = start
-        self.step = start.step
-        self.optimizers = weakref.WeakSet(optimizers[:1])  # those that have stepped, or are about to
-        self.peers = weakref.WeakSet(optimizers)  # those that were there from the beginning
-        # By the time that another optimizer takes these over, the first may be gone.
-        self.storages = _storages(fingerprints.chosen(optimizers[0])) if optimizers else {}
-        self.counters: dict[str, int] = {}  # the script's variables that count, with their first values
-        self.saved: str | None = None  # its latest generation
-        self.has_known_format = False
-        self.exported_at = start.step - 2  # the step at which an optimizer's state dict was last asked for
-        self.remedies: dict[str, Any] = {}
-        self.left = False
-
-    def count(self, integers: dict[str, int]) -> dict[str, int]:
-        """The counters among `integers`: they begin near the first step, and grow no faster than steps."""
-        for name, first in self.start.integers.items():
-            is_early = first <= self.start.step + 1 or self.start.how == journal.UNPLACED
-            if is_early and 0 < integers.get(name, 0) - first <= self.step - self.start.step + 1:
-                self.counters.setdefault(name, first)
-        return {name: integers[name] for name in self.counters if name in integers}
 
 
 class Stages:
@@ -120,6 +95,10 @@ class Stages:
             self.leave()
 
     def leave(self) -> None:
+        """The NaN watch lags by a few steps, which must not let a stage end on a diverged checkpoint."""
+        for stage in [stage for stage in self.live if stage.saved_diverged and self.probe.claimed]:
+            self._switch(stage)
+            nan_watch.stop(self.probe, nan_watch.BAD_WEIGHTS)
         if self.current and not self.current.left:
             self.current.left = True
             self.record(journal.Went(self.segment, self.current.counters, left=True))
@@ -156,7 +135,7 @@ class Stages:
     def _is_companion(self, optimizer: Any, stage: Stage) -> bool:
         """As long as the stage has no files, nothing is lost by taking the two for one."""
         is_early = not stage.saved or stage.step <= stage.start.step + 1
-        return is_early and (optimizer in stage.peers or _shares_weights(optimizer, stage))
+        return is_early and (optimizer in stage.peers or stage.shares_weights(optimizer))
 
     def _return_to(self, stage: Stage, optimizer: Any) -> None:
         """What has trained since was part of it: a discriminator that came late, or a probe on features."""
@@ -167,6 +146,7 @@ class Stages:
         self.unused.discard(optimizer)
         if stage.left:
             self.record(journal.Went(stage.start.segment, stage.counters))
+        stage.helpers.update(shapes for later in self.live[place:] for shapes in later.start.traits[:1])
         del self.live[place:]
         self._switch(stage)
 
@@ -200,7 +180,12 @@ class Stages:
         start = verify.locate(seen, self.inventory)
         if again and start.traits == again.start.traits:
             start = again.start._replace(integers=start.integers)
-        elif before and not again and start.how != journal.RESUMED and _shares_weights(optimizer, before):
+        elif (
+            before
+            and not again
+            and start.how != journal.RESUMED
+            and self._continues(start, before, optimizer)
+        ):
             start = start._replace(step=before.step, how=journal.CONTINUED, parent=before.saved, problem=None)
         start = start._replace(provisional=early and start.how != journal.RESUMED)
         stage = Stage(start, optimizers)
@@ -210,12 +195,17 @@ class Stages:
         inherited = before.remedies if before and start.how == journal.CONTINUED else {}
         stage.remedies = probe.settings.get("staged", {}).get(str(start.stage), inherited)
         self.unused -= optimizers[:1]
-        self.live = [*(old for old in self.live if old.optimizers), stage]
+        self.live = [*(old for old in self.live if old.optimizers or old is before), stage]
         self._earlier = [*self._earlier[-100:], start]
         self._switch(stage)
         self.reads.clear()
         self._report(start, seen)
         return stage
+
+    def _continues(self, start: Start, before: Stage, optimizer: Any) -> bool:
+        """Not if the first weights are back, as after a search for the learning rate."""
+        is_reset = any(start.traits[2:] == earlier.traits[2:] for earlier in self._earlier)
+        return bool(optimizer) and not is_reset and before.goes_on_in(optimizer)
 
     def _look(self, optimizers: list[Any], idle: bool) -> verify.Seen:
         usable = [optimizer for optimizer in optimizers if hasattr(optimizer, "param_groups")]
@@ -261,8 +251,11 @@ class Stages:
             text = verify.PROBLEMS["skips"].format(handed=start.path)
             probe.emit("warning", text=f"the script leaves steps out: {text}")
 
-    def verify_idle(self) -> None:
-        """A script that resumes a complete run takes no step, and is verified all the same."""
+    def finish(self) -> None:
+        """At the exit. A script that resumes a complete run takes no step, and is verified all the same."""
+        if self.live[1:] and self.live[-2].helpers.intersection(self.live[-1].start.traits[:1]):
+            self.record(journal.Went(self.live[-2].start.segment, self.live[-2].counters))
+            self._switch(self.live[-2])  # the last of its helpers is no stage either
         if self.current is None and self.built_count and self.reads.loaded:
             ranks.claim_if_vacant(self.probe)
             if self.probe.claimed:
@@ -274,16 +267,3 @@ class Stages:
             optimizers.clear()
         if self._journal:
             self._journal = self._journal[0], Journal(self._journal[1].path)
-
-
-def _storages(parameters: list[Any]) -> dict[int, Any]:
-    """Weak references to their memory. With one to a tensor itself, `Module.to` could no longer swap it."""
-    weak = sys.modules["torch.multiprocessing.reductions"].StorageWeakRef
-    storages = (
-        getattr(part, "untyped_storage", part.storage)() for part in fingerprints.readable(parameters)
-    )
-    return {reference.cdata: reference for reference in map(weak, storages)}
-
-
-def _shares_weights(optimizer: Any, stage: Stage) -> bool:
-    return bool(optimizer and stage.storages.keys() & _storages(fingerprints.parameters(optimizer)).keys())

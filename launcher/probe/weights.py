@@ -99,7 +99,7 @@ def local(tensor: Any) -> Any:
             return None
         tensor = tensor.as_subclass(torch.Tensor)
     readable = tensor.device.type not in _UNREADABLE and tensor.layout is torch.strided
-    return tensor if readable and tensor.numel() and not tensor.is_quantized else None
+    return tensor if readable and tensor.numel() and not (tensor.is_quantized or tensor.is_nested) else None
 
 
 def is_freed(tensor: Any) -> bool:

@@ -83,6 +83,8 @@ def _origin(resumed: Resumed, run: Run) -> str:
         origin = f"the beginning of its schedule, with the weights of {short(resumed.path or 'a checkpoint')}"
     elif resumed.step:
         origin = f"step {resumed.step:,}" + (f" ({short(resumed.path)})" if resumed.path else "")
+    elif resumed.path:
+        origin = f"{short(resumed.path)}, as the run did"
     stage = f" stage {resumed.stage}" if run.has_stages else ""
     return f"Attempt {resumed.number} starts{stage} from {origin}."
 

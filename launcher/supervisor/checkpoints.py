@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import chain
 
 from launcher.checkpoints import journal as saves
+from launcher.checkpoints import verify
 from launcher.checkpoints.catalog import Catalog, Segment
 from launcher.checkpoints.inventory import Inventory
 from launcher.checkpoints.model import Checkpoint
@@ -189,12 +190,14 @@ class Checkpoints:
         if start.provisional or not (is_first or is_awaited or start.how == saves.RESUMED):
             return
         loaded, chosen = self.catalog.generations.get(start.parent or ""), attempt.began.checkpoint
-        path = library_path(loaded, start.path) if loaded else None
+        path = library_path(loaded, start.path) if loaded else start.path
         self.journal.write(Resumed(attempt.number, start.stage, start.how, start.step, path))
         if loaded and start.how == saves.WEIGHTS_ONLY:
             text = f"has loaded only the weights of step {loaded.step:,}, and starts its schedule again"
         elif loaded and loaded.undone:
             text = f"has resumed from a copy of step {loaded.step:,}, which was rolled back"
+        elif believed := verify.counter_ahead(start, self._inventory):
+            text = f"counts on from step {believed:,}, though its weights are those of step {start.step:,}"
         elif chosen and is_awaited and start.how == saves.FRESH:
             text = f"did not load {chosen.path}, and has not resumed.{'' if self.plan.resume_args else HINT}"
         else:

@@ -1,6 +1,7 @@
 """Other runs that write this run's checkpoint files: live ones, and the other elements of its sweep."""
 
 import os
+from itertools import product
 from pathlib import Path
 
 from launcher.checkpoints.catalog import Segment
@@ -27,16 +28,16 @@ class Neighbours:
         """Say that this run has written these, and warn of any that another has written too."""
         new = [path for path in paths if path not in self._claimed and not is_under(path, self.home)]
         self._claimed |= dict.fromkeys(new)
-        for claims in (self._users, *self._sweep):
-            for path in new:
-                claims.add(path)
-        for path in {*new, *(path for claims in (self._users, *self._sweep) for path in claims.told())}:
-            for other in self.writers(path):
-                for claims in (self._users, *self._sweep):
-                    claims.tell(other, path)
-                folder = os.path.dirname(path)
-                text = f"this run and {other} write the same checkpoint files in {folder}. {OWN_FOLDER}"
-                self.journal.note(text, warning=True)
+        every = (self._users, *self._sweep)
+        for claims, path in product(every, new):
+            claims.add(path)
+        found = [[other, path] for path in new for other in self.writers(path)]
+        for claims, (other, path) in product(every, found):
+            if _is_live(RunFolder(other)):
+                claims.tell(other, path)
+        for other, path in found + [each for claims in every for each in claims.told()]:
+            text = f"this run and {other} write the same checkpoint files in {os.path.dirname(path)}"
+            self.journal.note(f"{text}. {OWN_FOLDER}", warning=True)
 
     def writers(self, path: str) -> list[str]:
         live = [run for run in self._users.others(path) if _is_live(RunFolder(run))]

@@ -27,6 +27,16 @@ WAYS = {
         "shutil.move(f.name, 'out/last')",
         LOAD,
     ),
+    "descriptor": (
+        "fd, name = tempfile.mkstemp(dir='out'); f = os.fdopen(fd, 'wb'); torch.save(job.state(), f); "
+        "f.close(); os.replace(name, 'out/last')",
+        LOAD,
+    ),
+    "a counter far away": (
+        "torch.save(job.state(), 'out/last'); os.makedirs('logs/a/b', exist_ok=True); "
+        "json.dump(step, open('logs/a/b/step.json', 'w'))",
+        f"{LOAD}; job.step = json.load(open('logs/a/b/step.json'))",
+    ),
     "buffer": (
         "b = io.BytesIO(); torch.save(job.state(), b); Path('out/last').write_bytes(b.getvalue())",
         LOAD,
@@ -149,6 +159,46 @@ def test_a_note_that_merely_falls_into_a_save_stays(project):
         ["40"],
         ["30.done", "40.done", "50.done", "60.done", "last.pt"],
     )
+
+
+def test_a_table_that_other_runs_write_too_keeps_their_entries(project):
+    project.out.mkdir()
+    (project.out / "table.txt").write_text("earlier ")
+    script = """
+        job = Job().resume("out/last.pt")
+        for step in job.run(60, every=5):
+            if step % 10:
+                step == 35 and once("other") and os.system("echo live >> out/table.txt")
+                continue
+            torch.save(job.state(), "out/last.pt")
+            Path("out/table.txt").write_text(Path("out/table.txt").read_text() + "ours ")
+    """
+    project.go(script, faults="nan@9 climb@21")
+    assert {"earlier", "live"} <= set((project.out / "table.txt").read_text().split())
+
+
+def test_a_counter_that_we_could_not_roll_back_is_warned_of(project):
+    script = """
+        job = Job().resume("out/last.pt")
+        job.step = int(os.popen("cat counter 2>/dev/null").read() or 0)
+        for step in job.run(80):
+            torch.save(job.state(), "out/last.pt")
+            os.system(f"echo {step} > counter")
+    """
+    assert "though its weights are those of step 20" in project.go(script, faults="climb@26").err
+
+
+def test_a_diverged_file_of_weights_is_not_taken_for_the_only_one_with_an_optimizer(project):
+    script = """
+        job = Job()
+        for path in sorted(glob.glob("out/*.pt"))[-1:]:
+            job.model.load_state_dict(torch.load(path))
+            job.step = int(job.model.updates)
+        for step in job.run(60):
+            torch.save(job.model.state_dict(), f"out/{step}.pt")
+    """
+    project.go(script, faults="nan@39")
+    assert project.origins == [None, 30]
 
 
 def test_a_counter_that_is_written_at_every_step_goes_back_with_the_weights(project):

@@ -83,7 +83,7 @@ def test_two_optimizers_and_a_probe_on_features_are_one_stage(project):
                     helper.train()
                 torch.save(job.state(), "out/last.pt")
     """
-    project.go(script, project.HANDED, faults="climb@46")
+    assert "Finished at step 80," in project.go(script, project.HANDED, faults="climb@46").err
     assert project.said("start") == ["0", "20", "40"]
     assert project.said("end") == ["80 after 80 updates"]
 
@@ -131,3 +131,26 @@ def test_an_evaluation_may_load_the_handed_file_again(project):
     result = project.go(script, project.HANDED, faults="kill@15")
     assert (project.classes(), project.said("evaluated")) == (["killed", None], ["30"])
     assert "Finished at step 30" in result.err
+
+
+def test_a_nan_in_a_stages_last_step_is_that_stages(project):
+    project.go(FOLDS.replace("job.train()", "").format(seed=0, skips=True, resumes=True), faults="a:nan@40")
+    assert (project.moved, project.origins) == (["a/DONE", "a/last.pt"], [None, 30])
+
+
+def test_folds_that_reset_one_model_are_stages_of_their_own(project):
+    script = """
+        job = Job()
+        for name in "abc":
+            job.name, job.step = name, 0
+            job.model.reset_parameters()
+            job.new_optimizer(momentum=0)
+            for step in job.run(20):
+                torch.save(job.state(), f"out/{name}.pt")
+            before = job.model.bias.clone()
+            job.train()
+            print("rate", name, round((job.model.bias - before).norm().item() * 5**0.5 / 0.002, 1))
+    """
+    result = project.go(script, faults="b:nan@15")
+    assert project.said("rate")[-3:] == ["a 1.0", "b 0.5", "c 1.0"]
+    assert "Finished at step 21 of stage 3" in result.err

@@ -12,6 +12,11 @@ SAVES = {
     "one file": ("torch.save(job.state(), 'out/last.pt')", FLAT),
     "file object": ("torch.save(job.state(), open('out/last.pt', 'wb'))", FLAT),
     "rename": ("torch.save(job.state(), 'out/tmp.pt'); os.replace('out/tmp.pt', 'out/last.pt')", FLAT),
+    "delete and link": (
+        "torch.save(job.state(), f'out/{step}.pt'); Path('out/last.pt').unlink(missing_ok=True); "
+        "os.symlink(f'{step}.pt', 'out/last.pt')",
+        FLAT,
+    ),
     "two files and a counter": (
         "json.dump(step, open('out/step.json', 'w')); torch.save(job.model.state_dict(), 'out/last.pt'); "
         "torch.save(job.optimizer.state_dict(), 'out/opt.pt')",

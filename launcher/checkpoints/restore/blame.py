@@ -60,9 +60,10 @@ def failed_load(catalog: Catalog, error: str, unreadable: str | None, ahead: lis
     for path in filter(None, (unreadable, *read)):
         if catalog.versions.get(path) and os.path.lexists(path) and not catalog.at(path):
             return Fault(f"{path} is not as it was saved.", catalog.versions[path][-1].generation)
-    for generation in catalog.generations.values() if _MISSING.search(error) else ():
+    for generation in catalog.generations.values():
         names = (*generation.versions, *generation.folders)
-        if generation.doubtful and not generation.undone and _is_meant(names, read, error):
+        fits = _MISSING.search(error) or (generation.folders and len(generation.versions) > 1)
+        if generation.doubtful and not generation.undone and fits and _is_meant(names, read, error):
             return Fault(f"The save at step {generation.step:,} was cut short.", generation)
     if ahead[1:] and _is_meant((ahead[0].path,), read, error):
         return Fault(f"The script cannot resume from {ahead[0].path}.", offer=ahead[0].kind)

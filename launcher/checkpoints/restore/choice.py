@@ -60,7 +60,7 @@ def usable(generations: list[Generation], kept: bool, whole_folder: bool) -> Ite
         )
 
     # Where some saves have the optimizer's state, the others are exports of the weights.
-    needs_optimizer = any(holds.optimizer for generation in generations for _, holds in generation.state)
+    needs_optimizer = any(holds.optimizer for each in generations if each.healthy for _, holds in each.state)
     overwritten: dict[str, Version] = {}
     for generation in reversed(generations):
         if generation.healthy and generation.is_checkpoint:

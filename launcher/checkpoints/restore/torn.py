@@ -25,7 +25,7 @@ def mend(catalog: Catalog, reached: int | None, is_shared: Callable[[str], objec
             continue
         generations = history(catalog, generation.segment)
         earlier = [each for each in generations if each.is_checkpoint and each.order < generation.order]
-        if _is_short(generation, earlier[-PRECEDENTS:]):
+        if _is_short(generation, earlier[-PRECEDENTS:]) or _has_left_a_gap(catalog, generation):
             undo(catalog, {generation: None}, not is_wiped(generations))
         elif broken:
             _discard(catalog, generation, broken, not is_wiped(generations))
@@ -110,6 +110,12 @@ def _is_short(generation: Generation, earlier: list[Generation]) -> bool:
     homes = {os.path.dirname(folder) for folder in generation.folders}
     sizes = [_size(each) for each in alike if homes & {os.path.dirname(folder) for folder in bundles(each)}]
     return _size(generation) < min(sizes, default=0)
+
+
+def _has_left_a_gap(catalog: Catalog, generation: Generation) -> bool:
+    """Whether it has deleted a file that each save replaces, and died before the new one was there."""
+    gone = [version.path for version in generation.destroyed if version.path not in generation.versions]
+    return not all(generation.settled.values()) and any(catalog.versions[path][1:] for path in gone)
 
 
 def _looks_whole(generation: Generation, earlier: list[Generation]) -> bool:

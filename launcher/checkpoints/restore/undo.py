@@ -30,7 +30,9 @@ def undo(catalog: Catalog, doomed: dict[Generation, list[str] | None], put_back:
     )
     saves = sum(each.is_checkpoint for each in catalog.generations.values())
     written = {
-        path: v for path, v in written.items() if catalog.versions[path][1:] or _is_saved(v, sites, saves)
+        path: version
+        for path, version in written.items()
+        if version.holds or _is_sidecar(catalog.versions[path], path in earlier, sites, saves)
     }
     present = {path: catalog.at(path) for path in written}
     ours = {path: version for path, version in present.items() if version and version.generation in doomed}
@@ -54,12 +56,19 @@ def undo(catalog: Catalog, doomed: dict[Generation, list[str] | None], put_back:
     return changed
 
 
-def _is_saved(version: Version, sites: Counter[int], saves: int) -> bool:
-    """Whether a new file is a part of the save, and not a note that merely fell into the same pause."""
-    if version.holds or any(files.is_under(version.path, each) for each in bundles(version.generation)):
+def _is_sidecar(versions: list[Version], is_older: bool, sites: Counter[int], saves: int) -> bool:
+    """Whether a file with no state in it is a part of the saves, and not a note or a shared table."""
+    first = versions[0]
+    if first.site == journal.TAINTED or any(
+        files.is_under(first.path, each) for each in bundles(first.generation)[-1:]
+    ):
         return True
-    is_empty = not any(stamp.size for stamp in version.stamps)
-    return sites[version.site] > max(1, saves / 2) if is_empty else sites[version.site] >= min(2, saves)
+    if any(version.ended_by and not (version.copy or version.writers) for version in versions):
+        return False  # someone else has written it in between
+    if is_older or not first.site:
+        return is_older
+    is_empty = not any(stamp.size for stamp in first.stamps)
+    return sites[first.site] > max(1, saves / 2) if is_empty else sites[first.site] >= min(2, saves)
 
 
 def _aside(ours: dict[str, Version], whole: list[Generation]) -> list[list[str]]:
@@ -68,7 +77,9 @@ def _aside(ours: dict[str, Version], whole: list[Generation]) -> list[list[str]]
     covered: set[str] = set()
     for generation in whole:
         is_over = all(generation.settled.values())
-        for folder in bundles(generation) or ([] if is_over else sorted(generation.folders)):
+        for folder in bundles(generation) or (
+            [] if is_over or generation.state else sorted(generation.folders)
+        ):
             inside = files.files_under(folder)
             is_free = os.path.isdir(folder) and not covered & {folder, *inside}
             if is_free and all(path in ours or _is_part(path, generation) for path in inside):

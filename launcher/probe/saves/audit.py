@@ -151,7 +151,12 @@ class Operations:
 
 def regular_path(recorder: Recorder, name: Any) -> str | None:
     """Where a write to `name` ends up, unless that is a device, a pipe or a folder."""
-    if not isinstance(name, str) or name.startswith(_SPECIAL) or name.endswith(os.sep) or "\0" in name:
+    if (
+        not isinstance(name, str)
+        or name.startswith((*_SPECIAL, "pipe:[", "socket:["))
+        or name.endswith(os.sep)
+        or "\0" in name
+    ):
         return None
     path = os.path.realpath(name)
     # Where several ranks stand in for DataParallel, what the others write is thrown away.

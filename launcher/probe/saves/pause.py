@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from ...checkpoints.files import is_under
 from ...checkpoints.journal import Holds
 
 if TYPE_CHECKING:
-    from ..stages import Stage
+    from ..stage import Stage
 
-MOST_FILES = 1000  # that wait to see whether a save follows; beyond that they are samples or predictions
+MOST_FILES = 16  # from one line of the script; more are samples or predictions
+MOST_FOLDERS = 1000
 
 
 class Pause:
@@ -21,6 +23,7 @@ class Pause:
         self.id = f"{segment}:{self.step - stage.start.step if stage else 0}:{round_}"
         self.files: dict[str, Holds | None] = {}  # those that are on record
         self.waiting: dict[str, int] = {}  # the others, with the site of the write
+        self.counts: Counter[int] = Counter()  # of the files that hold no state, by site
         self.unsealed: set[str] = set()
         self.busy: set[str] = set()  # being written by a call that saves state, or left torn by one
         self.folders: list[str] = []  # that it made
@@ -29,6 +32,10 @@ class Pause:
         self.buffered: tuple[Holds, int] | None = None  # state that was saved to memory, and its size
         self.presumed: dict[str, int] = {}  # files that are taken to hold that
         self.exported = False  # the script has asked for a state dict
+
+    def takes(self, path: str) -> bool:
+        """Whether it is a save, and that file may be a part of it. Hidden folders hold libraries' caches."""
+        return self.is_beside(path) or (bool(self.homes) and f"{os.sep}." not in os.path.dirname(path))
 
     def is_beside(self, path: str) -> bool:
         """In the weights' folder or the one above, in a folder of either, or in one made for the save."""

@@ -9,17 +9,17 @@ from functools import cached_property
 from typing import Any, Iterator
 
 from ...checkpoints import journal, verify
-from ...checkpoints.files import Stamp, is_under
+from ...checkpoints.files import SMALL, Stamp, is_under
 from ...checkpoints.formats import dcp
 from ...checkpoints.journal import LIKENESS, Holds
 from ...checkpoints.restore.choice import declared
 from .. import fingerprints, position, ranks
-from ..stages import Stage
+from ..stage import Stage
 from ..state import Probe
 from ..weights import are_finite
 from .contents import Contents
 from .keeping import EDITED, Keeper, Tracked
-from .pause import MOST_FILES, Pause
+from .pause import MOST_FILES, MOST_FOLDERS, Pause
 
 
 class Recorder:
@@ -28,7 +28,7 @@ class Recorder:
         self.folders: dict[str, tuple[Pause, Holds]] = {}  # that a library is saving to, on any thread
         self._pause: Pause | None = None
         self._since: tuple[Stage | None, int] = (None, 0)  # when that began
-        self._exported: Pause | None = None  # in which a state dict was last asked for
+        self._exported: dict[bool, Pause] = {}  # the last with a state dict: a model's, an optimizer's
         self._local = threading.local()
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
@@ -81,16 +81,17 @@ class Recorder:
         if (pause := self._pause) and pause.homes and pause.stage and not pause.stage.start.traits:
             self._pause = Pause(pause.stage, pause.stage.start.segment, pause.round + 1)
 
-    def export(self) -> None:
-        self._exported = self.pause()
-        self._exported.exported = True
+    def export(self, of_optimizer: bool = False) -> None:
+        self._exported[of_optimizer] = self.pause()
+        self._exported[of_optimizer].exported = True
 
     def examine(self, value: Any, path: str | None) -> tuple[Pause, Holds | None, Contents]:
         """What a call is about to save, and in which stage's pause."""
         contents, background = Contents(value), getattr(self._local, "pause", None)
         self._local.pause = None
         stage, holds = self._owner(contents)
-        pause, exported = self.pause(stage), self._exported
+        # An EMA may ask for the model's at every step.
+        pause, exported = self.pause(stage), self._exported.get(contents.has_optimizer)
         is_background = holds and threading.get_ident() != self.probe.thread
         if (
             is_background
@@ -130,7 +131,7 @@ class Recorder:
             return None
         integers, optimizers = position.integers(), list(stage.optimizers)
         prints = [fingerprints.fingerprint(each) for each in optimizers if pause.step == stage.step]
-        healthy = prints == pause.fingerprints or self._is_healthy(optimizers)
+        healthy = prints == pause.fingerprints or self._is_healthy(stage)
         if contents and not any(weights for weights, _ in prints):  # there is no live model to ask
             healthy = healthy and are_finite(contents.tensors, allow_inf=True)
         if prints != pause.fingerprints or not healthy:
@@ -140,9 +141,10 @@ class Recorder:
         is_mid = epoch >= 0 and self.probe.passes.is_mid_epoch(site, epoch, pause.step)
         return holds and holds._replace(site=site, epoch=epoch if is_mid else None)
 
-    def _is_healthy(self, optimizers: list[Any]) -> bool:
-        states = [fingerprints.state(each, fingerprints.parameters(each)) for each in optimizers]
-        return self.probe.weights_finite() is not False and all(map(are_finite, states))
+    def _is_healthy(self, stage: Stage) -> bool:
+        stage.note_save(diverged=self.probe.weights_finite() is False)
+        states = [fingerprints.state(each, fingerprints.parameters(each)) for each in stage.optimizers]
+        return not stage.saved_diverged and all(map(are_finite, states))
 
     def opening(
         self, path: str, fate: int | None, holds: Holds | None = None, pause: Pause | None = None
@@ -153,11 +155,14 @@ class Recorder:
         tracked, is_origin = self.keeper.tracked.get(path), self.keeper.is_origin(path)
         if path not in pause.files and fate is not None and (tracked or is_origin):
             self.keeper.keep(pause, path, fate)
-        if holds or is_origin or pause.is_beside(path) or (tracked and tracked.stamps is not None):
-            self._add(pause, path, holds)
-        elif len(pause.waiting) < MOST_FILES:
-            pause.waiting[path] = position.site()
-            if pause.exported:
+        is_known = holds or is_origin or path in pause.files or (tracked and tracked.stamps is not None)
+        site = journal.TAINTED if pause.stage and pause.stage.saved_diverged else position.site()
+        pause.counts[site] += not is_known
+        if is_known or pause.counts[site] <= MOST_FILES:
+            pause.waiting.setdefault(path, site if tracked or not os.path.lexists(path) else 0)
+            if is_known or pause.takes(path):
+                self._add(pause, path, holds)
+            elif pause.exported:
                 self.unsettle(pause)
         return pause
 
@@ -170,17 +175,17 @@ class Recorder:
 
     def _add(self, pause: Pause, path: str, holds: Holds | None) -> None:
         pause.files[path] = holds
-        site = pause.waiting.pop(path, None) or position.site()
+        site = pause.waiting.pop(path, 0) * pause.is_beside(path)
         pause.unsealed.add(path)
         self.unsettle(pause)
         self.stages.record(journal.Wrote(pause.id, path, holds, None, path in pause.busy, site))
-        is_member = holds or pause.is_beside(path)
+        is_member = holds or pause.takes(path)
         self.keeper.tracked[path] = Tracked(pause.step, [] if is_member else None, pause.id)
         if holds and pause.stage and os.path.dirname(path) not in pause.homes:
             pause.stage.saved = pause.id
             pause.homes.add(os.path.dirname(path))
             self.keeper.homes.add(os.path.dirname(path))
-            for other in list(filter(pause.is_beside, [*pause.waiting, *pause.files])):
+            for other in list(filter(pause.takes, [*pause.waiting, *pause.files])):
                 if other in pause.waiting:
                     self._add(pause, other, None)
                 elif self.keeper.tracked[other].stamps is None:  # it was written ahead of the weights
@@ -195,7 +200,7 @@ class Recorder:
         stamp = Stamp.of(source or path)
         pause.unsealed.discard(path)
         pause.busy.discard(path)
-        if stamp is None:
+        if stamp is None or (stamp.size > SMALL and not (pause.files[path] or pause.is_beside(path))):
             return self.drop(pause, path)
         if stamp.size < pause.presumed.pop(path, 0) / 4:  # so the buffer went elsewhere
             pause.files[path] = None
@@ -231,7 +236,7 @@ class Recorder:
                 self.seal(pause, path)
 
     def making(self, folder: str, pause: Pause) -> None:
-        if pause.stage and len(pause.folders) < MOST_FILES and not os.path.lexists(folder):
+        if pause.stage and len(pause.folders) < MOST_FOLDERS and not os.path.lexists(folder):
             pause.folders.append(folder)
             self.unsettle(pause)
             self.stages.record(journal.Made(pause.id, folder))

@@ -81,6 +81,7 @@ def _save(
     pause = path = holds = None
     with recorder.working("looking at what is saved"):
         name = os.fspath(target) if is_path else getattr(target, "name", None)
+        name = os.readlink(f"/proc/self/fd/{name}") if isinstance(name, int) else name  # from `os.fdopen`
         name = name + suffix if is_path and isinstance(name, str) and not name.endswith(suffix) else name
         path = regular_path(recorder, name)
         if not (path and os.path.dirname(path) in recorder.folders):
@@ -173,10 +174,11 @@ def _save_folder(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any
 def _optimizer_state(recorder: Recorder, original: Any, optimizer: Any) -> Any:
     """A rank whose shard is gathered and written by another must know its own part again."""
     stage = recorder.stages.current
-    if recorder.watching and recorder.probe.rank and stage and optimizer in stage.optimizers:
+    if recorder.watching and stage and optimizer in stage.optimizers:
         with recorder.working("recording a checkpoint"):
+            recorder.export(of_optimizer=True)
             is_routine, stage.exported_at = stage.step - stage.exported_at <= 1, stage.step
-            if not is_routine:
+            if recorder.probe.rank and not is_routine:
                 recorder.observe(recorder.pause(), None)
     return original(optimizer)
 

@@ -1,0 +1,69 @@
+"""What one process trains of one model."""
+
+from __future__ import annotations
+
+import math
+import sys
+import weakref
+from typing import Any
+
+from ..checkpoints.journal import UNPLACED, Start
+from . import fingerprints
+
+
+class Stage:
+    def __init__(self, start: Start, optimizers: list[Any]) -> None:
+        self.start = start
+        self.step = start.step
+        self.optimizers = weakref.WeakSet(optimizers[:1])  # those that have stepped, or are about to
+        self.peers = weakref.WeakSet(optimizers)  # those that were there from the beginning
+        self.helpers: set[int] = set()  # the shapes of the other models that were trained in its midst
+        self.counters: dict[str, int] = {}  # the script's variables that count, with their first values
+        self.remedies: dict[str, Any] = {}
+        self.left = False
+        self.saved: str | None = None  # its latest generation
+        self.saved_diverged = False
+        self.has_known_format = False
+        self.exported_at = start.step - 2  # the step at which an optimizer's state dict was last asked for
+        # By the time that another optimizer takes the parameters over, the first may be gone.
+        self._storages: list[Any] = []
+        self._values: dict[int, list[float]] = {}
+        self.note_save(diverged=False)
+
+    def count(self, integers: dict[str, int]) -> dict[str, int]:
+        """The counters among `integers`: they begin near the first step, and grow no faster than steps."""
+        for name, first in self.start.integers.items():
+            is_early = first <= self.start.step + 1 or self.start.how == UNPLACED or self.start.path
+            if is_early and 0 < integers.get(name, 0) - first <= self.step - self.start.step + 1:
+                self.counters.setdefault(name, first)
+        return {name: integers[name] for name in self.counters if name in integers}
+
+    def note_save(self, diverged: bool) -> None:
+        self.saved_diverged = diverged
+        for optimizer in list(self.optimizers)[:1]:
+            parts = fingerprints.readable(fingerprints.chosen(optimizer))
+            self._storages = list(map(_storage, parts))
+            self._values = {key.cdata: fingerprints.values(part) for key, part in zip(self._storages, parts)}
+
+    def shares_weights(self, optimizer: Any) -> bool:
+        parts = fingerprints.readable(fingerprints.parameters(optimizer))
+        return any(_storage(part).cdata in self._values for part in parts)
+
+    def goes_on_in(self, optimizer: Any) -> bool:
+        """Whether it has the same parameters, and they have not been drawn anew as for another fold."""
+        pairs = [
+            pair
+            for part in fingerprints.readable(fingerprints.parameters(optimizer))
+            if (old := self._values.get(_storage(part).cdata))
+            for pair in zip(old, fingerprints.values(part))
+        ]
+        distance = sum(abs(old - new) ** 2 for old, new in pairs)
+        return (
+            bool(pairs) and math.isfinite(distance) and distance <= sum(abs(old) ** 2 for old, _ in pairs) / 2
+        )
+
+
+def _storage(tensor: Any) -> Any:
+    """A weak reference to its memory. With one to the tensor itself, `Module.to` could no longer swap it."""
+    storage = getattr(tensor, "untyped_storage", tensor.storage)()
+    return sys.modules["torch.multiprocessing.reductions"].StorageWeakRef(storage)
