@@ -187,13 +187,14 @@ class Stages:
             and self._continues(start, before, optimizer)
         ):
             start = start._replace(step=before.step, how=journal.CONTINUED, parent=before.saved, problem=None)
+            if start.traits[:2] == before.start.traits[:2]:  # the same optimizer, made anew
+                start = start._replace(stage=before.start.stage)
         start = start._replace(provisional=early and start.how != journal.RESUMED)
         stage = Stage(start, optimizers)
         stage.saved = again.saved if again else None
         if known := self.inventory.generations.get(start.parent or ""):
             stage.counters = dict.fromkeys(known.counters if start.how == journal.RESUMED else (), 0)
-        inherited = before.remedies if before and start.how == journal.CONTINUED else {}
-        stage.remedies = probe.settings.get("staged", {}).get(str(start.stage), inherited)
+        stage.remedies = probe.settings.get("staged", {}).get(str(start.stage), {})
         self.unused -= optimizers[:1]
         self.live = [*(old for old in self.live if old.optimizers or old is before), stage]
         self._earlier = [*self._earlier[-100:], start]

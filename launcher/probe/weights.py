@@ -92,6 +92,8 @@ def capturing() -> bool:
 def local(tensor: Any) -> Any:
     """This rank's part of a tensor as a plain one, so that no use of it is a collective; or None."""
     torch = sys.modules["torch"]
+    if type(tensor).__name__.startswith("Uninitialized"):  # of a lazy module
+        return None
     if type(tensor) is not torch.Tensor or tensor.requires_grad:
         tensor = getattr(tensor, "_local_tensor", tensor).detach()
     if type(tensor) is not torch.Tensor:

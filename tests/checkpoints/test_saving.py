@@ -67,6 +67,12 @@ SAME = {
         except (RuntimeError, OSError) as error:
             print(error)
     """,
+    "tensors that cannot be read": """
+        job = Job()
+        job.train()
+        odd = [torch.nn.LazyLinear(2), torch.eye(2).to_sparse(), torch.empty(2, 4, device="meta")]
+        torch.save([job.state(), odd, torch.nested.nested_tensor([torch.ones(2)])], "out/last.pt")
+    """,
     "parameters that are swapped": """
         job = Job()
         job.train()

@@ -154,3 +154,18 @@ def test_folds_that_reset_one_model_are_stages_of_their_own(project):
     result = project.go(script, faults="b:nan@15")
     assert project.said("rate")[-3:] == ["a 1.0", "b 0.5", "c 1.0"]
     assert "Finished at step 21 of stage 3" in result.err
+
+
+def test_an_optimizer_that_is_made_anew_each_epoch_keeps_its_remedy(project):
+    script = """
+        job = Job().resume(handed)
+        while job.step < 50:
+            job.new_optimizer(momentum=0)
+            before = job.model.bias.clone()
+            for step in job.run(job.step + 10):
+                torch.save(job.state(), "out/last.pt")
+        print("rate", round((job.model.bias - before).norm().item() * 5**0.5 / 0.02, 1))
+    """
+    result = project.go(script, project.HANDED, faults="nan@25")
+    assert (project.origins, project.said("rate")) == ([None, 20], ["0.5"])
+    assert "Finished at step 50," in result.err
