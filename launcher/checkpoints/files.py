@@ -117,4 +117,7 @@ def successor(path: str, scratch: str, name: str) -> Iterator[str]:
         open(new, "xb").close()
         os.chown(new, -1, os.stat(path).st_gid)
         shutil.copystat(path, new)
+        # Overwriting would have freed its pages. A kept copy must not push the data set out of memory.
+        with suppress(OSError), open(path, "rb") as old:
+            os.posix_fadvise(old.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         yield new

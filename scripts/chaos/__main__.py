@@ -30,7 +30,7 @@ def perform(kind, name, faults, *extra):
     trial = kind(root / name, random.Random(f"{args.seed}-{name}"), *extra)
     trial.perform(faults, reference)
     print(name, ", ".join(trial.struck), "->", "; ".join(trial.broken) or "ok", flush=True)
-    if not trial.broken:
+    if not (trial.broken or trial.gave_up):
         shutil.rmtree(trial.launch.cwd)
     return trial
 
@@ -53,7 +53,9 @@ broken = [trial for trial in trials if trial.broken]
 print(f"\n{faults.total()} faults over {sum(bool(trial.struck) for trial in trials)} runs: {dict(faults)}")
 print(f"moments: {dict(moments)}")
 print(f"{args.healthy} healthy runs; {sum(trial.gave_up for trial in trials)} gave up and were resumed")
-print(f"{len(broken)} runs broke a promise" + (f"; their folders are in {root}" if broken else ""))
-if not broken:
+print(f"{len(broken)} runs broke a promise")
+if broken or any(trial.gave_up for trial in trials):
+    print(f"the folders of those runs are in {root}")
+else:
     shutil.rmtree(root)
 sys.exit(bool(broken))

@@ -10,7 +10,7 @@ import psutil
 
 from launcher import jsonlines
 from launcher.layout import RunFolder
-from launcher.traces import read_beat
+from launcher.traces import read_beat, read_losses
 
 
 def _attempt(trial):
@@ -19,7 +19,9 @@ def _attempt(trial):
 
 def _step(trial):
     beat = read_beat(_attempt(trial).rank(0, "beat"))
-    return beat.step if beat and beat.first_step_time else 0
+    if beat is None:  # a heartbeat stays on its node
+        return max((step for step, _ in read_losses(_attempt(trial).losses, slice(-1, None))), default=0)
+    return beat.step if beat.first_step_time else 0
 
 
 def start_up(trial):

@@ -53,7 +53,7 @@ class Trial:
             self.broken.append(f"it did not end: {error}")
         finally:
             if self.disk:
-                if self.broken:
+                if self.broken or self.gave_up:
                     subprocess.run(["cp", "-a", self.disk, self.launch.cwd / "copy"])
                 subprocess.run(["umount", "--lazy", self.disk], check=True)
 
