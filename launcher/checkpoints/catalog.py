@@ -138,6 +138,11 @@ class Catalog:
         for record in records:
             self._add(self.attempt, 0.0, -1, record)
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether a rank of the latest attempt died with records that a full disk had not taken."""
+        return any(self.kept.glob(f"journal/{self.attempt:03d}/[0-9]*{journal.STUCK}"))
+
     def noted(self, kind: type) -> list[Any]:
         return [record for record in self.notes[self.attempt] if isinstance(record, kind)]
 

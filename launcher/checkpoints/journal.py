@@ -22,6 +22,7 @@ from .files import Stamp
 SPARE = "spare"  # the folder for what the trainer overwrote or pruned; thinned
 PINNED = "pinned"  # for what it overwrote and must not lose; never deleted
 ASIDE = "aside"  # for what we took away; never deleted
+STUCK = ".stuck"  # the suffix of an empty file beside a journal that lacks records
 
 # How a segment began.
 FRESH = "fresh"
@@ -177,9 +178,16 @@ class Journal:
 
     def add(self, *records: Any) -> None:
         with self._lock, suppress(OSError):
+            was_stuck, mark = bool(self.unwritten), self.path.with_suffix(STUCK)
             for record in records:
                 line = {"kind": type(record).__name__, "time": time.time(), **record._asdict()}
                 self.unwritten.append(json.dumps(line, separators=(",", ":")).encode())
-            if self.unwritten:
-                jsonlines.append(self.path, b"\n".join(self.unwritten))
+            try:
+                if self.unwritten:
+                    jsonlines.append(self.path, b"\n".join(self.unwritten))
                 self.unwritten.clear()
+            finally:
+                if self.unwritten:
+                    mark.touch()  # an empty file needs no room
+                elif was_stuck:
+                    mark.unlink()

@@ -179,3 +179,18 @@ def test_a_rollback_that_dies_at_any_point_is_finished_by_the_next_supervisor(ma
             print('{"kind":"ended","state":"failed","reason":"","exit_code":1}', file=ledger)
         project.result = project("resume", project.run_dir, check=0)
         assert project.said("has") == ["10.pt last.pt latest 10"], point
+
+
+def test_a_save_whose_record_a_full_disk_has_lost_is_not_taken_for_anothers(project):
+    """The hook stands in for a full disk under run_dir."""
+    script = """
+        def refuse(event, arguments):
+            if event == "open" and job.step >= 30 and not handed and str(arguments[0]).endswith(".jsonl"):
+                raise OSError(28, "No space left on device")
+        job = Job().resume(handed)
+        sys.addaudithook(refuse)
+        for step in job.run(50):
+            torch.save(job.state(), "out/last.pt")
+    """
+    project.go(script, project.HANDED, faults="kill@35")
+    assert (project.said("start"), project.moved) == (["0", "30"], [])

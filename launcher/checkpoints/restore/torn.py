@@ -50,7 +50,9 @@ def mend_damage(
     if newest and broken:
         seal(catalog, broken)
         _discard(catalog, newest, broken, put_back=True)
-    return [version.path for version in changed if version not in broken]
+    if catalog.has_gaps:  # so it may well be a later save of our own
+        seal(catalog, [each for each in changed if each not in broken and not is_shared(each.path)])
+    return [version.path for version in changed if version not in broken and not catalog.at(version.path)]
 
 
 def seal(catalog: Catalog, versions: list[Version]) -> None:
