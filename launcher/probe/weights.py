@@ -94,6 +94,8 @@ def local(tensor: Any) -> Any:
     torch = sys.modules["torch"]
     if type(tensor).__name__.startswith("Uninitialized"):  # of a lazy module
         return None
+    if hasattr(type(tensor), "local_shards"):  # a ShardedTensor, in FSDP1's state dicts
+        return next((local(shard.tensor) for shard in tensor.local_shards()), None)
     if type(tensor) is not torch.Tensor or tensor.requires_grad:
         tensor = getattr(tensor, "_local_tensor", tensor).detach()
     if type(tensor) is not torch.Tensor:
@@ -101,7 +103,11 @@ def local(tensor: Any) -> Any:
             return None
         tensor = tensor.as_subclass(torch.Tensor)
     readable = tensor.device.type not in _UNREADABLE and tensor.layout is torch.strided
-    return tensor if readable and tensor.numel() and not (tensor.is_quantized or tensor.is_nested) else None
+    return (
+        tensor
+        if readable and tensor.numel() and not (tensor.is_quantized or getattr(tensor, "is_nested", False))
+        else None
+    )
 
 
 def is_freed(tensor: Any) -> bool:

@@ -73,6 +73,15 @@ SAME = {
         odd = [torch.nn.LazyLinear(2), torch.eye(2).to_sparse(), torch.empty(2, 4, device="meta")]
         torch.save([job.state(), odd, torch.nested.nested_tensor([torch.ones(2)])], "out/last.pt")
     """,
+    "a sharded tensor": """
+        from torch.distributed._shard import sharded_tensor, sharding_spec
+        torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
+        job = Job()
+        job.train()
+        shard = sharded_tensor.ones(sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu"]), 2, 4)
+        torch.save(job.state(more=shard), "out/last.pt")
+        print(os.listdir("out"))
+    """,
     "parameters that are swapped": """
         job = Job()
         job.train()
@@ -99,7 +108,9 @@ SAME = {
 def test_the_script_sees_what_it_sees_bare(make_project, what):
     bare, project = make_project("bare").bare(SAME[what]), make_project()
     assert bare.returncode == 0, bare.stderr
-    assert project.go(SAME[what]).out == bare.stdout
+    project.go(SAME[what])
+    printed = sorted(project.run_dir.glob("attempts/001/*.out"))
+    assert "".join(path.read_text() for path in printed) == bare.stdout
 
 
 def test_a_save_through_a_symlink_keeps_the_link(project):

@@ -93,7 +93,7 @@ def offers(generation: Generation, patterns: list[str], kept: bool) -> list[Offe
     """The likeliest first: the full state, then the live weights, then an EMA or an export."""
     state = [
         (version.path, holds)
-        for version, holds in generation.state
+        for version, holds in sorted(generation.state, key=lambda each: each[0].rank)
         if version.ended_by is None or (kept and version.copy)
     ]
     state.sort(key=lambda file: (*_rank(file[1]), file[1].site in generation.segment.inner_sites))
