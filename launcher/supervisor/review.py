@@ -44,7 +44,12 @@ class Reviewer:
             self._blame_interruption(finished)
         elif reason.cls != "hang":
             finished.diagnosis = own
-        if not any(outcome.events for outcome in outcomes) and not self._prints_the_same(began.number):
+        ends = [finished, *(attempt.finished for attempt in self.journal.run.attempts)]
+        if (
+            not any(each and each.step for each in ends)
+            and not finished.further
+            and self._prints_anew(began.number)
+        ):
             finished.further = None
 
         due = began.remedies_in(finished.stage)
@@ -58,12 +63,17 @@ class Reviewer:
             self.journal.note("the loss ended far above where it began: the model may be ruined", True)
         self.journal.write(finished)
 
-    def _prints_the_same(self, number: int) -> bool:
-        """As the attempt before. Nothing else shows that a job is stuck which the probe cannot see."""
-        old, new = (self.plan.folder.attempt(each).node(0, "out") for each in (number - 1, number))
-        with suppress(OSError):
-            return old.stat().st_size > 0 and filecmp.cmp(old, new, shallow=False)
-        return False
+    def _prints_anew(self, number: int) -> bool:
+        """Of a job whose steps we cannot see, only the same output twice shows that it is stuck."""
+        old, new = (self.plan.folder.attempt(each) for each in (number - 1, number))
+        for before, now in (
+            (old.rank(0, "out"), new.rank(0, "out")),
+            (old.node(0, "out"), new.node(0, "out")),
+        ):
+            with suppress(OSError):
+                if before.stat().st_size:
+                    return not filecmp.cmp(before, now, shallow=False)
+        return True
 
     def _blame_interruption(self, finished: Finished) -> None:
         """During an interruption, a failure is its echo, and only the probe can prove a finish."""

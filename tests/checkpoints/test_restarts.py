@@ -212,3 +212,9 @@ def test_the_same_failure_after_the_same_work_is_repeated_once(project, end, loa
     """
     project.go(script, "limits.attempts=9", check=1)
     assert len(project.classes()) == 2
+
+
+@pytest.mark.parametrize(("prints", "further"), [("$$", None), ("same", False)])
+def test_a_job_without_steps_is_known_to_be_stuck_only_by_its_output(project, prints, further):
+    project.train("limits.attempts=2", command=["sh", "-c", f"echo {prints}; kill -9 $$"], check=1)
+    assert project.run().last.finished.further is further
