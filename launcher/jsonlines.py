@@ -42,3 +42,11 @@ def read(path: Path) -> list[dict[str, Any]]:
         return parse(path.read_bytes())
     except FileNotFoundError:
         return []
+
+
+def read_on(path: Path, offset: int) -> tuple[list[dict[str, Any]], int]:
+    """The objects from `offset` on, and where to go on next time. A line that is still growing waits."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        data, ending, _ = file.read().rpartition(b"\n")
+    return parse(data), offset + len(data) + len(ending)

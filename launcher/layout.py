@@ -25,6 +25,10 @@ def state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "launcher")
 
 
+def is_under(path: str, folder: str) -> bool:
+    return (path + os.sep).startswith(folder + os.sep)
+
+
 def is_copy(old: str, new: str) -> bool:
     """Whether the run folder `new`, which was made as `old`, is still there too."""
     return os.path.realpath(old) != os.path.realpath(new) and os.path.exists(RunFolder(old).ledger)
@@ -42,7 +46,7 @@ def relocation(old: str, new: str) -> Callable[[str], str | None]:
 
     def place(path: str) -> str | None:
         for before, after in moves:
-            if (path + os.sep).startswith(before + os.sep):
+            if is_under(path, before):
                 return after + path[len(before) :]
         return None if copied else path
 

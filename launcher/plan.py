@@ -123,6 +123,10 @@ class Plan:
     def folder(self) -> RunFolder:
         return RunFolder(self.run_dir)
 
+    @property
+    def names_checkpoint(self) -> bool:
+        return any("{checkpoint}" in word for word in self.resume_args)
+
     def save(self) -> None:
         # Commands and notification URLs may hold tokens, so this file is the owner's alone.
         write_atomically(self.folder.plan, msgspec.json.format(msgspec.json.encode(self)), mode=0o600)

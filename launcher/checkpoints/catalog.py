@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .. import jsonlines
-from ..layout import relocation
-from . import journal, migration
-from .files import Stamp, is_under
+from ..layout import is_under, relocation
+from . import formats, journal, migration
+from .files import Stamp
 from .journal import Holds, Journal, Start
 
 
@@ -64,6 +64,15 @@ class Generation:
         return [(version, version.holds) for version in self.versions.values() if version.holds]
 
     @property
+    def is_settled(self) -> bool:
+        """Every rank that wrote has gone back to its batches."""
+        return all(self.settled.values())
+
+    @property
+    def library_folders(self) -> list[str]:
+        return formats.resume_folders(list(self.versions))
+
+    @property
     def is_checkpoint(self) -> bool:
         return not self.undone and any(holds.weights for _, holds in self.state)
 
@@ -104,17 +113,18 @@ class Catalog:
             self.attempt = int(folder.name)
             self.refresh()
 
+    @property
+    def _folder(self) -> Path:
+        return journal.folder(self.kept, self.attempt)
+
     def refresh(self) -> None:
         """Catch up with the latest attempt's journals."""
         lines = []
-        for path in self.kept.glob(f"journal/{self.attempt:03d}/*.jsonl"):
-            with path.open("rb") as file:
-                file.seek(self._offsets.get(path, 0))
-                data, ending, _ = file.read().rpartition(b"\n")
-            self._offsets[path] = self._offsets.get(path, 0) + len(data) + len(ending)
+        for path in self._folder.glob("*.jsonl"):
+            new, self._offsets[path] = jsonlines.read_on(path, self._offsets.get(path, 0))
             if not (self._journal and path == self._journal.path):
                 rank = int(path.name.partition(".")[0]) if path.name[0].isdigit() else -1
-                lines += [(line, rank) for line in jsonlines.parse(data)]
+                lines += [(line, rank) for line in new]
         # The supervisor's come first and last whatever the nodes' clocks say.
         lines.sort(key=lambda entry: (entry[0]["kind"] != "Opened", entry[1] < 0, entry[0]["time"]))
         for line, rank in lines:
@@ -123,13 +133,14 @@ class Catalog:
     def open(self, attempt: int) -> None:
         """Before an attempt starts."""
         self.attempt = attempt
-        for name in (journal.SPARE, journal.PINNED, "scratch", f"journal/{attempt:03d}"):
-            (self.kept / name).mkdir(parents=True, exist_ok=True)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for name in (journal.SPARE, journal.PINNED, journal.SCRATCH):
+            (self.kept / name).mkdir(exist_ok=True)
         self.record(journal.Opened(os.path.realpath(self.kept.parent)))
 
     def record(self, *records: Any) -> None:
         """The supervisor's own."""
-        path = self.kept / "journal" / f"{self.attempt:03d}" / "supervisor.jsonl"
+        path = self._folder / "supervisor.jsonl"
         if self._journal is None or self._journal.path != path:
             with suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -141,7 +152,7 @@ class Catalog:
     @property
     def has_gaps(self) -> bool:
         """Whether a rank of the latest attempt died with records that a full disk had not taken."""
-        return any(self.kept.glob(f"journal/{self.attempt:03d}/[0-9]*{journal.STUCK}"))
+        return any(self._folder.glob(f"[0-9]*{journal.STUCK}"))
 
     def noted(self, kind: type) -> list[Any]:
         return [record for record in self.notes[self.attempt] if isinstance(record, kind)]
@@ -214,10 +225,8 @@ class Catalog:
         segment.starts[rank] = start
         if rank == min(segment.starts):
             goes_on = start.how in (journal.RESUMED, journal.CONTINUED) or start.problem == "diverged"
-            segment.start, segment.parent = (
-                start,
-                self.generations.get(start.parent or "") if goes_on else None,
-            )
+            segment.start = start
+            segment.parent = self.generations.get(start.parent or "") if goes_on else None
         if start.problem == "diverged" and start.parent in self.generations:
             self.generations[start.parent].healthy = False
 
@@ -243,10 +252,8 @@ class Catalog:
         if rank < 0:
             version.writers.clear()
         else:
-            generation.settled[rank], version.rank = (
-                False,
-                min(rank, version.rank) if version.stamps else rank,
-            )
+            generation.settled[rank] = False
+            version.rank = min(rank, version.rank) if version.stamps else rank
         if wrote.stamp is None:
             version.writers[rank] = wrote.busy
         else:

@@ -45,10 +45,6 @@ class Stamp(NamedTuple):
         return any(self[0] == other[0] and self[1] == other[1] for other in others)
 
 
-def is_under(path: str, folder: str) -> bool:
-    return (path + os.sep).startswith(folder + os.sep)
-
-
 def files_under(folder: str) -> list[str]:
     return sorted(os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
 

@@ -22,6 +22,7 @@ from .files import Stamp
 SPARE = "spare"  # the folder for what the trainer overwrote or pruned; thinned
 PINNED = "pinned"  # for what it overwrote and must not lose; never deleted
 ASIDE = "aside"  # for what we took away; never deleted
+SCRATCH = "scratch"  # for atomic saves that are under way
 STUCK = ".stuck"  # the suffix of an empty file beside a journal that lacks records
 
 # How a segment began.
@@ -153,10 +154,15 @@ _RANKS = (Start, Went, Saved, Wrote, Made, Moved, Kept, Settled, Read)
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*_RANKS, Opened, Reviewed, Blamed, Undo, Undone)}
 
 
-def kept_name(folder: str, step: int, path: str, token: object) -> str:
+def folder(kept: Path, attempt: int) -> Path:
+    """That of an attempt's journals."""
+    return kept / "journal" / f"{attempt:03d}"
+
+
+def kept_name(shelf: str, step: int, path: str, token: object) -> str:
     """`spare/step-000120.3f9a1c07b2e4.last.pt`. Ranks that keep one file give the same token."""
     own = os.fsdecode(os.fsencode(os.path.basename(path))[-200:])
-    return f"{folder}/step-{step:06d}.{hashlib.sha256(ascii((path, token)).encode()).hexdigest()[:12]}.{own}"
+    return f"{shelf}/step-{step:06d}.{hashlib.sha256(ascii((path, token)).encode()).hexdigest()[:12]}.{own}"
 
 
 def decode(line: dict[str, Any]) -> Any:

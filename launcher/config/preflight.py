@@ -75,7 +75,7 @@ def _own_sweep(plan: Plan) -> Iterator[str]:
                 and "-m" in words[place:]
                 and b"hydra" in Path(plan.cwd, word).read_bytes()
             )
-    if is_swept and any("{checkpoint}" in word for word in plan.resume_args):
+    if is_swept and plan.names_checkpoint:
         yield (
             "resume_args would give one trial's checkpoint to every trial of the script's own multirun. "
             "Sweep with `launch -m`, which gives each trial a run of its own: "

@@ -109,9 +109,9 @@ class Run:
         self.records.append(record)
         match record:
             case Opened():
-                # The same `apply=` as last time must not undo a deeper cut that the ladder has made since.
                 if record.fresh:
                     self.remedies, self.staged, self.first_attempt = {}, {}, len(self.attempts) + 1
+                # The same `apply=` as last time must not undo a deeper cut that the ladder has made since.
                 before = self.opened.remedies if self.opened and not record.fresh else {}
                 self.applied = {
                     key: value for key, value in record.remedies.items() if before.get(key) != value

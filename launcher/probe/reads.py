@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoints import journal
-from ..checkpoints.files import Stamp, is_under
+from ..checkpoints.files import Stamp
 from ..checkpoints.inventory import KnownFile
+from ..layout import is_under
 from . import position
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..checkpoints.journal import UNPLACED, Start
 from . import fingerprints
+from .weights import storage
 
 
 class Stage:
@@ -65,5 +66,4 @@ class Stage:
 
 def _storage(tensor: Any) -> Any:
     """A weak reference to its memory. With one to the tensor itself, `Module.to` could no longer swap it."""
-    storage = getattr(tensor, "untyped_storage", tensor.storage)()
-    return sys.modules["torch.multiprocessing.reductions"].StorageWeakRef(storage)
+    return sys.modules["torch.multiprocessing.reductions"].StorageWeakRef(storage(tensor))

@@ -49,7 +49,7 @@ class Stages:
 
     @property
     def _folder(self) -> Path:
-        return self.kept / "journal" / f"{self.probe.settings['number']:03d}"
+        return journal.folder(self.kept, self.probe.settings["number"])
 
     @property
     def segment(self) -> str:

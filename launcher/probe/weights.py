@@ -110,9 +110,13 @@ def local(tensor: Any) -> Any:
     )
 
 
+def storage(tensor: Any) -> Any:
+    return getattr(tensor, "untyped_storage", tensor.storage)()
+
+
 def is_freed(tensor: Any) -> bool:
     """FSDP frees the storage of a parameter and leaves its shape."""
-    return not getattr(tensor, "untyped_storage", tensor.storage)().size()
+    return not storage(tensor).size()
 
 
 def _ranges(parameters: Iterable[Any]) -> Iterator[tuple[Any, float, float]]:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 
 from launcher.checkpoints import journal as saves
 from launcher.checkpoints import verify
@@ -54,7 +53,6 @@ class Checkpoints:
         self.plan, self.journal = plan, journal
         self.neighbours = Neighbours(plan, journal)
         self._patterns = [os.path.realpath(pattern) for pattern in plan.recipe.checkpoints.patterns]
-        self._names_path = any("{checkpoint}" in word for word in plan.resume_args)
         self._inventory = Inventory()
         self._handed: list[Offer] = []  # what fills `{checkpoint}`, then what else could
         self._news, self._looked, self._rest = 0, 0.0, 0.0
@@ -75,14 +73,14 @@ class Checkpoints:
         if obstacle:
             self.journal.note(f"resume_args is left out, as {obstacle}", warning=True)
         handed = obstacle is None
-        is_named = handed and self._names_path
+        is_named = handed and self.plan.names_checkpoint
         self._handed = [
             each for each in first if is_named and (each is first[0] or each.kind != first[0].kind)
         ]
         # The user may change any file between two launches, and a full disk loses the records of our own.
         is_strict = last and last.launch == self.journal.run.launch and fits(self.plan.folder.path, 1)
         foreign = [path for path in changed if is_strict or self.neighbours.writers(path)]
-        self._inventory = restart.inventory(self.catalog, chain([first], ahead), is_named, foreign)
+        self._inventory = restart.inventory(self.catalog, first, ahead, is_named, foreign)
 
         folder, undone = self.plan.folder.attempt(number), self.catalog.noted(saves.Undo)
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -134,7 +132,7 @@ class Checkpoints:
     def _obstacle(self, segment: Segment) -> str | None:
         """Why the script is not to be handed that segment's checkpoint."""
         is_first = EVERY not in self._refused() and restart.is_first_stage(self.catalog, segment)
-        if self._names_path and not is_first:
+        if self.plan.names_checkpoint and not is_first:
             return f"another stage would load this one's checkpoint. {TRIALS}"
         if segment.attempt < self.journal.run.first_attempt:
             return (
@@ -144,7 +142,7 @@ class Checkpoints:
 
     def _candidates(self, segment: Segment | None, rollback: bool = False) -> Iterator[list[Offer]]:
         if segment:
-            refused = self._refused() if self._names_path and not self._obstacle(segment) else None
+            refused = self._refused() if self.plan.names_checkpoint and not self._obstacle(segment) else None
             yield from restart.candidates(self.catalog, segment, self._patterns, refused, rollback)
 
     def watch(self, news: int) -> Diagnosis | None:
@@ -217,7 +215,7 @@ class Checkpoints:
             finished.diagnosis = _diagnosis(fault)
             undo(catalog, dict.fromkeys(fault.segment.generations))
         if not catalog.noted(saves.Reviewed):
-            shutil.rmtree(catalog.kept / "scratch", ignore_errors=True)
+            shutil.rmtree(catalog.kept / saves.SCRATCH, ignore_errors=True)
             doubtful = torn.mend(catalog, reached if finished.diagnosis else None, self.neighbours.writers)
             declared.adopt(catalog, self._patterns, reached, self.journal.run.first_attempt)
             catalog.record(saves.Reviewed(doubtful, fault.segment.id if fault and fault.segment else None))

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from launcher.checkpoints.catalog import Segment
 from launcher.checkpoints.claims import Claims
-from launcher.checkpoints.files import is_under
-from launcher.layout import RunFolder, state_folder
+from launcher.layout import RunFolder, is_under, state_folder
 from launcher.ledger.file import read_run
 from launcher.plan import Plan
 from launcher.report.state import ACTIVE, state_of

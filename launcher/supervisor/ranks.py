@@ -47,11 +47,9 @@ class Rank:
         if beat and (self.beat is None or beat.ticks != self.beat.ticks):
             self.moved = time.monotonic()
         self.beat = beat or self.beat
-        with suppress(OSError), self.folder.rank(self.number, "events").open("rb") as file:
-            file.seek(self._read)
-            lines, ending, _ = file.read().rpartition(b"\n")
-            self._read += len(lines) + len(ending)
-            for event in jsonlines.parse(lines):
+        with suppress(OSError):
+            events, self._read = jsonlines.read_on(self.folder.rank(self.number, "events"), self._read)
+            for event in events:
                 self._note(event)
 
     def _note(self, event: Event) -> None:

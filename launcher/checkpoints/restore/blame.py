@@ -6,9 +6,9 @@ import os
 import re
 from typing import NamedTuple
 
+from ...layout import is_under
 from .. import journal
 from ..catalog import Catalog, Generation, Segment
-from ..files import is_under
 from ..inventory import Inventory
 from ..verify import PROBLEMS
 from .choice import EVERY, MID_EPOCH, Offer

@@ -6,9 +6,8 @@ import os
 from pathlib import PurePath
 from typing import Iterator, NamedTuple
 
-from .. import formats
+from ...layout import is_under
 from ..catalog import Catalog, Generation, Segment, Version
-from ..files import is_under
 from ..journal import LIKENESS, Holds
 
 MID_EPOCH, EVERY = "mid-epoch", "every"  # kinds of offer that stand for many
@@ -38,9 +37,13 @@ def history(catalog: Catalog, segment: Segment) -> list[Generation]:
     return sorted(found, key=lambda generation: generation.order)
 
 
+def newest_checkpoint(generations: list[Generation]) -> Generation | None:
+    return next((generation for generation in reversed(generations) if generation.is_checkpoint), None)
+
+
 def is_wiped(generations: list[Generation]) -> bool:
     """Whether someone has deleted the newest checkpoint. Then nothing that we have kept comes back."""
-    newest = next((generation for generation in reversed(generations) if generation.is_checkpoint), None)
+    newest = newest_checkpoint(generations)
     return any(
         not os.path.lexists(os.path.dirname(version.path) if version.writers else version.path)
         for version, _ in (newest.state if newest else ())
@@ -110,7 +113,7 @@ def offers(generation: Generation, patterns: list[str], kept: bool) -> list[Offe
     def folder(path: str) -> Offer:
         return Offer(generation, path, best, f"{best.site}:{os.path.relpath(path, state[0][0]).count('..')}")
 
-    known = [folder(path) for path in formats.resume_folders(list(generation.versions))]
+    known = [folder(path) for path in generation.library_folders]
     made = [folder(path) for path in reversed(bundles(generation))]
     if len(state) > 1 and state[0][1].optimizer != optimizer:  # no one file has it all
         return known + [each for each in made if all(is_under(p, each.path) for p, _ in state)] + files
@@ -123,7 +126,7 @@ def _rank(holds: Holds) -> tuple[float, ...]:
 
 def library_path(generation: Generation, path: str | None) -> str | None:
     """The checkpoint that a file is a part of, as people would name it."""
-    folders = formats.resume_folders(list(generation.versions))
+    folders = generation.library_folders
     return next((folder for folder in folders if path and is_under(path, folder)), path)
 
 

@@ -8,6 +8,7 @@ import os
 import re
 from pathlib import Path
 
+from ...layout import is_under
 from .. import files, formats, journal
 from ..catalog import Catalog, Generation
 from ..model import Layout
@@ -28,7 +29,7 @@ def adopt(catalog: Catalog, patterns: list[str], reached: int, since: int) -> No
         path: files.Stamp.of(path) for path in found if found[path] not in seen and not catalog.at(path)
     }
     for path, stamp in sorted(stamps.items(), key=lambda entry: entry[1].mtime or 0 if entry[1] else 0):
-        if not stamp or not files.is_under(path, home) or formats.is_whole(path) is False:
+        if not stamp or not is_under(path, home) or formats.is_whole(path) is False:
             continue
         number = re.search(r"\d+", os.path.basename(found[path]))
         step = (
@@ -50,7 +51,7 @@ def aim(catalog: Catalog, layout: Layout, target: Generation | None) -> None:
         folder, is_link = os.path.realpath(os.path.dirname(pointer)), os.path.islink(pointer)
         text = os.readlink(pointer) if is_link else os.fsdecode(Path(pointer).read_bytes()).strip()
         named = os.path.join(folder, text)
-        if os.path.exists(named) or not files.is_under(folder, os.path.realpath(catalog.kept.parent)):
+        if os.path.exists(named) or not is_under(folder, os.path.realpath(catalog.kept.parent)):
             continue
         name = journal.kept_name(journal.ASIDE, 0, pointer, os.urandom(8))
         catalog.record(journal.Undo({}, [[os.path.join(folder, os.path.basename(pointer)), name]], []))

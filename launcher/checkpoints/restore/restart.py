@@ -62,9 +62,10 @@ def candidates(
             yield left
 
 
-def inventory(catalog: Catalog, ahead: Iterator[list[Offer]], handed: bool, foreign: list[str]) -> Inventory:
-    """`ahead` begins with the generation that is to be resumed from."""
-    first = next(ahead)
+def inventory(
+    catalog: Catalog, first: list[Offer], older: Iterator[list[Offer]], handed: bool, foreign: list[str]
+) -> Inventory:
+    """`first` has the offers of the generation that is to be resumed from."""
     every = sorted(catalog.generations.values(), key=lambda generation: generation.order)
     listed = {
         *[generation for generation in every if generation.undone and generation.fingerprints][-MOST:],
@@ -86,7 +87,7 @@ def inventory(catalog: Catalog, ahead: Iterator[list[Offer]], handed: bool, fore
         handed=first[0].path,
         alternative=any(offer.kind != first[0].kind and offer.holds.weights > LIKENESS for offer in first),
         epoch_end=any(
-            offer.holds.epoch is None for some in chain([first], islice(ahead, MOST)) for offer in some
+            offer.holds.epoch is None for some in chain([first], islice(older, MOST)) for offer in some
         ),
     )
 

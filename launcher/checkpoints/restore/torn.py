@@ -8,7 +8,7 @@ from typing import Callable
 from .. import formats, journal
 from ..catalog import Catalog, Generation, Version
 from ..files import Stamp
-from .choice import bundles, covers, history, is_wiped
+from .choice import bundles, covers, history, is_wiped, newest_checkpoint
 from .undo import undo
 
 PRECEDENTS = 16  # earlier saves with which the last one is compared
@@ -21,7 +21,7 @@ def mend(catalog: Catalog, reached: int | None, is_shared: Callable[[str], objec
     for generation in [each for each in reversed(own) if not each.undone]:
         broken = [each for each in list(generation.versions.values()) if _is_broken(catalog, each, is_shared)]
         is_last = reached is not None and not generation.segment.left and generation.step >= reached - 1
-        if not (broken or is_last or not all(generation.settled.values())):
+        if not (broken or is_last or not generation.is_settled):
             continue
         generations = history(catalog, generation.segment)
         earlier = [each for each in generations if each.is_checkpoint and each.order < generation.order]
@@ -38,7 +38,7 @@ def mend_damage(
     catalog: Catalog, generations: list[Generation], is_shared: Callable[[str], object]
 ) -> list[str]:
     """The newest checkpoint may have been cut short since. Returns its files that are whole, yet not ours."""
-    newest = next((generation for generation in reversed(generations) if generation.is_checkpoint), None)
+    newest = newest_checkpoint(generations)
     there = [v for v, _ in (newest.state if newest else ()) if v.ended_by is None and os.path.isfile(v.path)]
     changed = [version for version in there if not catalog.at(version.path)]
     broken = [
@@ -64,7 +64,7 @@ def seal(catalog: Catalog, versions: list[Version]) -> None:
 
 def _is_broken(catalog: Catalog, version: Version, is_shared: Callable[[str], object]) -> bool:
     """Also seals a file whose writer died before it could say that it was done."""
-    is_open = version.writers or not all(version.generation.settled.values())
+    is_open = version.writers or not version.generation.is_settled
     if version.ended_by or not is_open or is_shared(version.path):
         return False
     stamp, busy = Stamp.of(version.path), any(version.writers.values())
@@ -90,7 +90,7 @@ def _discard(catalog: Catalog, generation: Generation, broken: list[Version], pu
 
 
 def _is_folder(generation: Generation) -> bool:
-    return bool(bundles(generation) or formats.resume_folders(list(generation.versions)))
+    return bool(bundles(generation) or generation.library_folders)
 
 
 def _size(generation: Generation) -> int:
@@ -104,8 +104,8 @@ def _is_short(generation: Generation, earlier: list[Generation]) -> bool:
     if not alike:
         return False
     if sites and all(generation.settled.keys() < each.settled.keys() for each in alike):
-        return not formats.resume_folders(list(generation.versions)) or _size(generation) < _size(alike[-1])
-    if all(generation.settled.values()):
+        return not generation.library_folders or _size(generation) < _size(alike[-1])
+    if generation.is_settled:
         return False
     if not sites and all(version.ended_by for each in earlier for version, _ in each.state):
         return True  # it has deleted its last checkpoint to make room, and never used that
@@ -117,12 +117,12 @@ def _is_short(generation: Generation, earlier: list[Generation]) -> bool:
 def _has_left_a_gap(catalog: Catalog, generation: Generation) -> bool:
     """Whether it has deleted a file that each save replaces, and died before the new one was there."""
     gone = [version.path for version in generation.destroyed if version.path not in generation.versions]
-    return not all(generation.settled.values()) and any(catalog.versions[path][1:] for path in gone)
+    return not generation.is_settled and any(catalog.versions[path][1:] for path in gone)
 
 
 def _looks_whole(generation: Generation, earlier: list[Generation]) -> bool:
     if generation.undone or not (generation.versions or generation.folders):
         return True
-    if len(generation.segment.starts) == len(generation.settled) and all(generation.settled.values()):
+    if len(generation.segment.starts) == len(generation.settled) and generation.is_settled:
         return True
     return bool(generation.state) and any(_size(each) == _size(generation) for each in earlier)

@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from contextlib import suppress
 
-from ...layout import write_atomically
+from ...layout import is_under, write_atomically
 from .. import files, formats, journal
 from ..catalog import Catalog, Generation, Version
 from .choice import bundles
@@ -60,7 +60,7 @@ def _is_sidecar(versions: list[Version], is_older: bool, sites: Counter[int], sa
     """Whether a file with no state in it is a part of the saves, and not a note or a shared table."""
     first = versions[0]
     if first.site == journal.TAINTED or any(
-        files.is_under(first.path, each) for each in bundles(first.generation)[-1:]
+        is_under(first.path, each) for each in bundles(first.generation)[-1:]
     ):
         return True
     if any(version.ended_by and not (version.copy or version.writers) for version in versions):
@@ -76,10 +76,8 @@ def _aside(ours: dict[str, Version], whole: list[Generation]) -> list[list[str]]
     steps: dict[str, int] = {}
     covered: set[str] = set()
     for generation in whole:
-        is_over = all(generation.settled.values())
-        for folder in bundles(generation) or (
-            [] if is_over or generation.state else sorted(generation.folders)
-        ):
+        is_bare = not (generation.is_settled or generation.state)  # it died before it wrote any weights
+        for folder in sorted(generation.folders) if is_bare else bundles(generation):
             inside = files.files_under(folder)
             is_free = os.path.isdir(folder) and not covered & {folder, *inside}
             if is_free and all(path in ours or _is_part(path, generation) for path in inside):
@@ -95,9 +93,9 @@ def _is_part(path: str, generation: Generation) -> bool:
     """Whether a file in the folder that it made came there unseen, from native code such as a tokenizer."""
     # The file system's clock may not be the nodes'.
     times = [(stamp.mtime or 0) / 1e9 for version in generation.versions.values() for stamp in version.stamps]
-    until = max([generation.until + (0 if all(generation.settled.values()) else UNSEEN), *times])
+    until = max([generation.until + (0 if generation.is_settled else UNSEEN), *times])
     is_archive = os.path.isfile(path) and not os.path.islink(path) and formats.is_whole(path)
-    may_be_anothers = is_archive and not formats.resume_folders(list(generation.versions))
+    may_be_anothers = is_archive and not generation.library_folders
     return os.lstat(path).st_mtime <= until and not may_be_anothers
 
 

@@ -11,7 +11,8 @@ import sys
 from functools import cached_property
 from typing import Any, Callable
 
-from ...checkpoints.files import files_under, is_under
+from ...checkpoints.files import files_under
+from ...layout import is_under
 from .keeping import EDITED, TRUNCATED, UNLINKED
 from .recorder import Recorder
 
@@ -108,7 +109,7 @@ class Operations:
 
     def _destroy(self, path: str, matters: bool) -> None:
         recorder = self.recorder
-        pause, _ = recorder.folders.get(os.path.dirname(path), (recorder.pause(), None))
+        pause = recorder.pause_of(path)
         if path in pause.files or path in pause.waiting:
             recorder.drop(pause, path)
         elif matters:
@@ -132,7 +133,7 @@ class Operations:
             or not os.path.lexists(source)
         ):
             return
-        pause, _ = recorder.folders.get(os.path.dirname(source), (recorder.pause(), None))
+        pause = recorder.pause_of(source)
         is_folder = os.path.isdir(source) and not os.path.islink(source)
         if is_folder and any(is_under(home, source) for home in pause.homes):
             return recorder.move_folder(pause, source, target)

@@ -42,7 +42,7 @@ class Keeper:
 
     @property
     def scratch(self) -> str:
-        return str(self.stages.kept / "scratch")
+        return str(self.stages.kept / journal.SCRATCH)
 
     def is_origin(self, path: str) -> bool:
         """Whether training has started from this file, which is older than the process."""

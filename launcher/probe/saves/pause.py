@@ -6,8 +6,8 @@ import os
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from ...checkpoints.files import is_under
 from ...checkpoints.journal import Holds
+from ...layout import is_under
 
 if TYPE_CHECKING:
     from ..stage import Stage

@@ -9,10 +9,11 @@ from functools import cached_property
 from typing import Any, Iterator
 
 from ...checkpoints import journal, verify
-from ...checkpoints.files import SMALL, Stamp, is_under
+from ...checkpoints.files import SMALL, Stamp
 from ...checkpoints.formats import dcp
 from ...checkpoints.journal import LIKENESS, Holds
 from ...checkpoints.restore.choice import declared
+from ...layout import is_under
 from .. import fingerprints, position, ranks
 from ..stage import Stage
 from ..state import Probe
@@ -75,6 +76,10 @@ class Recorder:
             self._pause.waiting = old.waiting
         self._since = now
         return self._pause
+
+    def pause_of(self, path: str) -> Pause:
+        """That of the library that is saving to its folder, if one is."""
+        return self.folders.get(os.path.dirname(path), (self.pause(),))[0]
 
     def _next_round(self) -> None:
         """Without an optimizer there are no steps, and only the backward passes tell two saves apart."""
@@ -148,7 +153,7 @@ class Recorder:
 
     def opening(
         self, path: str, fate: int | None, holds: Holds | None = None, pause: Pause | None = None
-    ) -> Pause:
+    ) -> None:
         """`path` is about to be written. `fate` is that of what is there; None if that is seen to."""
         pause, within = self.folders.get(os.path.dirname(path), (pause or self.pause(), None))
         holds = holds or within or pause.files.get(path) or self._presume(pause, path)
@@ -164,7 +169,6 @@ class Recorder:
                 self._add(pause, path, holds)
             elif pause.exported:
                 self.unsettle(pause)
-        return pause
 
     def _presume(self, pause: Pause, path: str) -> Holds | None:
         if pause.buffered:

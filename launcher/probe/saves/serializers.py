@@ -17,7 +17,7 @@ from .keeping import TRUNCATED, UNLINKED
 from .pause import Pause
 from .recorder import Recorder
 
-# A module, its function, that one's first two parameters, the one that names the file, and a suffix it adds.
+# A module, its function, that one's parameters up to the file, the file's, and a suffix it adds.
 SAVERS = (
     ("torch", "save", ("obj", "f"), "f", ""),
     ("safetensors.torch", "save_file", ("tensors", "filename"), "filename", ""),
