@@ -125,7 +125,12 @@ class Plan:
 
     @property
     def names_checkpoint(self) -> bool:
-        return any("{checkpoint}" in word for word in self.resume_args)
+        words = [*self.resume_args, *self.env.values(), *(self.torchrun or ())]
+        return any("{checkpoint}" in word for word in words)
+
+    @property
+    def tells_to_resume(self) -> bool:
+        return bool(self.resume_args) or self.names_checkpoint
 
     def save(self) -> None:
         # Commands and notification URLs may hold tokens, so this file is the owner's alone.

@@ -77,7 +77,7 @@ def _own_sweep(plan: Plan) -> Iterator[str]:
             )
     if is_swept and plan.names_checkpoint:
         yield (
-            "resume_args would give one trial's checkpoint to every trial of the script's own multirun. "
+            "{checkpoint} would give one trial's checkpoint to every trial of the script's own multirun. "
             "Sweep with `launch -m`, which gives each trial a run of its own: "
             "launch -m +vars.lr=0.1,0.01 -- train.py lr={lr}"
         )

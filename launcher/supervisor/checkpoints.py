@@ -69,9 +69,10 @@ class Checkpoints:
         ahead = self._candidates(restart.to_resume(self.catalog))
         first = next(ahead, [])
         self._check_loss(first[0].generation.step if first else 0, last)
-        obstacle = self._obstacle(first[0].generation.segment) if first and self.plan.resume_args else ""
+        obstacle = self._obstacle(first[0].generation.segment) if first and self.plan.tells_to_resume else ""
         if obstacle:
-            self.journal.note(f"resume_args is left out, as {obstacle}", warning=True)
+            omitted = "resume_args" if self.plan.resume_args else "{checkpoint}"
+            self.journal.note(f"{omitted} is left out, as {obstacle}", warning=True)
         handed = obstacle is None
         is_named = handed and self.plan.names_checkpoint
         self._handed = [
@@ -197,7 +198,8 @@ class Checkpoints:
         elif believed := verify.counter_ahead(start, self._inventory):
             text = f"counts on from step {believed:,}, though its weights are those of step {start.step:,}"
         elif chosen and is_awaited and start.how == saves.FRESH:
-            text = f"did not load {chosen.path}, and has not resumed.{'' if self.plan.resume_args else HINT}"
+            hint = "" if self.plan.tells_to_resume else HINT
+            text = f"did not load {chosen.path}, and has not resumed.{hint}"
         else:
             return
         self.journal.note(f"the script {text}", warning=True)

@@ -218,3 +218,15 @@ def test_the_same_failure_after_the_same_work_is_repeated_once(project, end, loa
 def test_a_job_without_steps_is_known_to_be_stuck_only_by_its_output(project, prints, further):
     project.train("limits.attempts=2", command=["sh", "-c", f"echo {prints}; kill -9 $$"], check=1)
     assert project.run().last.finished.further is further
+
+
+def test_a_variable_may_name_the_checkpoint(project):
+    script = """
+        import os
+        job = Job().resume(os.environ["RESUME_FROM"])
+        for step in job.run(40):
+            torch.save(job.state(), f"out/{step}.pt")
+    """
+    result = project.go(script, "+env.RESUME_FROM='{checkpoint}'", faults="kill@25")
+    assert (project.said("end"), project.origins) == (["40 after 40 updates"], [None, 20])
+    assert "Warning" not in result.err
