@@ -2,7 +2,7 @@ import pytest
 from harness import Launch
 from hypothesis import settings
 
-pytest_plugins = ["cluster"]
+pytest_plugins = ["cluster", "projects"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
