@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,11 +14,16 @@ from hydra.errors import HydraException
 
 from launcher.config.tree import Text, Tree, as_text, merge
 from launcher.errors import UsageError, nearest
+from launcher.yamlfile import MAX_DEPTH
 
 MAX_ELEMENTS = 10_000
 MAX_LENGTH = 10_000  # Hydra's parser is slow on more
 _PARSER = OverridesParser.create()
 _LIST_ITEM = re.compile(r"""('[^']*'|"[^"]*")|(?:\$\{[^}]*\}|[^][,\s])(?:\$\{[^}]*\}|[^][,])*""")
+_CAST = r"(?:int|float|str|bool)\(\s*(?:value=)?"
+_GRAMMAR = re.compile(
+    rf"""['"]|\{{[\w-]+:|(?:{_CAST})*(?:choice|range|interval|glob|sort|shuffle|tag)\(|{_CAST}[^(),]*,"""
+)
 _LITERAL = re.compile(r"(?<![\w.])(?:[-+]?[\d._]+(?:e[-+]?\d+)?|true|false)(?![\w.])", re.IGNORECASE)
 
 
@@ -42,15 +48,21 @@ class Override:
 
 def expand(words: list[str], multirun: bool, groups: dict[str, list[str]]) -> list[list[Override]]:
     """The overrides of each run. `groups` lists each config group's options, for `glob(…)`."""
-    axes = [_choices(word, multirun, groups) for word in words]
-    if math.prod(map(len, axes)) > MAX_ELEMENTS:
-        raise UsageError(f"A sweep has at most {MAX_ELEMENTS} elements.")
+    axes, count = [], 1
+    for word in words:
+        axes.append(_choices(word, multirun, groups))
+        count *= len(axes[-1])
+        if count > MAX_ELEMENTS:
+            name = word.partition("=")[0]
+            raise UsageError(f"A sweep has at most {MAX_ELEMENTS} elements. With {name} it has more.")
     return [list(element) for element in itertools.product(*axes)]
 
 
 def _choices(word: str, multirun: bool, groups: dict[str, list[str]]) -> list[Override]:
     parsed = _parse(word, multirun)
     name, key = word.partition("=")[0], parsed.get_key_element().lstrip("+~")
+    if key.count(".") >= MAX_DEPTH:
+        raise UsageError(f"The key {key[:40]}… is nested too deeply.")
     spellings = {_literal(text): text for text in _LITERAL.findall(word.partition("=")[2])}
     if not parsed.is_sweep_override():
         return [Override(word, key, _plain(parsed.value(), spellings))]
@@ -61,14 +73,30 @@ def _choices(word: str, multirun: bool, groups: dict[str, list[str]]) -> list[Ov
         )
     if parsed.is_interval_sweep():
         raise UsageError(f"{word}: an interval has no elements. List them, or use range(start, stop, step).")
-    if isinstance(pattern := parsed.value(), grammar.Glob):
-        values: list[Any] = pattern.filter(groups.get(key, []))
+    if isinstance(sweep := parsed.value(), grammar.Glob):
+        values: list[Any] = sweep.filter(groups.get(key, []))
+    elif isinstance(sweep, grammar.RangeSweep):
+        values = _range(name, sweep)
     else:
-        values = list(itertools.islice(parsed.sweep_iterator(), MAX_ELEMENTS + 1))
+        values = list(parsed.sweep_iterator())
+    if any(isinstance(value, grammar.Sweep | grammar.Glob) for value in values):
+        raise UsageError(f"{name} has a sweep inside a sweep. List its values, or use one range(…).")
     if not values:
         raise UsageError(f"{word} has no values.")
     plain = [_plain(value, spellings) for value in values]
     return [Override(f"{name}={_spell(value)}", key, value, swept=True) for value in plain]
+
+
+def _range(name: str, sweep: grammar.RangeSweep) -> list[int | float]:
+    """At most one value too many. Hydra's own iterator lists the whole of a shuffled range first."""
+    if not all(abs(number or 0) < math.inf for number in (sweep.start, sweep.stop, sweep.step)):
+        raise UsageError(f"{name}: a range takes finite numbers.")
+    if sweep.step == 0:
+        raise UsageError(f"{name}: the step of a range cannot be 0.")
+    values: list[int | float] = list(itertools.islice(sweep.range(), MAX_ELEMENTS + 1))
+    if sweep.shuffle:
+        random.shuffle(values)
+    return values
 
 
 def _parse(word: str, multirun: bool) -> grammar.Override:
@@ -80,13 +108,13 @@ def _parse(word: str, multirun: bool) -> grammar.Override:
     if len(word) > MAX_LENGTH:
         raise UsageError(f"The value of {name[:40]} is longer than {MAX_LENGTH} characters.")
     readings = [word]
-    is_grammar = re.match(r"['\"]|\{[\w-]+:|(choice|range|interval|glob|sort|shuffle|tag)\(", value)
+    is_grammar = _GRAMMAR.match(value)
     if value.startswith("[") or (multirun and "," in value and not is_grammar):
         readings.append(f"{name}={_LIST_ITEM.sub(lambda item: item[1] or _quote(item[0].strip()), value)}")
     elif not is_grammar:
         readings.append(f"{name}={_quote(value)}")
     for reading in readings:
-        with suppress(HydraException, RecursionError):
+        with suppress(HydraException, RecursionError, ValueError):
             return _PARSER.parse_overrides([reading])[0]
     # Hydra's own message would repeat the value, which may be a token.
     raise UsageError(f"Cannot read the override of {name[:60]}. Check its brackets, quotes and arguments.")
