@@ -19,6 +19,7 @@ from launcher.config.tree import Tree, merge, typed
 from launcher.errors import UsageError, nearest
 from launcher.layout import bundled
 from launcher.plan import Plan, Source
+from launcher.redaction import Redactor
 from launcher.slurm import allocation
 
 
@@ -53,20 +54,26 @@ def compose(argv: list[str]) -> Launch | None:
         _print_settings(typed(trees[0], Settings), flags.package)
         return None
     first = typed(trees[0], Settings)
-    default_root = naming.default_run_dir(first, command, now)
     launch = Launch([], "", flags.multirun, first.dry_run, first.wait, first.detach)
-    roots = set()
+    roots, default_root = set(), ""
     for index, (element, tree) in enumerate(zip(elements, trees, strict=True)):
         swept = {override.key: override.spelling for override in element if override.swept}
-        roots.add(root := freeze.absolute(str(tree.get("run_dir") or default_root), os.getcwd()))
-        run_dir = (
-            os.path.join(root, naming.element_name(index, len(elements), swept)) if launch.sweep else root
-        )
+        settings = _settings(tree, command, element)
+        # The plan needs its folder, whose name needs the plan's secrets: so a draft comes first.
+        draft = freeze.freeze(settings, command, os.getcwd(), os.getcwd(), now)
+        redactor = Redactor(draft)
+        name = naming.run_name(draft, redactor)
+        default_root = default_root or naming.default_run_dir(name, first, command, now)
+        roots.add(run_dir := freeze.absolute(settings.run_dir or default_root, os.getcwd()))
+        if launch.sweep:
+            run_dir = os.path.join(run_dir, naming.element_name(index, len(elements), swept, redactor))
         source = Source(_plain(tree), command, library.extra)
-        plan = _freeze(tree, command, element, run_dir, os.getcwd(), now)
+        plan = freeze.freeze(settings, command, run_dir, os.getcwd(), now)
         arguments = [f"--config-dir={folder}" for folder in library.extra] + [item.word for item in element]
         arguments += ["--", *command] if command else []
-        launch.plans.append(dataclasses.replace(plan, swept=swept, arguments=arguments, source=source))
+        launch.plans.append(
+            dataclasses.replace(plan, name=name, swept=swept, arguments=arguments, source=source)
+        )
     launch.root = os.path.commonpath(roots)
     sweep.settle(launch)
     return launch
@@ -91,8 +98,7 @@ def recompose(plan: Plan, words: list[str]) -> Plan:
             {key: value for key, value in tree.items() if key != selection.key}, library.option(selection)
         )
     tree = overrides.apply(tree, [override for override in element if not library.selects(override)])
-    # What was resolved once stays as it is, even where it now looks like an interpolation.
-    tree = interpolation.resolve(tree, now) if any("${" in word for word in words) else tree
+    tree = interpolation.resolve(tree, now)
     command = plan.source.command if plan.source.settings else plan.command
     old = _refreeze(plan, before, command, [], now)
     new = _refreeze(plan, tree, command, element, now)
@@ -106,7 +112,9 @@ def recompose(plan: Plan, words: list[str]) -> Plan:
 
 
 def _refreeze(plan: Plan, tree: Tree, command: list[str], element: list[Override], now: datetime) -> Tree:
-    fresh = _freeze(tree, command, element, plan.run_dir, plan.launched_in or plan.cwd, now)
+    settings = _settings(tree, command, element)
+    fresh = freeze.freeze(settings, command, plan.run_dir, plan.launched_in or plan.cwd, now)
+    fresh.name = naming.run_name(fresh, Redactor(fresh))
     fresh.swept = plan.swept
     sweep.protect_rate(fresh)
     return msgspec.to_builtins(fresh)
@@ -148,14 +156,11 @@ def _tree(library: Library, element: list[Override], now: datetime) -> Tree:
     return interpolation.resolve(tree, now)
 
 
-def _freeze(
-    tree: Tree, command: list[str], element: list[Override], run_dir: str, cwd: str, now: datetime
-) -> Plan:
+def _settings(tree: Tree, command: list[str], element: list[Override]) -> Settings:
     settings = typed(tree, Settings)
     shape = freeze.shape(settings, command, {override.key for override in element})
     stated = typed(shape, Settings)
-    settings = dataclasses.replace(settings, **{key: getattr(stated, key) for key in shape})
-    return freeze.freeze(settings, command, run_dir, cwd, now)
+    return dataclasses.replace(settings, **{key: getattr(stated, key) for key in shape})
 
 
 def _plain(tree: Tree) -> Tree:

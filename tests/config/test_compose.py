@@ -72,6 +72,18 @@ def test_a_plan_survives_its_file(shell):
         ("name=\udcff", "not UTF-8"),
         ("-m +vars.a=range(1000) +vars.b=range(1000)", "at most"),
         ("-m +vars.a=range(1000000000000)", "at most"),
+        ("-m +vars.a=shuffle(range(1000000000000))", "at most 10000"),
+        ("-m +vars.a=tag(t,shuffle(int(range(1e18))))", "at most 10000"),
+        ("-m +vars.a=sort(range(0,1,1e-300),reverse=true)", "at most 10000"),
+        ("-m +vars.a=range(0,5,0)", "cannot be 0"),
+        ("-m +vars.a=range(0,5,0.0)", "cannot be 0"),
+        ("-m +vars.a=int(range(0,1,0.1))", "cannot be 0"),
+        ("-m +vars.a=range(0,1,nan)", "finite"),
+        ("-m +vars.a=shuffle(range(inf))", "finite"),
+        ("-m +vars.a=int(range(0,inf))", "Cannot read the override of +vars.a"),
+        ("-m +vars.a=int(1,nan)", "Cannot read the override of +vars.a"),
+        ("-m +vars.a=range(2),range(3)", "sweep inside a sweep"),
+        pytest.param("a." * 3000 + "a=1", "nested too deeply", id="a deep key"),
         ("-m +vars.a=interval(0,1)", "no elements"),
         ("-m executor=local,slurm", "whole sweep"),
     ],
@@ -103,6 +115,8 @@ def test_nothing_to_run(shell):
         "a\nb",
         "",
         "it's",
+        "float(sqrt(2))",
+        pytest.param("9" * 5000, id="more digits than int() reads"),
     ],
 )
 def test_a_var_keeps_its_spelling(shell, text):
@@ -162,6 +176,43 @@ def test_a_sweep(shell):
 
 def test_a_sweep_over_text_that_hydra_would_reject(shell):
     assert [plan.vars["x"] for plan in shell.launch("-m +vars.x=é,a=b -- x").plans] == ["é", "a=b"]
+
+
+def test_ranges(shell):
+    def values(text):
+        return [plan.vars["x"] for plan in shell.launch(f"-m +vars.x={text} -- x").plans]
+
+    assert values("range(0,1,0.5)") == ["0.0", "0.5"]
+    assert values("sort(range(3),reverse=true)") == ["2", "1", "0"]
+    shuffled = values("shuffle(range(30))")
+    assert shuffled != sorted(shuffled, key=int) == values("range(30)")
+
+
+@pytest.mark.parametrize(
+    ("line", "folder"),
+    [
+        ("+vars.api_key=hunter2,b -- x", "0_api_key"),
+        ("env.DB_PWD=hunter2,b -- x", "0_env.DB_PWD"),
+        ("+vars.k=hunter2,b -- x --password {k}", "0_k"),
+        ("+vars.k=hunter2,b env.HF_TOKEN=${vars.k} -- x", "0_k"),
+        ("+vars.data=https://h/d?sig=hunter2,b -- x", "0_data"),
+        ("notify=ntfy://hunter2,ntfy://b -- x", "0_notify"),
+        ("+vars.pass=1,2 -- x", "0_pass-1"),
+        ("+vars.metric_key=top1_accuracy,b -- x", "0_metric_key-top1_accuracy"),
+    ],
+)
+def test_a_swept_secret_does_not_name_a_folder(shell, line, folder):
+    assert shell.launch(f"-m {line}").plans[0].folder.path.name == folder
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["+vars.token=hunter2 name=n-${vars.token} -- x", "-- sh -c 'login --token a/hunter2; python t.py'"],
+)
+def test_nor_does_a_secret_name_a_run(shell, line):
+    plan = shell.plan(line)
+    assert "hunter2" not in plan.name + plan.run_dir
+    assert recompose(plan, ["env.A_TOKEN=hunter3", "name=m-hunter3"]).name == "m-***"
 
 
 def test_swept_values_cannot_leave_the_sweeps_folder(shell):
