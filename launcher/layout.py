@@ -29,6 +29,12 @@ def is_under(path: str, folder: str) -> bool:
     return (path + os.sep).startswith(folder + os.sep)
 
 
+def is_installed(file: str) -> bool:
+    """Whether a source file is Python's own or part of an installed package, and so not the user's."""
+    is_standard = is_under(file, os.path.dirname(os.__file__)) or file.startswith("<frozen")
+    return is_standard or "/site-packages/" in file or "/dist-packages/" in file
+
+
 def is_copy(old: str, new: str) -> bool:
     """Whether the run folder `new`, which was made as `old`, is still there too."""
     return os.path.realpath(old) != os.path.realpath(new) and os.path.exists(RunFolder(old).ledger)
@@ -71,6 +77,12 @@ class AttemptFolder:
         self.settings = path / "probe.json"
         self.inventory = path / "checkpoints.json"
         self.losses = path / "losses.bin"
+        self.last_losses = path / "last-rank-losses.bin"
+
+    @property
+    def curve(self) -> Path:
+        """The first rank's losses or, as in a pipeline it has none, the last rank's."""
+        return self.last_losses if not self.losses.exists() and self.last_losses.exists() else self.losses
 
     def rank(self, rank: int, kind: str) -> Path:
         """`kind` is out, err, events, beat or stack."""
@@ -92,6 +104,7 @@ class RunFolder:
         self.reserve = self.path / "reserve"
         self.report = self.path / "report.html"
         self.log = self.path / "supervisor.log"
+        self.errors = self.path / "launcher-errors.log"
         self.attempts = self.path / "attempts"
         self.kept = self.path / "kept"
         self.slurm = self.path / "slurm"

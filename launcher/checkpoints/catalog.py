@@ -232,7 +232,7 @@ class Catalog:
 
     @_apply.register(journal.Went)
     def _went(self, went: journal.Went, segment: Segment, rank: int) -> None:
-        if rank == min(segment.starts, default=rank):
+        if rank <= min(segment.starts, default=rank):
             segment.left, segment.counters = went.left, went.counters
             if not went.left:
                 self.segments[segment.id] = self.segments.pop(segment.id)

@@ -20,6 +20,7 @@ class Known(NamedTuple):
     doubtful: bool = False
     abandoned: bool = False
     finished: bool = False  # its stage is over
+    healthy: bool = True
 
 
 class KnownFile(NamedTuple):

@@ -18,6 +18,7 @@ def main(argv: list[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # for an ASCII locale
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     try:
         verb, rest = _verb(arguments)
         # Imported on demand, so that `status` and `diagnose` never pay for Hydra.
@@ -32,6 +33,10 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:  # `launch status | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    finally:
+        for number, handler in handlers.items():  # the caller's program goes on, and Ctrl-C must reach it
+            if handler is not None and signal.getsignal(number) != handler:
+                signal.signal(number, handler)
 
 
 def program() -> int:

@@ -13,6 +13,7 @@ from launcher.report.narration import short
 from launcher.report.overview import tally
 from launcher.report.state import ACTIVE, Status, survey_under
 from launcher.report.terminal import say
+from launcher.supervisor.checkpoints import rollback_steps
 from launcher.units import counted
 
 RESUMABLE = ("failed", "lost", "cancelled")
@@ -25,17 +26,19 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("dir", metavar="DIR")
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--step", type=int, metavar="N", help="take any ended run back to this step first")
     if "--" in argv:
         raise UsageError("A resumed run keeps its command. To change it, launch into the same run_dir.")
-    options = parser.parse_args(argv)
+    options = parser.parse_intermixed_args(argv)
     root = os.path.abspath(options.dir)
     manner, overrides = _split(options.overrides)
     statuses = _one_run_or_sweep(root)
-    chosen = [status for status in statuses if status.state in RESUMABLE]
+    states = RESUMABLE if options.step is None else (*RESUMABLE, "succeeded")
+    chosen = [status for status in statuses if status.state in states]
     if not chosen:
         if any(status.state in ACTIVE for status in statuses):
             raise UsageError(f"There is nothing to resume in {short(root)} yet: {tally(statuses)}.")
-        say(f"{short(root)} has finished already.")
+        say(f"{short(root)} has finished already. --step N takes it back to a step.")
         return 0
 
     plans = [recompose(_in_place(status.folder), overrides) for status in chosen]
@@ -43,7 +46,22 @@ def main(argv: list[str]) -> int:
         raise UsageError("These runs have different executors. Choose one, as in executor=local.")
     sweep = str(chosen[0].folder.path) != root
     notes = [f"Resuming {len(chosen)} of {counted(len(statuses), 'run')}: {tally(chosen)}."] if sweep else []
-    return execute(Launch(plans, root, sweep, resumes=True, notes=notes, **manner))
+    if options.step is not None:
+        notes += [_way_back(plan, options.step) for plan in plans]
+    return execute(Launch(plans, root, sweep, resumes=True, rewind=options.step, notes=notes, **manner))
+
+
+def _way_back(plan: Plan, step: int) -> str:
+    """Says where the run will go on from, and refuses before anything is moved if that is nowhere."""
+    if step < 0:
+        raise UsageError("--step must be 0 or more.")
+    steps, name = rollback_steps(plan), short(plan.run_dir)
+    earlier = [each for each in steps if each <= step]
+    if earlier or not step:
+        target = f"its checkpoint of step {earlier[-1]:,}" if earlier else "the beginning"
+        return f"{name} goes back to {target}."
+    has = f"The oldest is of step {steps[0]:,}" if steps else "It has none"
+    raise UsageError(f"{name} has no checkpoint from step {step:,} or before. {has}; --step 0 starts again.")
 
 
 def _in_place(folder: RunFolder) -> Plan:

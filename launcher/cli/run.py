@@ -35,10 +35,10 @@ def execute(launch: Launch) -> int:
         print(_rehearsal(launch))
         return 0
 
-    plans = [plan for plan in launch.plans if _is_due(plan)]
+    plans = [plan for plan in launch.plans if _is_due(plan, launch)]
     if not plans:
         return 0
-    launch = dataclasses.replace(launch, plans=[_open(plan, launch.resumes) for plan in plans])
+    launch = dataclasses.replace(launch, plans=[_open(plan, launch) for plan in plans])
     remember(launch.root)
     if launch.plans[0].executor == "local":
         return local.detach(launch) if launch.detach else local.run(launch.plans)
@@ -64,7 +64,7 @@ def _rehearsal(launch: Launch) -> str:
     return "\n".join(lines)
 
 
-def _is_due(plan: Plan) -> bool:
+def _is_due(plan: Plan, launch: Launch) -> bool:
     """Whether there is work left in this run's folder. Refuses one that is being worked on."""
     run = read_run(plan.folder)
     if run.opened is None:
@@ -75,7 +75,7 @@ def _is_due(plan: Plan) -> bool:
         raise UsageError(
             f"{plan.run_dir} is {state} already. `launch stop` ends it; another run_dir starts a new run."
         )
-    if run.state != "succeeded":
+    if run.state != "succeeded" or launch.rewind is not None:
         return True
     before = load_plan(plan.run_dir)
     if (_experiment(before), before.apply) != (_experiment(plan), plan.apply):
@@ -100,7 +100,7 @@ def _is_own_job(job_id: str | None) -> bool:
     return job_id is not None and job_id in (os.environ.get("SLURM_JOB_ID"), element)
 
 
-def _open(plan: Plan, resumes: bool) -> Plan:
+def _open(plan: Plan, launch: Launch) -> Plan:
     """Freeze the plan in its folder, and give the run a fresh budget."""
     try:
         Path(plan.run_dir).mkdir(parents=True, exist_ok=True)
@@ -109,7 +109,7 @@ def _open(plan: Plan, resumes: bool) -> Plan:
             requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
             if requeued and ledger.run.ended is None and _is_own_job(ledger.run.job_id):
                 return load_plan(plan.run_dir)  # the same plan, same budget
-            fresh = not resumes and bool(ledger.run.attempts) and _is_other_experiment(plan)
+            fresh = not launch.resumes and bool(ledger.run.attempts) and _is_other_experiment(plan)
             if plan.snapshot:
                 plan = provenance.snapshot(plan)
             plan.save()
@@ -126,6 +126,7 @@ def _open(plan: Plan, resumes: bool) -> Plan:
                     provenance=provenance.collect(plan),
                     forbidden=plan.policy.forbidden(),
                     fresh=fresh,
+                    rewind=launch.rewind,
                 )
             )
             if not ledger.flush():

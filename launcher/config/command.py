@@ -20,7 +20,15 @@ from launcher.traces import ATTEMPT_VARIABLE, NODE_VARIABLE
 # and Lightning then requeues by itself too.
 _TASK_VARIABLES = [f"SLURM_{name}" for name in ("NTASKS", "NPROCS", "NTASKS_PER_NODE", "PROCID", "LOCALID")]
 # Those of an outer run.
-_RANK_VARIABLES = ["RANK", "LOCAL_RANK", "PMI_RANK", "PMI_SIZE", "PMIX_RANK", "LAUNCHER_OWNER"]
+_RANK_VARIABLES = [
+    "RANK",
+    "LOCAL_RANK",
+    "PMI_RANK",
+    "PMI_SIZE",
+    "PMIX_RANK",
+    "LAUNCHER_OWNER",
+    "LAUNCHER_SCRIPT",
+]
 # DINOv2 and its kin prefer SLURM's ranks to torchrun's as soon as there is a job id.
 _JOB_VARIABLES = ["SLURM_JOB_ID", "SLURM_JOBID"]
 # torchrun reads its options from these too, and they would win over our rendezvous.

@@ -14,4 +14,5 @@ class Launch:
     wait: bool = False
     detach: bool = False
     resumes: bool = False  # by `launch resume`: the same experiments, whatever keys have changed
+    rewind: int | None = None  # the step that a resumed run is to go back to
     notes: list[str] = field(default_factory=list)  # to print before the start

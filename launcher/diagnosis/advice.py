@@ -5,6 +5,10 @@ _ADVICE = {
         "Resume from a checkpoint from before the loss began to climb, with half the learning rate. If it "
         "came suddenly in fp16, use bf16 or fp32 first."
     ),
+    "collapse": (
+        "Go back to before the rise with a lower learning rate: launch resume DIR --step N "
+        "'apply=[lr_scale:0.5]'. If it returns, clip the gradients or lengthen the warm-up."
+    ),
     "ddp_unused_parameters": (
         "Some parameters got no gradient in a step. Pass find_unused_parameters=True to "
         "DistributedDataParallel, or freeze or remove them. TORCH_DISTRIBUTED_DEBUG=DETAIL prints their "

@@ -1,6 +1,7 @@
 """Diagnoses an attempt that we ran ourselves, where the probe and the exit status add to the text."""
 
 import math
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,6 +27,9 @@ Event = dict[str, Any]
 
 NON_FINITE = Signature("probe-non-finite", "launcher", "nan_loss")
 OUT_OF_MEMORY = Signature("oom-counter", "Linux", "host_oom", explains=("killed", "unknown", "worker-died"))
+# The exit of a rank or a worker. A signal to torchrun itself is worded otherwise, and is meant for the run.
+TERMINATED = re.compile(r"(?<!Signals\.)SIGTERM|<Signals\.SIGTERM|-15\b|signal: Terminated")
+TERMINATED_ADVICE = "Something outside the run sent a rank SIGTERM. To end a run, use `launch stop`."
 EXITED = Signature("exit-status", "launcher", "unknown", "exit")
 
 
@@ -55,6 +59,8 @@ def examine(scene: Scene) -> Diagnosis:
     answer = judge(endings, nan_seen="nonfinite_loss" in facts)
     if scene.exit_code is None and not any(f.tier < Tier.HINT for e in endings for f in e.findings):
         answer = judge([])  # a NaN in the text alone is no failure of this node's
+    if answer.cls == "cancelled" and TERMINATED.search(answer.summary):
+        answer.cls, answer.advice = "killed", TERMINATED_ADVICE
     answer.host = scene.host if answer.cls != "none" else None
     answer.facts = list(dict.fromkeys([*answer.facts, *facts]))
     return answer

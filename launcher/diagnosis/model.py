@@ -5,6 +5,7 @@ from enum import IntEnum
 
 CLASSES = {
     "nan_loss": "non-finite loss or weights",
+    "collapse": "a finite loss that rose and stayed up",
     "ddp_unused_parameters": "DDP waited for gradients of parameters that were not used",
     "ddp_marked_twice": "DDP saw a gradient become ready twice",
     "ddp_graph_changed": "DDP's static graph changed",
@@ -35,6 +36,7 @@ CLASSES = {
     "cancelled": "stopped by a person or an outside signal",
     "none": "it did not fail",
 }
+DIVERGENCES = ("nan_loss", "collapse")
 
 
 class Tier(IntEnum):

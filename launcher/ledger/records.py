@@ -28,6 +28,7 @@ class Opened(Record):
     format: int = FORMAT
     forbidden: list[str] = []  # remedies that its policy rules out
     fresh: bool = False  # it is another experiment than the last one in this folder
+    rewind: int | None = None  # the step that the user has asked to go back to
 
 
 class Submitted(Record):
@@ -98,6 +99,15 @@ class Finished(Record):
     stage: int | None = None  # in which it ended
     origin: int | None = None  # the step at which it entered that stage
     further: bool | None = False  # it began beyond every earlier attempt; None: it may have, unseen
+    doubts: list[str] = []  # about its result
+    idle: list[str] = []  # the remedies that had their chance, and did not take effect
+    collapse_onset: int | None = None  # the step after which its loss rose, and stayed up
+
+
+class Collapsed(Record):
+    """The loss has risen and stays up, while the attempt goes on."""
+
+    text: str | None  # None: it has come down again
 
 
 class Decided(Record):
@@ -113,6 +123,7 @@ class Requeued(Record):
 class Noted(Record):
     text: str
     warning: bool = False
+    doubt: bool = False  # about the result, whatever later attempts do
 
 
 class Ended(Record):
@@ -122,7 +133,18 @@ class Ended(Record):
 
 
 AnyRecord = (
-    Opened | Submitted | Detached | Started | Began | Resumed | Finished | Decided | Requeued | Noted | Ended
+    Opened
+    | Submitted
+    | Detached
+    | Started
+    | Began
+    | Resumed
+    | Finished
+    | Collapsed
+    | Decided
+    | Requeued
+    | Noted
+    | Ended
 )
 
 

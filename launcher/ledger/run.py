@@ -7,9 +7,11 @@ from launcher.diagnosis.model import Diagnosis
 from launcher.ledger.records import (
     AnyRecord,
     Began,
+    Collapsed,
     Decided,
     Ended,
     Finished,
+    Noted,
     Opened,
     Requeued,
     Resumed,
@@ -42,6 +44,12 @@ class Attempt:
         return chosen.step if chosen and self.finished and self.finished.resumed else None
 
     @property
+    def remedies(self) -> Remedies:
+        """Those that it began with, less any that did not take effect."""
+        idle = self.finished.idle if self.finished else ()
+        return {name: value for name, value in self.began.remedies.items() if name not in idle}
+
+    @property
     def diagnosis(self) -> Diagnosis | None:
         return self.finished.diagnosis if self.finished else None
 
@@ -61,10 +69,31 @@ class Run:
     lifted: set[str] = field(default_factory=set)  # what the latest launch forbids, and does not ask for
     staged: dict[int, Remedies] = field(default_factory=dict)  # by stage: what was decided for it alone
     first_attempt: int = 0  # of the present experiment, where the folder has held another
+    rewind: int | None = None  # the step that the next attempt is to go back to, by the user's wish
+    collapse: str | None = None  # what is said of a collapse, while it lasts
+    noted_doubts: list[str] = field(default_factory=list)
 
     @property
     def last(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts else None
+
+    @property
+    def experiment(self) -> list[Attempt]:
+        """The attempts of the present one."""
+        return self.attempts[max(0, self.first_attempt - 1) :]
+
+    @property
+    def in_force(self) -> Remedies:
+        """`remedies`, less any that the last attempt has shown to have no effect."""
+        idle = self.last.finished.idle if self.last and self.last.finished else ()
+        return {name: value for name, value in self.remedies.items() if name not in idle}
+
+    @property
+    def doubts(self) -> list[str]:
+        """About the result as it stands."""
+        finished = self.experiment[-1].finished if self.experiment else None
+        latest = finished.doubts if finished and finished.step else filter(None, [self.collapse])
+        return list(dict.fromkeys([*latest, *(finished.doubts if finished else ()), *self.noted_doubts]))
 
     @property
     def has_stages(self) -> bool:
@@ -74,9 +103,9 @@ class Run:
 
     @property
     def numerics_changed(self) -> bool:
-        own = self.attempts[max(0, self.first_attempt - 1) :]
+        own = self.experiment
         behind = self.attempts if own and own[0].from_step else own
-        return any(remedies.numerical(attempt.began.remedies) for attempt in behind)
+        return any(remedies.numerical(attempt.remedies) for attempt in behind)
 
     def failures(self) -> list[Failure]:
         """Those that share the last attempt's budget."""
@@ -111,6 +140,9 @@ class Run:
             case Opened():
                 if record.fresh:
                     self.remedies, self.staged, self.first_attempt = {}, {}, len(self.attempts) + 1
+                    self.collapse, self.noted_doubts = None, []
+                # A launch that ended before its first attempt has not gone back yet.
+                self.rewind = self.rewind if record.rewind is None and not record.fresh else record.rewind
                 # The same `apply=` as last time must not undo a deeper cut that the ladder has made since.
                 before = self.opened.remedies if self.opened and not record.fresh else {}
                 self.applied = {
@@ -129,10 +161,17 @@ class Run:
                 self.started, self.ended, self.state, self.job_id = record, None, "running", record.job_id
             case Began():
                 self.attempts.append(Attempt(record, self.launch))
+                self.collapse = self.collapse if self.rewind is None else None
+                self.rewind = None
             case Resumed() if self.attempts:
                 self.attempts[-1].resumed[record.stage] = record
             case Finished() if self.attempts:
                 self.attempts[-1].finished = record
+                self.collapse = None if record.onset is not None else self.collapse
+            case Collapsed():
+                self.collapse = record.text
+            case Noted(doubt=True):
+                self.noted_doubts.append(record.text)
             case Decided() if self.attempts:
                 self.attempts[-1].decision = record.decision
                 if self.attempts[-1].number >= self.first_attempt:

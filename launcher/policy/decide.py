@@ -1,5 +1,6 @@
 """Whether to go on after a failure, and how."""
 
+from launcher.diagnosis.model import DIVERGENCES
 from launcher.policy.history import Failure, since_progress
 from launcher.policy.ladder import Climb, Options, last_good_step
 from launcher.policy.model import Decision, Policy
@@ -12,8 +13,8 @@ def decide(policy: Policy, history: list[Failure], options: Options) -> Decision
     cls = failure.diagnosis.cls
     # Searching for unused parameters would only hide a NaN that starves a branch.
     hidden_nan = cls == "ddp_unused_parameters" and "nan_loss" in failure.diagnosis.related
-    lead = "nan_loss" if hidden_nan else cls
-    before = last_good_step(failure) if lead == "nan_loss" else None
+    lead = "nan_loss" if hidden_nan else _ladder_of(policy, cls)
+    before = last_good_step(failure) if lead in DIVERGENCES else None
     climb = Climb(policy, options, streak, _facts(history, streak, options), _added(streak))
 
     def stop(reason: str) -> Decision:
@@ -47,13 +48,17 @@ def decide(policy: Policy, history: list[Failure], options: Options) -> Decision
     )
 
 
+def _ladder_of(policy: Policy, cls: str) -> str:
+    return "nan_loss" if cls == "collapse" and cls not in policy.ladders else cls
+
+
 def _reason_to_stop(
     policy: Policy, history: list[Failure], streak: list[Failure], options: Options
 ) -> str | None:
     cls = history[-1].diagnosis.cls
     if cls == "cancelled":
         return "it was cancelled"
-    if not policy.ladders.get(cls):
+    if not policy.ladders.get(_ladder_of(policy, cls)):
         return "a restart cannot help"
     if not policy.restart:
         return "the policy never restarts"

@@ -1,6 +1,7 @@
 """Ladders and budgets as `conf/policy/` states them, and the decision that they lead to."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from launcher.remedies import CATALOGUE, Remedies
 
@@ -41,6 +42,7 @@ class Policy:
     numerics: bool = True  # whether remedies may change them
     forbid: list[str] = field(default_factory=list)
     allow: list[str] = field(default_factory=list)  # what is off unless asked for: see docs/failures.md
+    collapse: Literal["warn", "rollback"] = "warn"  # in a run that has not diverged before
     failures: int = 10  # without progress, all classes together
     backoff: float = 2.0  # seconds before the second repeat; doubled for each further one
     max_backoff: float = 300.0

@@ -5,18 +5,11 @@ from statistics import median
 from typing import NamedTuple
 
 WINDOW = 5
-RUIN = 10
 
 
 class Onset(NamedTuple):
     step: int  # the last one that looked sound
     sudden: bool  # the loss went from normal to non-finite, as in an overflow
-
-
-def is_ruined(first: list[tuple[int, float]], last: list[tuple[int, float]]) -> bool:
-    """Whether the last losses of a run are far above its first, as after a divergence that stayed finite."""
-    start, end = ([loss for _, loss in some if math.isfinite(loss)] for some in (first, last))
-    return bool(start and end) and median(end) > RUIN * max(map(abs, start))
 
 
 def find_onset(losses: list[tuple[int, float]]) -> Onset | None:

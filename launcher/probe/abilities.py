@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .state import Probe
+if TYPE_CHECKING:
+    from .state import Probe
 
 _NAMES = ("nan_watch", "lr_scale", "fp32")
 

@@ -30,6 +30,7 @@ def _flags(ddp: Any, probe: Probe) -> None:
             if flag in probe.remedies and flag in signature.parameters:
                 call.arguments[flag] = probe.remedies[flag]
         original(*call.args, **call.kwargs)
+        probe.replicas.wrappers.add(model)
         if probe.remedies.get("static_graph") and not model.static_graph:
             model._set_static_graph()  # torch 1.10 has no argument for it
         for flag in ("find_unused_parameters", "static_graph"):

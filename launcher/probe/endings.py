@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import sys
@@ -10,7 +11,9 @@ import time
 import traceback
 from typing import Any
 
-from . import nan_watch, ranks
+from .. import jsonlines
+from . import ranks
+from .caught import Caught
 from .patching import around, around_everywhere
 from .state import Probe
 
@@ -29,6 +32,7 @@ class Endings:
         self._exiting = False
         self._destroying_since = math.inf
         self._ended = False
+        self._caught = Caught(probe)
 
     def install(self) -> None:
         around(sys, "excepthook", self._excepthook)
@@ -37,6 +41,7 @@ class Endings:
         # Python calls this before it joins threads, which may never end. So does a child of
         # multiprocessing, which runs no atexit handlers.
         around(threading, "_shutdown", self._shutdown)
+        self._caught.install()
         self.probe.on("pause", self._check_deadlock)
         self.probe.after_import(
             "multiprocessing.process", lambda module: around(module.BaseProcess, "run", self._run)
@@ -101,20 +106,34 @@ class Endings:
         probe.announce("exit")
         with probe.guard("recording its end"):
             probe.stages.finish()
+            if (caught := self._caught.unanswered()) and ranks.is_outermost():
+                ranks.claim_if_vacant(probe)
+            if caught:
+                probe.emit("caught", **caught)
+            if not probe.claimed:
+                self._note_sequel()
         if not probe.claimed:
             return
         self._ended = True
         finite = None
         with probe.guard("checking the weights"):
-            finite = probe.weights.ended_finite()
-        if finite is False:
-            nan_watch.stop(probe, nan_watch.BAD_WEIGHTS)
+            probe.watch.end()
+            finite = probe.weights.finite()
         probe.announce("end")
         if not probe.signalled:
             with probe.guard("recording its end"):
                 probe.stages.leave()
         probe.write_losses()
-        probe.emit("exit", step=probe.step, finite=finite)
+        probe.emit(
+            "exit", step=probe.step, finite=finite, total=probe.beat.total, trial=probe.watch.is_trial()
+        )
+
+    def _note_sequel(self) -> None:
+        """What failed before this script, without having trained, was a check and not the job."""
+        probe, path = self.probe, self.probe.folder.rank(self.probe.rank, "events")
+        if ranks.could_train(probe) and ranks.is_outermost() and path.exists():
+            event = {"kind": "sequel", "time": time.time(), "rank": probe.rank, "pid": os.getpid()}
+            jsonlines.append(path, json.dumps(event).encode())
 
     def _note_exit(self, code: Any, fatal: bool) -> None:
         # Hydra and mp.spawn exit from the handler of the exception that matters.
@@ -132,7 +151,7 @@ class Endings:
             return False
         with self.probe.guard("recording an exception"):
             # A check in a shell script may exit non-zero by design.
-            if self.probe.has_news or not isinstance(error, SystemExit):
+            if self.probe.has_news or (ranks.is_outermost() and not isinstance(error, SystemExit)):
                 ranks.claim_if_vacant(self.probe)
             if not self.probe.claimed:
                 return False
@@ -158,8 +177,8 @@ class Endings:
         probe = self.probe
         try:
             probe.losses.read()
-            recent = [*probe.losses.latest, probe.losses.under_way()]
-            if not all(map(math.isfinite, recent)) or probe.weights.ended_finite() is False:
+            recent = [*probe.losses.latest, *probe.losses.under_way()]
+            if not all(map(math.isfinite, recent)) or probe.weights.finite() is False:
                 probe.fact("nonfinite_loss")
         except RuntimeError:
             pass  # after a CUDA error, every later call raises it again

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import weakref
 import zlib
 from typing import Any, Iterable
 
-from .weights import is_freed, local
+from .tensors import is_freed, local
 
 _TENSORS = 24  # reading each one waits for the device
 _VALUES_PER_AXIS = {1: 64, 2: 8, 3: 4}
+
+# By optimizer: its parameters, where a framework lends them to it only for the moment of an update.
+lent: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def checksum(value: Any) -> int:
@@ -27,8 +31,14 @@ def sample(array: Any) -> int:
     return checksum(values(array))
 
 
+def groups(optimizer: Any) -> list[dict[str, Any]]:
+    if lent and optimizer in lent:
+        return [{**optimizer.param_groups[0], "params": lent[optimizer]}]
+    return optimizer.param_groups
+
+
 def parameters(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [parameter for group in groups(optimizer) for parameter in group["params"]]
 
 
 def trained(optimizer: Any) -> list[Any]:

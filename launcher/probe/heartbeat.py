@@ -45,6 +45,11 @@ class Heartbeat:
     def close(self) -> None:
         self._memory = bytearray(BEAT.size)
 
+    def end_loop(self, step: int, stopped_early: bool) -> None:
+        """A framework's loop is over. Its total is dropped, unless the loop has fallen short of it."""
+        if stopped_early or step >= self.total:
+            self.total = 0
+
     def tick(self) -> None:
         self.ticks += 1
         self.publish()

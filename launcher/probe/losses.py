@@ -1,4 +1,4 @@
-"""The loss of each step. Reading one waits for the device, so they are read several at a time."""
+"""The loss of each step, read a few steps late so that nothing waits for the device."""
 
 from __future__ import annotations
 
@@ -8,45 +8,45 @@ import threading
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Iterable
+from typing import Any, Iterable, Tuple
 
 from ..traces import LOSS
-from .weights import local
+from .tensors import Reading, capturing, local
 
 _LATEST = 4  # steps in which a non-finite loss still bears on an exception
 _MOST_PARTS = 256  # backward passes in one step, should a script never take a step
 
+_Part = Tuple[Reading, float]  # one backward pass's loss, and its weight in the step's
+
 
 class Losses:
     def __init__(self) -> None:
-        self.path: Path | None = None  # only rank 0 has one
+        self.path: Path | None = None  # only the first rank and the last have one
         self.latest: deque[float] = deque(maxlen=_LATEST)
         self.alarming = False  # one was not finite since this was last cleared
-        self._parts: deque[Any] = deque(maxlen=_MOST_PARTS)
-        self._unread: deque[tuple[int, list[Any]]] = deque()
+        self._parts: deque[_Part] = deque(maxlen=_MOST_PARTS)
+        self._unread: deque[tuple[int, list[_Part]]] = deque()
         self._unwritten: deque[bytes] = deque()
         self._writing = threading.RLock()
 
-    def add(self, loss: Any) -> None:
-        """One backward pass. The copy keeps no graph alive, and the script may reuse its own tensor."""
-        if loss.numel() == 1:
-            self._parts.append(loss.data.clone())
+    def add(self, loss: Any, weight: float = 1.0) -> None:
+        """One backward pass."""
+        if loss.numel() == 1 and not capturing() and (plain := local(loss.data)) is not None:
+            self._parts.append((Reading(plain), weight))
 
-    def under_way(self) -> float:
-        """The loss of the step that has not been taken yet."""
-        return _total(self._parts) or 0.0
+    def under_way(self) -> list[float]:
+        """The losses of the backward passes since the last step."""
+        return [reading.value() for reading, _ in self._parts]
 
     def close_step(self, step: int) -> None:
         if self._parts:
             self._unread.append((step, list(self._parts)))
             self._parts.clear()
 
-    def read(self) -> None:
-        while self._unread:
+    def read(self, wait: bool = True) -> None:
+        while self._unread and (wait or all(reading.is_ready() for reading, _ in self._unread[0][1])):
             step, parts = self._unread.popleft()
             loss = _total(parts)
-            if loss is None:
-                continue
             self.latest.append(loss)
             self.alarming |= not math.isfinite(loss)
             if self.path is not None:
@@ -71,6 +71,5 @@ class Losses:
         self._unwritten.clear()
 
 
-def _total(parts: Iterable[Any]) -> float | None:
-    values = [tensor.item().real for tensor in map(local, parts) if tensor is not None]
-    return sum(values) if values else None
+def _total(parts: Iterable[_Part]) -> float:
+    return sum(reading.value() * weight for reading, weight in parts)

@@ -1,4 +1,4 @@
-"""Ends a rank whose weights are no longer finite, or whose loss scale has collapsed.
+"""Ends a rank whose model is no longer finite, unless the script may yet abandon that model.
 
 A non-finite loss is only a reason to look: a scaler or the script itself may drop that batch.
 """
@@ -7,93 +7,201 @@ from __future__ import annotations
 
 import math
 import time
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from .weights import capturing
+from . import ranks
+from .model_state import BUFFER
+from .skips import FINAL_SKIPS, NO_UPDATES, Skips
+from .tensors import capturing
+from .trials import Training, Trainings
 
 if TYPE_CHECKING:
     from .state import Probe
 
-REVIEW_STEPS = 4  # a review waits for the device
-GRACE_STEPS = 2  # for a script that restores its weights itself, as after a search for the learning rate
+REVIEW_STEPS = 4
 IDLE_BATCHES = 16  # a script that skips bad batches takes no more steps once its weights are bad
-CHECK_SHARE = 0.002  # of the run's time, for checking the weights while the loss gives no reason to
-SCALE_FLOOR = 1e-4  # thirty overflows in a row from GradScaler's initial scale
-FINAL_SKIPS = 20  # a script that ends on this many skipped steps has not finished its training
+CHECK_SHARE = 0.002  # of the run's time, for checking the model while the loss gives no reason to
+PATIENCE = 60.0  # seconds for a model that has saved nothing, and may turn out to be a trial
+MOST_MODELS = 100  # a script may make an optimizer for every batch, and those cannot all be checked
 
-BAD_WEIGHTS = "the weights are not finite"
-BAD_SCALE = "the loss scale has fallen to its floor"
+
+class Flaw(NamedTuple):
+    what: str
+    grace: int  # steps in which the script may mend it by itself
+    is_certain: bool = True
+
+
+BAD_WEIGHTS = Flaw("the weights are not finite", grace=2)
+STATE_GRACE = 16
+BUFFER_GRACE = 1024  # NaN may mark what is unset, in a buffer that is filled over an epoch
 
 
 class NanWatch:
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
-        self.scaler: Any = None
-        self._scale = (0, 0.0)  # a step, and the scale after it
-        self._last_update = 0
+        self.trainings = Trainings()
+        self.skips = Skips()
         self._steps = 0
         self._batches = 0
         self._next_check = 0.0
-        self._second_look: int | None = None
+        self._suspected: tuple[int, float] | None = None  # since this step and time
         probe.on("batch", self._after_batch)
-        probe.on("end", self._at_end)
+
+    def meet(self, optimizer: Any) -> Training:
+        """Before each update. With a new optimizer, the script has left the model before."""
+        training = self.trainings.of(optimizer)
+        if training is None:
+            training = self.trainings.begin(optimizer)
+            is_worth_it = training.number <= MOST_MODELS or self._suspected or self.probe.losses.alarming
+            if is_worth_it and not capturing():
+                self._leave(is_last=False)
+        training.note_rate(optimizer)
+        return training
+
+    def before_update(self, training: Training) -> None:
+        """Once the update's stage is known."""
+        is_new, training.stage = training.stage is None, self.probe.stages.current
+        self.trainings.latest = training
+        if is_new and training.number <= MOST_MODELS and training.stage and not capturing():
+            if self.flaw() is None:  # which also notes what is not finite by design
+                self._suspected = None
+            is_second_half = training.stage.step == training.stage.start.step + 1  # of a GAN, say
+            if training.is_new_model and not is_second_half:
+                maximizes = any(group.get("maximize") for group in self.probe.weights.groups())
+                self.probe.emit("model", number=training.number, step=self.probe.step, maximizes=maximizes)
 
     def after_step(self) -> None:
         self._batches = 0
         self._steps += 1
-        if self._steps == self._second_look:
-            self._stop_unless_finite()
-        elif self._steps % REVIEW_STEPS == 1:
-            with self.probe.guard("watching for NaN"):
-                self._review()
+        if capturing():
+            return
+        with self.probe.guard("watching for NaN"):
+            is_due = bool(self._suspected and _is_power_of_two(self._steps - self._suspected[0]))
+            if self._steps % REVIEW_STEPS == 1:
+                # The early looks are for what the script has made since its first step, such as an EMA.
+                is_due |= self._review() or _is_power_of_two(self._steps - 1)
+            if is_due:
+                self._look()
+
+    def flaw(self) -> Flaw | None:
+        """Of the model in training, now."""
+        probe = self.probe
+        if probe.weights_finite() is False:
+            return BAD_WEIGHTS
+        with probe.guard("checking the model's state"):
+            stage = probe.stages.current
+            if stage and (spoilt := stage.model_state.spoilt(probe.weights, self._steps)):
+                grace = BUFFER_GRACE if spoilt.kind == BUFFER else STATE_GRACE
+                return Flaw(f"{spoilt.name} is not finite", grace, spoilt.is_certain)
+        return None
+
+    def is_trial(self) -> bool:
+        training = self.trainings.latest
+        return bool(training and (training.is_search or training.is_range_test))
+
+    def end(self) -> None:
+        """The script has ended without an error."""
+        self._leave(is_last=True)
+        for stage in self.probe.stages.live:  # one may have been saved after the script had left it
+            if stage.saved_diverged and not stage.is_abandoned:
+                self.probe.stages.switch(stage)
+                stop(self.probe, BAD_WEIGHTS.what)
+        if self.trainings.latest and self.trainings.latest.diverged:
+            return
+        if problem := self.skips.problem_at_end():
+            stop(self.probe, problem, since=self.skips.last_update)
+        dropped = self.probe.losses.under_way()[-FINAL_SKIPS:]
+        if self._steps and len(dropped) == FINAL_SKIPS and not any(map(math.isfinite, dropped)):
+            stop(self.probe, NO_UPDATES)
 
     def _after_batch(self) -> None:
         self._batches += 1
-        if self._batches == IDLE_BATCHES and self.probe.claimed:
-            self._stop_unless_finite()
+        if self._batches == IDLE_BATCHES and self.probe.claimed and self.probe.weights_finite() is False:
+            self.suspect()
+            self._confirm(BAD_WEIGHTS.what)
 
-    def _stop_unless_finite(self) -> None:
-        if self.probe.weights_finite() is False:
-            stop(self.probe, BAD_WEIGHTS)
-
-    def _review(self) -> None:
-        if capturing():
-            return
-        losses = self.probe.losses
-        losses.read()
+    def _review(self) -> bool:
+        """Whether to look at the model. Nothing here waits for the device."""
+        probe, losses = self.probe, self.probe.losses
+        losses.read(wait=False)
         if losses.latest:
-            self.probe.beat.loss = losses.latest[-1]
-            self.probe.beat.publish()
-        if losses.alarming or time.monotonic() >= self._next_check:
-            losses.alarming = False
-            self._check_weights()
-        if self.scaler is not None and self.scaler.is_enabled():
-            self._review_scale()
+            probe.beat.loss = losses.latest[-1]
+            probe.beat.publish()
+        self.skips.review(probe.step)
+        if self.skips.problem:
+            self._suspected = self._suspected or (self._steps, time.monotonic())
+            self._confirm(self.skips.problem, since=self.skips.last_update)
+            return False
+        is_alarming, losses.alarming = losses.alarming, False
+        return is_alarming or time.monotonic() >= self._next_check
 
-    def _review_scale(self) -> None:
-        """A fused optimizer skips a step on the device, so only the falling scale shows the skips."""
-        step = self.probe.step - 1  # the scaler has yet to hear of this one
-        earlier_step, earlier = self._scale
-        scale = self.scaler.get_scale()
-        self._scale = (step, scale)
-        skipped = (
-            round(math.log(scale / earlier, self.scaler.get_backoff_factor())) if 0 < scale < earlier else 0
-        )
-        if not skipped or skipped < step - earlier_step:
-            self._last_update = step - skipped
-        # A run may resume from a low scale. That is a failure only if it falls on.
-        if scale < SCALE_FLOOR and (skipped or not scale):
-            stop(self.probe, BAD_SCALE, since=self._last_update)
-
-    def _at_end(self) -> None:
-        if self._scale[0] - self._last_update >= FINAL_SKIPS:
-            stop(self.probe, BAD_SCALE, since=self._last_update)
-
-    def _check_weights(self) -> None:
+    def _look(self) -> None:
         start = time.monotonic()
-        if self.probe.weights_finite() is False:
-            self._second_look = self._steps + GRACE_STEPS
+        flaw = self.suspect()
         self._next_check = start + (time.monotonic() - start) / CHECK_SHARE
+        if flaw and self._suspected and self._steps - self._suspected[0] >= flaw.grace:
+            self._confirm(flaw.what)
+
+    def suspect(self) -> Flaw | None:
+        """As `flaw`, and follows it up."""
+        flaw, training = self.flaw(), self.trainings.latest
+        if flaw:
+            self._suspected = self._suspected or (self._steps, time.monotonic())
+        elif not self.skips.problem:
+            self._suspected = None
+            if training and training.diverged:
+                training.diverged = False
+                self.probe.emit("recovered", number=training.number)
+        return flaw
+
+    def _confirm(self, what: str, **fields: Any) -> None:
+        training = self.trainings.latest
+        if not (training and training.stage and self._suspected):
+            stop(self.probe, what, **fields)
+        is_looped = training.series.is_looped()
+        training.is_pooled |= is_looped and ranks.is_worker()
+        has_saved = training.stage.has_checkpoint or training.stage.saved_diverged
+        may_be_trial = (is_looped or training.is_range_test) and not has_saved
+        is_patient = may_be_trial and time.monotonic() - self._suspected[1] < PATIENCE
+        if not (training.is_search or is_patient):
+            stop(self.probe, what, **fields)
+        if not training.diverged:
+            self._report(training, training.is_search)
+
+    def _leave(self, is_last: bool) -> None:
+        """A model that ends non-finite is a failure where it is, or could have been, a result."""
+        training = self.trainings.latest
+        if not (training and (stage := training.stage)):
+            return
+        flaw = self.flaw() or (BAD_WEIGHTS if stage.saved_diverged and not stage.is_abandoned else None)
+        if flaw and not flaw.is_certain:
+            self.probe.doubt(f"At the end of its training, {flaw.what}.")
+            return
+        if flaw is None and not (training.diverged and self.skips.problem):
+            return
+        is_trial = self.is_trial() or ranks.is_worker()
+        is_only = is_last and training.series.count <= 1
+        if flaw and not is_trial and (stage.saved_diverged or stage.has_checkpoint or is_only):
+            self.probe.stages.switch(stage)
+            stop(self.probe, flaw.what)
+        stage.is_abandoned = True
+        self.skips = Skips()
+        self._report(training, is_trial and not (is_last and training.is_range_test))
+
+    def _report(self, training: Training, is_trial: bool) -> None:
+        training.diverged = True
+        self.probe.emit(
+            "diverged",
+            number=training.number,
+            step=self.probe.step,
+            trial=is_trial,
+            range_test=training.is_range_test,
+            saved=bool(training.stage and training.stage.saved_diverged),
+        )
+
+
+def _is_power_of_two(number: int) -> bool:
+    return not number & (number - 1)
 
 
 def stop(probe: Probe, what: str, **fields: Any) -> NoReturn:

@@ -1,8 +1,13 @@
-"""Replaces a function of somebody else's, if this version of their library has it."""
+"""Replaces a function of somebody else's, if this version of their library has it.
+
+To pickle, cloudpickle and TorchScript, the replacement passes for the original.
+"""
 
 from __future__ import annotations
 
+import copy
 import functools
+import inspect
 import sys
 from typing import Any, Callable
 
@@ -12,7 +17,14 @@ def around(owner: Any, name: str, advice: Callable[..., Any]) -> bool:
     original = getattr(owner, name, None)
     if owner is None or original is None:
         return False
-    setattr(owner, name, _wrap(original, advice))
+    wrapper = _wrap(original, advice)
+    wrapper.__prepare_scriptable__ = lambda: original
+    if inspect.ismodule(owner):  # pickle finds a function by these, and `os._exit` has those of `posix`
+        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+    builtins = sys.modules.get("torch.jit._builtins")
+    if builtins and (operator := builtins._find_builtin(original)):
+        builtins._register_builtin(wrapper, operator)
+    setattr(owner, name, wrapper)
     return True
 
 
@@ -24,9 +36,35 @@ def _wrap(original: Any, advice: Callable[..., Any]) -> Any:
     return wrapper
 
 
-def wrapper_code() -> Any:
-    """The code object that all our wrappers share."""
-    return _wrap(print, print).__code__
+def around_users_method(cls: Any, name: str, advice: Callable[..., Any]) -> None:
+    """As `around`, once, for a class that cloudpickle may copy with all that its methods refer to."""
+    method = getattr(cls, name)
+    if not _is_advised(inspect.unwrap(method, stop=_is_advised)):
+        setattr(cls, name, functools.wraps(method)(_forward(_Advised(advice, method))))
+
+
+class _Advised(functools.partial):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is the bare method: the probe cannot be pickled, and may be absent where it is loaded."""
+        return copy.copy, self.args
+
+
+def _forward(target: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs)
+
+    return wrapper
+
+
+def _is_advised(function: Any) -> bool:
+    is_wrapper = getattr(function, "__code__", None) is wrapper_codes()[1]
+    return is_wrapper and isinstance(function.__closure__[0].cell_contents, _Advised)
+
+
+@functools.lru_cache(maxsize=None)
+def wrapper_codes() -> tuple[Any, Any]:
+    """The code objects that all our wrappers share."""
+    return _wrap(print, print).__code__, _forward(print).__code__
 
 
 def around_everywhere(module: Any, name: str, advice: Callable[..., Any]) -> bool:

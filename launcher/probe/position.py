@@ -15,7 +15,7 @@ _MOST = 300
 _LARGEST = 10**9  # beyond it a number is a time or a seed
 
 
-def _frames() -> Iterator[FrameType]:
+def frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame:
         if not frame.f_code.co_filename.startswith((_OURS + "probe", _OURS + "warm", "<frozen")):
@@ -27,11 +27,11 @@ def integers() -> dict[str, int]:
     """As in `train:epoch` and `train:self.step`; the innermost frames first."""
     plain: dict[str, int] = {}
     inner: dict[str, int] = {}
-    for frame in _frames():
-        for name, value in _variables(frame):
+    for frame in frames():
+        for name, value in variables(frame):
             name = f"{frame.f_code.co_name}:{name}"
             plain.update(_as_numbers([(name, value)]))
-            inner.update(_as_numbers((f"{name}.{key}", item) for key, item in _fields(value)))
+            inner.update(_as_numbers((f"{name}.{key}", item) for key, item in fields(value, _MOST)))
     whole_first = sorted({**plain, **inner}.items(), key=lambda entry: entry[1] >= _LARGEST)
     return dict(whole_first[:_MOST])
 
@@ -45,15 +45,16 @@ def _as_numbers(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, int]]:
             yield name, _LARGEST + zlib.crc32(ascii(value).encode()) % 4096 * _LARGEST
 
 
-def _fields(value: Any) -> list[tuple[str, Any]]:
+def fields(value: Any, most: int) -> list[tuple[str, Any]]:
+    """A dictionary's named items or an object's attributes, unless there are more than `most`."""
     if not issubclass(type(value), (dict, type, ModuleType)):
         with suppress(AttributeError):  # past any `__getattr__`, so that none of the script's code runs
             value = object.__getattribute__(value, "__dict__")
-    fields = list(dict.items(value)) if issubclass(type(value), dict) and dict.__len__(value) <= _MOST else []
-    return [(key, item) for key, item in fields if type(key) is str]
+    items = list(dict.items(value)) if issubclass(type(value), dict) and dict.__len__(value) <= most else []
+    return [(key, item) for key, item in items if type(key) is str]
 
 
-def _variables(frame: FrameType) -> list[tuple[str, Any]]:
+def variables(frame: FrameType) -> list[tuple[str, Any]]:
     names, code = frame.f_locals, frame.f_code
     found = list(names.items())
     # Before Python 3.13 the frame holds on to this copy, which would keep a step's tensors alive.
@@ -67,5 +68,5 @@ def _variables(frame: FrameType) -> list[tuple[str, Any]]:
 
 def site() -> int:
     """The same whenever the script gets here by the same calls."""
-    calls = [(frame.f_code.co_name, frame.f_lineno) for frame in _frames()]
+    calls = [(frame.f_code.co_name, frame.f_lineno) for frame in frames()]
     return zlib.crc32(ascii(calls).encode())

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .state import Probe
 
 OWNER_VARIABLE = "LAUNCHER_OWNER"
+SCRIPT_VARIABLE = "LAUNCHER_SCRIPT"  # the pid of the outermost Python process
 _AGENT = "torch.distributed.launcher.api"  # imported by torchrun, and by what is built on it
 NAMED, TRAINING, JOINED = 1, 2, 3  # started with a RANK; seen to train; joined a process group
 
@@ -28,6 +29,9 @@ def install(torch: Any, probe: Probe) -> None:
     def init_process_group(original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         claim_to_train(probe)
+        with probe.guard("finding its rank"):
+            probe.joined |= torch.distributed.get_world_size() > 1
+            probe.emit("joined", world=torch.distributed.get_world_size())
         return result
 
     if torch.distributed.is_available():
@@ -35,6 +39,7 @@ def install(torch: Any, probe: Probe) -> None:
 
 
 def claim_at_start(probe: Probe) -> None:
+    os.environ.setdefault(SCRIPT_VARIABLE, str(os.getpid()))
     named = _named()
     probe.rank, probe.world = named or (_node(), 1)
     if named:
@@ -54,9 +59,25 @@ def claim_to_train(probe: Probe) -> None:
 
 def claim_if_vacant(probe: Probe) -> None:
     """For a lone trainer that ends before its first step."""
-    is_trainer = "torch" in sys.modules and sys.argv[:1] != ["-c"] and _AGENT not in sys.modules
-    if is_trainer and not (probe.claimed or probe.is_fork or probe.folder.rank(probe.rank, "beat").exists()):
+    if could_train(probe) and not (probe.claimed or probe.folder.rank(probe.rank, "beat").exists()):
         _claim(probe, NAMED, probe.rank, probe.world, own_streams=False)
+
+
+def could_train(probe: Probe) -> bool:
+    is_script = sys.argv[:1] != ["-c"] and _AGENT not in sys.modules and not probe.is_fork
+    return is_script and "torch" in sys.modules
+
+
+def is_outermost() -> bool:
+    """False for what another Python script has started, and may have reasons to let fail."""
+    return os.environ.get(SCRIPT_VARIABLE) == str(os.getpid())
+
+
+def is_worker() -> bool:
+    """Whether `multiprocessing` has started this process, and it trains by itself."""
+    module = sys.modules.get("multiprocessing")
+    is_alone = os.environ.get(OWNER_VARIABLE) == f"{TRAINING}:{os.getpid()}"
+    return bool(module and module.parent_process() and is_alone)
 
 
 def is_helper() -> bool:
@@ -89,8 +110,9 @@ def _claim(probe: Probe, strength: int, rank: int, world: int, own_streams: bool
         return
     first = not probe.claimed
     probe.claimed, probe.rank, probe.world = True, rank, world
-    probe.losses.path = probe.folder.losses if rank == 0 else None
-    probe.emit("start", world=world)
+    probe.losses.path = {world - 1: probe.folder.last_losses, 0: probe.folder.losses}.get(rank)
+    is_daemon = is_worker() and sys.modules["multiprocessing"].current_process().daemon
+    probe.emit("start", world=world, worker=is_worker(), daemon=is_daemon)
     with probe.guard("starting the heartbeat"):
         probe.beat.open(probe.folder.rank(rank, "beat"), os.environ.get(BEATS_VARIABLE))
     with probe.guard("preparing for stack dumps"):

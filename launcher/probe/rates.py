@@ -6,9 +6,10 @@ factor survives both and never compounds.
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
-from .state import Probe
+if TYPE_CHECKING:
+    from .state import Probe
 
 _Scaled = list  # of (group, its own rate, the scaled rate)
 

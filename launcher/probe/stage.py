@@ -7,9 +7,10 @@ import sys
 import weakref
 from typing import Any
 
-from ..checkpoints.journal import UNPLACED, Start
+from ..checkpoints.journal import RESUMED, UNPLACED, Start
 from . import fingerprints
-from .weights import storage
+from .model_state import ModelState
+from .tensors import storage
 
 
 class Stage:
@@ -24,6 +25,9 @@ class Stage:
         self.left = False
         self.saved: str | None = None  # its latest generation
         self.saved_diverged = False
+        self.is_abandoned = False  # it diverged, and was a trial
+        self.has_checkpoint = start.how in (RESUMED, UNPLACED)  # a healthy one, from after its first update
+        self.model_state = ModelState()
         self.has_known_format = False
         self.exported_at = start.step - 2  # the step at which an optimizer's state dict was last asked for
         # By the time that another optimizer takes the parameters over, the first may be gone.
@@ -41,21 +45,22 @@ class Stage:
 
     def note_save(self, diverged: bool) -> None:
         self.saved_diverged = diverged
+        self.has_checkpoint |= not diverged and self.step > self.start.step
         for optimizer in list(self.optimizers)[:1]:
             parts = fingerprints.readable(fingerprints.chosen(optimizer))
-            self._storages = list(map(_storage, parts))
+            self._storages = list(map(weak_storage, parts))
             self._values = {key.cdata: fingerprints.values(part) for key, part in zip(self._storages, parts)}
 
     def shares_weights(self, optimizer: Any) -> bool:
         parts = fingerprints.readable(fingerprints.parameters(optimizer))
-        return any(_storage(part).cdata in self._values for part in parts)
+        return any(weak_storage(part).cdata in self._values for part in parts)
 
     def goes_on_in(self, optimizer: Any) -> bool:
         """Whether it has the same parameters, and they have not been drawn anew as for another fold."""
         pairs = [
             pair
             for part in fingerprints.readable(fingerprints.parameters(optimizer))
-            if (old := self._values.get(_storage(part).cdata))
+            if (old := self._values.get(weak_storage(part).cdata))
             for pair in zip(old, fingerprints.values(part))
         ]
         distance = sum(abs(old - new) ** 2 for old, new in pairs)
@@ -64,6 +69,6 @@ class Stage:
         )
 
 
-def _storage(tensor: Any) -> Any:
+def weak_storage(tensor: Any) -> Any:
     """A weak reference to its memory. With one to the tensor itself, `Module.to` could no longer swap it."""
     return sys.modules["torch.multiprocessing.reductions"].StorageWeakRef(storage(tensor))

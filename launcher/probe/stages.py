@@ -16,9 +16,10 @@ from ..checkpoints.inventory import Inventory
 from ..checkpoints.journal import Journal, Start
 from ..layout import RunFolder
 from . import fingerprints, nan_watch, position, ranks
+from .model_state import ModelState
 from .reads import Reads
 from .stage import Stage
-from .weights import are_finite
+from .tensors import are_finite
 
 if TYPE_CHECKING:
     from .state import Probe
@@ -95,10 +96,6 @@ class Stages:
             self.leave()
 
     def leave(self) -> None:
-        """The NaN watch lags by a few steps, which must not let a stage end on a diverged checkpoint."""
-        for stage in [stage for stage in self.live if stage.saved_diverged and self.probe.claimed]:
-            self._switch(stage)
-            nan_watch.stop(self.probe, nan_watch.BAD_WEIGHTS)
         if self.current and not self.current.left:
             self.current.left = True
             self.record(journal.Went(self.segment, self.current.counters, left=True))
@@ -148,9 +145,9 @@ class Stages:
             self.record(journal.Went(stage.start.segment, stage.counters))
         stage.helpers.update(shapes for later in self.live[place:] for shapes in later.start.traits[:1])
         del self.live[place:]
-        self._switch(stage)
+        self.switch(stage)
 
-    def _switch(self, stage: Stage) -> None:
+    def switch(self, stage: Stage) -> None:
         stage.left, self.current, self.probe.step = False, stage, stage.step
         self.probe.remedies = {**(self.probe.settings.get("remedies") or {}), **stage.remedies}
 
@@ -194,11 +191,12 @@ class Stages:
         stage.saved = again.saved if again else None
         if known := self.inventory.generations.get(start.parent or ""):
             stage.counters = dict.fromkeys(known.counters if start.how == journal.RESUMED else (), 0)
+            stage.model_state = ModelState(was_spoilt=not known.healthy)
         stage.remedies = probe.settings.get("staged", {}).get(str(start.stage), {})
         self.unused -= optimizers[:1]
         self.live = [*(old for old in self.live if old.optimizers or old is before), stage]
         self._earlier = [*self._earlier[-100:], start]
-        self._switch(stage)
+        self.switch(stage)
         self.reads.clear()
         self._report(start, seen)
         return stage
@@ -250,13 +248,13 @@ class Stages:
             probe.halt(verify.PROBLEMS[start.problem].format(path=start.path, handed=self.inventory.handed))
         if verify.skips(start, seen.files):
             text = verify.PROBLEMS["skips"].format(handed=start.path)
-            probe.emit("warning", text=f"the script leaves steps out: {text}")
+            probe.doubt(f"The script leaves steps out: {text}.")
 
     def finish(self) -> None:
         """At the exit. A script that resumes a complete run takes no step, and is verified all the same."""
         if self.live[1:] and self.live[-2].helpers.intersection(self.live[-1].start.traits[:1]):
             self.record(journal.Went(self.live[-2].start.segment, self.live[-2].counters))
-            self._switch(self.live[-2])  # the last of its helpers is no stage either
+            self.switch(self.live[-2])  # the last of its helpers is no stage either
         if self.current is None and self.built_count and self.reads.loaded:
             ranks.claim_if_vacant(self.probe)
             if self.probe.claimed:

@@ -19,8 +19,12 @@ from ..layout import AttemptFolder
 from . import imports
 from .heartbeat import Heartbeat
 from .losses import Losses
+from .nan_watch import NanWatch
 from .passes import Passes
+from .patching import around
+from .replicas import Replicas
 from .stages import Stages
+from .steps import Steps
 from .weights import Weights
 
 Callback = Callable[[], None]
@@ -32,6 +36,7 @@ class Probe:
     def __init__(self) -> None:
         self.active = False
         self.claimed = False
+        self.joined = False  # it has been in a process group with other ranks
         self.is_fork = False  # of a process of this attempt
         self.failed = False  # the rank's failure is on record
         self.signalled = False  # the script has handled a signal, so its end may be no finish
@@ -52,6 +57,9 @@ class Probe:
         self._sending = threading.RLock()  # a signal handler may emit while its thread is sending
         self._said: set[tuple[str, str]] = set()
         self._listeners: dict[str, list[Callback]] = {}
+        self.steps = Steps(self)
+        self.watch = NanWatch(self)
+        self.replicas = Replicas(self)
 
     @property
     def step(self) -> int:
@@ -89,6 +97,12 @@ class Probe:
 
     def unavailable(self, remedy: str, reason: str) -> None:
         self._emit_once("unavailable", remedy, remedy=remedy, reason=reason)
+
+    def trains(self) -> None:
+        self._emit_once("trains", "")
+
+    def doubt(self, text: str) -> None:
+        self._emit_once("doubt", text, text=text)
 
     def fact(self, name: str) -> None:
         self._emit_once("fact", name, name=name)
@@ -160,6 +174,10 @@ class Probe:
 
         imports.after_import(name, guarded)
 
+    def patch_method(self, module: str, cls: str, method: str, advice: Callable[..., Any]) -> None:
+        """As `around`, once that module has been imported."""
+        self.after_import(module, lambda found: around(getattr(found, cls, None), method, advice))
+
     def on(self, moment: str, callback: Callback) -> None:
         """The moments are `claim` (now, if that is past), `batch`, `backward` and `update` (before each),
         `compile` (torch.compile is first used), `pause` (twice a second, on another thread), `exit` (of any
@@ -184,6 +202,7 @@ class Probe:
         self.beat.close()
         self.losses.forget()
         self.weights.forget()
+        self.watch.trainings.latest = None
         self.stages.forget()
 
 

@@ -3,101 +3,96 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import threading
 import time
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
-from . import abilities, ranks
-from .nan_watch import NanWatch
-from .patching import around
+from . import abilities, fingerprints, ranks
+from .patching import around, around_everywhere, around_users_method
 from .rates import Rates
-from .state import Probe
+
+if TYPE_CHECKING:
+    from .state import Probe
 
 
 def install(torch: Any, probe: Probe) -> None:
-    steps = Steps(probe)
+    steps = probe.steps
 
-    def backward(original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-        # A tensor subclass or a torch function mode sends the call through here a second time.
+    def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+        # `Tensor.backward` calls `autograd.backward`, and so does activation checkpointing.
         if not probe.active or steps.in_backward:
-            return original(loss, *args, **kwargs)
-        steps.before_backward(loss)
-        steps.in_backward = True
-        try:
-            return original(loss, *args, **kwargs)
-        finally:
-            steps.in_backward = False
-
-    def scale(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
-        scaled = original(scaler, *args, **kwargs)
-        steps.note_scaling(args[0] if args else kwargs.get("outputs"), scaled)
-        return scaled
+            return original(*args, **kwargs)
+        losses = args[0] if args else kwargs.get("tensors")
+        return steps.backward(losses, 1.0, functools.partial(original, *args, **kwargs))
 
     def scaler_step(original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         # A step that the scaler skips counts, as it does for the script.
-        steps.watch.scaler = scaler
+        probe.watch.skips.scaler = scaler
         return steps.take(optimizer, functools.partial(original, scaler, optimizer, *args, **kwargs))
 
     def hook_class(original: Any, optimizer: Any) -> None:
         with probe.guard("following an optimizer"):
-            steps.follow(type(optimizer))
+            around_users_method(type(optimizer), "step", steps.step)
             if probe.active:
                 probe.stages.built(optimizer)
+                probe.watch.trainings.built(optimizer)
         original(optimizer)
 
     around(torch.Tensor, "backward", backward)
+    around_everywhere(torch.autograd, "backward", backward)
     # Every optimizer calls this as it is made, unpickled or loaded. Torch's global step hooks would not
     # do: they fire twice for a subclass that calls `super().step()`, and not at all after an exception.
     if not around(torch.optim.Optimizer, "_patch_step_function", hook_class):
         around(torch.optim.Optimizer, "_hook_for_profile", hook_class)
     scaler = getattr(torch.amp if hasattr(torch, "amp") else None, "GradScaler", torch.cuda.amp.GradScaler)
-    around(scaler, "scale", scale)
+    around(scaler, "scale", steps.scale)
     around(scaler, "step", scaler_step)
-    probe.after_import(
-        "torch.distributed.fsdp.sharded_grad_scaler",
-        lambda fsdp: around(fsdp.ShardedGradScaler, "scale", scale),
-    )
-    probe.on("compile", lambda: steps.hide_from(torch._dynamo, backward, scale, scaler_step))
+    probe.on("compile", lambda: steps.hide_from(torch._dynamo, backward, scaler_step))
 
 
 class Steps:
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
-        self.watch = NanWatch(probe)
         self.rates = Rates(probe)
         self.in_backward = False
-        self._in_step = False
+        self.in_step = False
+        self.count = 0  # in this process, of all stages
         self._training = False
         self._backwards = 0
         self._scaling: tuple[int, Any] | None = None
         self._round: set[int] = set()  # the optimizers that have had their turn in the latest step
         self._number = 0  # of the step under way
 
-    def follow(self, cls: Any) -> None:
-        def ours(function: Any) -> bool:
-            return getattr(function, "__code__", None) is step.__code__
-
-        def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if not (self._backwards or args or kwargs.get("closure")) and self.is_rehearsal(optimizer):
-                return original(optimizer, *args, **kwargs)
-            return self.take(optimizer, functools.partial(self._update, original, optimizer, args, kwargs))
-
-        original = cls.step
-        if not ours(inspect.unwrap(original, stop=ours)):
-            cls.step = functools.wraps(original)(step)
+    def step(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self._backwards or args or kwargs.get("closure")) and self.is_rehearsal(optimizer):
+            return original(optimizer, *args, **kwargs)
+        return self.take(optimizer, functools.partial(self._update, original, optimizer, args, kwargs))
 
     def is_rehearsal(self, optimizer: Any) -> bool:
         """To save or load an optimizer that has no state yet, FSDP's helpers step it at a rate of 0."""
         with self.probe.guard("counting steps"):
-            return not self._in_step and all(group.get("lr") == 0 for group in optimizer.param_groups)
+            return not self.in_step and all(group.get("lr") == 0 for group in optimizer.param_groups)
         return False
+
+    def scale(self, original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        scaled = original(scaler, *args, **kwargs)
+        self.note_scaling(next(iter((*args, *kwargs.values()))), scaled)
+        return scaled
 
     def note_scaling(self, loss: Any, scaled: Any) -> None:
         if scaled is not loss and hasattr(loss, "detach"):
             self._scaling = (id(scaled), loss.detach())
 
-    def before_backward(self, loss: Any) -> None:
+    def backward(self, losses: Any, weight: float, run: Callable[[], Any]) -> Any:
+        """`weight` is the share of these losses in the step's."""
+        self.before_backward(losses, weight)
+        self.in_backward = True
+        try:
+            return run()
+        finally:
+            self.in_backward = False
+
+    def before_backward(self, losses: Any, weight: float) -> None:
         with self.probe.guard("recording the loss"):
             self._start()
             self.probe.passes.trained()
@@ -107,41 +102,51 @@ class Steps:
             if self._backwards == 2:
                 self.probe.fact("accumulates")
             self.probe.beat.tick()
-            if self.probe.claimed:
-                self.probe.losses.add(scaling[1] if scaling and scaling[0] == id(loss) else loss)
+            for loss in losses if isinstance(losses, (list, tuple)) else [losses]:
+                if self.probe.claimed and hasattr(loss, "numel"):  # a pipeline may pass an edge of the graph
+                    self.probe.losses.add(scaling[1] if scaling and scaling[0] == id(loss) else loss, weight)
 
     def take(self, optimizer: Any, update: Callable[[], Any]) -> Any:
         """Scalers, wrappers and subclasses nest their steps. The outermost is the one that counts."""
-        if not self.probe.active or self._in_step:
+        if not self.probe.active or self.in_step:
             return update()
         self.before_step(optimizer)
-        self._in_step = True
+        self.in_step = True
         try:
             result = update()
         finally:
-            self._in_step = False
+            self.in_step = False
         self.after_step()
         return result
 
     def before_step(self, optimizer: Any) -> None:
-        with self.probe.guard("verifying where it starts"):
+        probe, training = self.probe, None
+        with probe.guard("verifying where it starts"):
             self._start()
-            self.probe.announce("update")
-            if self.probe.claimed and self.probe.stages.enter(optimizer):
-                self._round.clear()
-        with self.probe.guard("counting steps"):
+            probe.announce("update")
+            if probe.claimed:
+                training = probe.watch.meet(optimizer)
+                if probe.stages.enter(optimizer):
+                    self._round.clear()
+        with probe.guard("counting steps"):
             # Known by a parameter, so that an optimizer which replaces another takes its place.
-            name = next((id(p) for group in optimizer.param_groups for p in group["params"]), 0)
+            name = next((id(p) for group in fingerprints.groups(optimizer) for p in group["params"]), 0)
             if name in self._round:
                 self._round.clear()
-            self._number = self.probe.step + (not self._round)
+            self._number = probe.step + (not self._round)
             self._round.add(name)
-            if self.probe.claimed:
-                self.probe.weights.track(optimizer)
+            if probe.claimed:
+                probe.weights.track(optimizer)
+        with probe.guard("watching the model"):
+            if training:
+                probe.watch.before_update(training)
+                probe.replicas.before_update(optimizer, self._number)
 
     def after_step(self) -> None:
         probe = self.probe
         self._backwards = 0
+        self.count += 1
+        probe.replicas.after_update()
         if not probe.claimed or self._number <= probe.step:
             return
         with probe.guard("counting steps"):
@@ -155,7 +160,7 @@ class Steps:
             probe.losses.close_step(self._number)
             if first:
                 abilities.report(probe)
-        self.watch.after_step()
+        probe.watch.after_step()
 
     def _update(self, original: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
         # In a helper, such as an evaluation with a classifier of its own, the remedies do not apply.
@@ -167,10 +172,19 @@ class Steps:
         if not (self._training and self.probe.claimed):
             self._training, self.probe.thread = True, threading.get_ident()
             ranks.claim_to_train(self.probe)
+            self.probe.trains()
 
     def hide_from(self, dynamo: Any, *functions: Any) -> None:
         """torch.compile is to compile what lies within our wrappers, and nothing of ours."""
-        for function in (*functions, self.take, self._update, self.rates.step):
+        for function in (
+            *functions,
+            self.step,
+            self.scale,
+            self.backward,
+            self.take,
+            self._update,
+            self.rates.step,
+        ):
             dynamo.eval_frame.skip_code(function.__code__)
         for name in ("is_rehearsal", "note_scaling", "before_backward", "before_step", "after_step"):
             setattr(self, name, dynamo.disable(getattr(self, name)))

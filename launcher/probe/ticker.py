@@ -10,7 +10,7 @@ import _thread
 import time
 from typing import Any
 
-from .patching import around, wrapper_code
+from .patching import around, wrapper_codes
 from .state import Probe
 
 _PERIOD = 0.5
@@ -38,7 +38,8 @@ def install(torch: Any, probe: Probe) -> None:
             # What torch.compile makes of a module must not depend on a timer.
             tripwire.retire()
             with probe.guard("staying out of torch.compile"):
-                torch._dynamo.eval_frame.skip_code(wrapper_code())
+                for code in wrapper_codes():
+                    torch._dynamo.eval_frame.skip_code(code)
             probe.announce("compile")
         original(*args, **kwargs)
 

@@ -3,137 +3,94 @@
 from __future__ import annotations
 
 import math
-import sys
 import weakref
 from contextlib import suppress
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable
 
-# On these, reading a value compiles a graph, or there are no values.
-_UNREADABLE = ("meta", "xla", "lazy")
+from . import fingerprints
+from .tensors import capturing, ranges
 
 
 class Weights:
-    """Holds an optimizer's parameters for exactly as long as the optimizer does."""
+    """In training are the optimizers that have stepped since the latest one's step before that.
+
+    Those of a GAN all are. One that the script has put aside, as after a search for the rate, is not.
+    """
 
     def __init__(self) -> None:
-        self._groups: dict[int, list[dict[str, Any]]] = {}
-        self._unbounded: dict[int, set[int]] = {}
-        self._departed: bool | None = None
+        self._known: dict[int, _Parameters] = {}
+        self._training: list[_Parameters] = []  # the latest last
+        self._turns = 0
+        self.ever_trained: set[int] = set()  # the id of each optimizer's first parameter
 
     def track(self, optimizer: Any) -> None:
         """Called before each update."""
-        self._departed = None
-        key = id(optimizer)
-        new = key not in self._groups
-        self._groups[key] = optimizer.param_groups  # load_state_dict replaces the list
-        if new:
+        key, groups = id(optimizer), fingerprints.groups(optimizer)
+        if key not in self._known:
+            self._known[key] = _Parameters(groups, self._turns)
+            self.ever_trained.update(map(id, self._known[key].judged()[:1]))
             weakref.finalize(optimizer, self._depart, key).atexit = False
-            # What holds infinities before any update does so by design: a CRF's forbidden moves, say.
-            ranges = _ranges(self._trainable(key))
-            self._unbounded[key] = {id(p) for p, low, high in ranges if math.isinf(low) or math.isinf(high)}
+        latest = self._known[key]
+        latest.groups = groups  # load_state_dict replaces the list
+        self._training = [*(other for other in self._known.values() if other.turn > latest.turn), latest]
+        latest.turn = self._turns = self._turns + 1
+
+    def is_training(self, optimizer: Any) -> bool:
+        return self._known.get(id(optimizer)) in self._training
 
     def groups(self) -> list[dict[str, Any]]:
-        return [group for groups in list(self._groups.values()) for group in groups]
+        return [group for each in self._training for group in each.groups]
 
-    def parameters(self) -> Iterator[Any]:
-        for key in list(self._groups):
-            yield from self._trainable(key)
+    def parameters(self) -> list[Any]:
+        return [parameter for each in self._training for parameter in each.judged()]
 
-    def finite(self) -> bool | None:
-        """Of the live parameters; None when there is nothing that can be read."""
-        return _all([self._judge(key) for key in list(self._groups)])
-
-    def ended_finite(self) -> bool | None:
-        """As `finite`, or else of the model that went last: `main` has returned by the time we ask."""
-        live = self.finite()
-        return self._departed if live is None else live
+    def finite(self, optimizer: Any = None) -> bool | None:
+        """Of that optimizer, or of all in training; None when there is nothing that can be read."""
+        asked = self._training if optimizer is None else [self._known.get(id(optimizer))]
+        return _all(each.finite() for each in asked if each)
 
     def forget(self) -> None:
-        self._groups.clear()
-        self._departed = None
-
-    def _trainable(self, key: int) -> list[Any]:
-        return [p for group in self._groups.get(key, ()) for p in group["params"] if p.requires_grad]
-
-    def _judge(self, key: int) -> bool | None:
-        unbounded = self._unbounded.get(key, ())
-        return _all(
-            [
-                not math.isnan(low) if id(p) in unbounded else math.isfinite(low) and math.isfinite(high)
-                for p, low, high in _ranges(self._trainable(key))
-            ]
-        )
+        self._known.clear()
+        self._training = []
 
     def _depart(self, key: int) -> None:
+        if gone := self._known.pop(key, None):
+            gone.release(judge=gone in self._training)
+
+
+class _Parameters:
+    """One optimizer's, held for exactly as long as it holds them."""
+
+    def __init__(self, groups: list[dict[str, Any]], turn: int) -> None:
+        self.groups, self.turn = groups, turn
+        self._final: bool | None = None
+        # Master weights are handed their gradients, and need not require them.
+        self._masters = {
+            id(p) for group in groups for p in group["params"] if not p.requires_grad and p.grad is not None
+        }
+        # What holds infinities before any update does so by design: a CRF's forbidden moves, say.
+        self._unbounded = {id(p) for p, *ends in ranges(self.judged()) if any(map(math.isinf, ends))}
+
+    def judged(self) -> list[Any]:
+        every = (parameter for group in self.groups for parameter in group["params"])
+        return [parameter for parameter in every if parameter.requires_grad or id(parameter) in self._masters]
+
+    def finite(self) -> bool | None:
+        if not self.groups:
+            return self._final
+        return _all(
+            not math.isnan(low) if id(p) in self._unbounded else math.isfinite(low) and math.isfinite(high)
+            for p, low, high in ranges(self.judged())
+        )
+
+    def release(self, judge: bool) -> None:
+        """The optimizer is gone, as it is when `main` has returned. Its last state is remembered."""
         # The garbage collector calls this at any time, also after the device has failed.
         with suppress(Exception):
-            if not capturing():
-                self._departed = _all([self._departed, self._judge(key)])
-        self._groups.pop(key, None)
-        self._unbounded.pop(key, None)
+            self._final = self.finite() if judge and not capturing() else None
+        self.groups = []
 
 
-def are_finite(tensors: Iterable[Any], allow_inf: bool = False) -> bool:
-    ends = (end for _, *both in _ranges(tensors) for end in both)
-    return not any(map(math.isnan, ends)) if allow_inf else all(map(math.isfinite, ends))
-
-
-def _all(verdicts: list[bool | None]) -> bool | None:
-    known = [verdict for verdict in verdicts if verdict is not None]
+def _all(answers: Iterable[bool | None]) -> bool | None:
+    known = [answer for answer in answers if answer is not None]
     return all(known) if known else None
-
-
-def capturing() -> bool:
-    """Reading a value while a CUDA graph is being captured would spoil the capture."""
-    cuda = sys.modules["torch"].cuda
-    return cuda.is_initialized() and getattr(cuda, "is_current_stream_capturing", bool)()
-
-
-def local(tensor: Any) -> Any:
-    """This rank's part of a tensor as a plain one, so that no use of it is a collective; or None."""
-    torch = sys.modules["torch"]
-    if type(tensor).__name__.startswith("Uninitialized"):  # of a lazy module
-        return None
-    if hasattr(type(tensor), "local_shards"):  # a ShardedTensor, in FSDP1's state dicts
-        return next((local(shard.tensor) for shard in tensor.local_shards()), None)
-    if type(tensor) is not torch.Tensor or tensor.requires_grad:
-        tensor = getattr(tensor, "_local_tensor", tensor).detach()
-    if type(tensor) is not torch.Tensor:
-        if type(tensor).__dict__.get("__torch_dispatch__"):  # fake, quantised or the like
-            return None
-        tensor = tensor.as_subclass(torch.Tensor)
-    readable = tensor.device.type not in _UNREADABLE and tensor.layout is torch.strided
-    return (
-        tensor
-        if readable and tensor.numel() and not (tensor.is_quantized or getattr(tensor, "is_nested", False))
-        else None
-    )
-
-
-def storage(tensor: Any) -> Any:
-    return getattr(tensor, "untyped_storage", tensor.storage)()
-
-
-def is_freed(tensor: Any) -> bool:
-    """FSDP frees the storage of a parameter and leaves its shape."""
-    return not storage(tensor).size()
-
-
-def _ranges(parameters: Iterable[Any]) -> Iterator[tuple[Any, float, float]]:
-    """Each one's least and greatest value. Unlike a norm these cannot overflow, and both show a NaN."""
-    torch = sys.modules["torch"]
-    kinds: dict[Any, tuple[list[Any], list[Any]]] = {}
-    for parameter in parameters:
-        tensor = local(parameter)
-        if tensor is None or is_freed(tensor):
-            continue
-        if tensor.is_complex():
-            tensor = torch.view_as_real(tensor)
-        if tensor.element_size() > 1:  # there is no min or max for 8-bit floats
-            owners, bounds = kinds.setdefault((tensor.device, tensor.dtype), ([], []))
-            owners.append(parameter)
-            bounds.extend(tensor.aminmax() if hasattr(tensor, "aminmax") else (tensor.min(), tensor.max()))
-    for owners, bounds in kinds.values():
-        with torch.autocast("cpu", enabled=False):  # where `stack` refuses the other half type
-            values = torch.stack(bounds).tolist()
-        yield from zip(owners, values[0::2], values[1::2])

@@ -39,7 +39,7 @@ def thin(points: list[Point], size: int) -> list[Point]:
 
 def curves(folder: RunFolder, stretches: list[Stretch]) -> list[Curve]:
     recorded = [
-        last_stage(read_losses(folder.attempt(stretch.attempt.number).losses)) for stretch in stretches
+        last_stage(read_losses(folder.attempt(stretch.attempt.number).curve)) for stretch in stretches
     ]
     size = math.ceil(sum(map(len, recorded)) / BUCKETS)
     found = []

@@ -62,7 +62,7 @@ def is_inherited(run: Run, attempt: Attempt) -> bool:
 
 def _in_effect(attempt: Attempt, common_only: bool) -> Remedies:
     in_force = attempt.began.remedies_in(0) if common_only else attempt.began.remedies
-    refused = attempt.finished.unavailable if attempt.finished else {}
+    refused = {*attempt.finished.unavailable, *attempt.finished.idle} if attempt.finished else set()
     return {name: value for name, value in in_force.items() if name not in refused}
 
 
@@ -85,11 +85,13 @@ def changes(run: Run) -> list[Change]:
 
 def _staged_changes(run: Run) -> list[Change]:
     found: dict[tuple[int, str], Change] = {}
-    for attempt in run.attempts[max(0, run.first_attempt - 1) :]:
+    for attempt in run.experiment:
         for stage, own in attempt.began.staged.items():
             step = attempt.resumed[stage].step if stage in attempt.resumed else 0
             for name, value in own.items():
                 change = found.get((stage, name))
+                if name not in attempt.remedies:
+                    continue
                 if change is None or change.value != value:
                     change = found[stage, name] = Change(name, value, step, None, False, stage)
                 change.confirmed |= attempt.finished is None or name in attempt.finished.applied

@@ -10,7 +10,17 @@ from typing import NamedTuple
 from launcher import remedies
 from launcher.diagnosis.model import Diagnosis
 from launcher.layout import RunFolder
-from launcher.ledger.records import AnyRecord, Began, Decided, Finished, Noted, Progress, Requeued, Resumed
+from launcher.ledger.records import (
+    AnyRecord,
+    Began,
+    Collapsed,
+    Decided,
+    Finished,
+    Noted,
+    Progress,
+    Requeued,
+    Resumed,
+)
 from launcher.ledger.run import Run
 from launcher.report import wording
 from launcher.report.advice import parting_advice
@@ -55,6 +65,10 @@ def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
             yield from (Remark(f"  Skipped: {skipped}") for skipped in decision.skipped)
             if decision.action != "stop":
                 yield Remark(wording.response(decision, is_inherited(run, run.attempts[-1])), "yellow")
+        case Collapsed(text=str(text)):
+            yield Remark(f"Warning: {text} {wording.AFTER_COLLAPSE}", "yellow")
+        case Collapsed():
+            yield Remark("The loss has come down again.")
         case Requeued(excluded=excluded):
             yield Remark(
                 f"The job is back in the queue{', without ' if excluded else ''}{', '.join(excluded)}."
@@ -110,7 +124,7 @@ def live_line(progress: Progress, in_force: remedies.Remedies) -> str:
 
 def account(run: Run, state: str) -> list[tuple[str, str]]:
     """What failed, what was changed and what to do now, as labelled lines."""
-    lines = []
+    lines = [("Warning", doubt) for doubt in run.doubts]
     failures = wording.failures(run)
     if earlier := Counter(diagnosis.cls for _, diagnosis in failures[:-LISTED_FAILURES]):
         lines.append(("Earlier", ", ".join(f"{cls} ×{count}" for cls, count in earlier.items())))
@@ -122,12 +136,7 @@ def account(run: Run, state: str) -> list[tuple[str, str]]:
     numerical, others = wording.differences(run)
     lines += [("Changed", f"{text}. This changes the numerics.") for text in numerical]
     lines += [("Changed", f"{text}. The numerics are the same.") for text in others]
-    again = [
-        each for attempt in run.attempts for each in attempt.resumed.values() if each.how == "weights_only"
-    ]
-    for each in again[-1:]:
-        lines.append(("Warning", wording.WEIGHTS_ONLY.format(each.number)))
-    if failures and state == "succeeded" and not (numerical or others or again):
+    if failures and state == "succeeded" and not (numerical or others or run.doubts):
         lines.append(("Changed", "nothing: no remedy is behind the result."))
     lines += [("Warning", wording.CODE_CHANGED.format(*pair)) for pair in wording.code_changes(run)[-1:]]
     if wording.unverified(run):
@@ -147,6 +156,10 @@ def pointers(folder: RunFolder, run: Run, state: str) -> list[tuple[str, str]]:
         lines.append(("Logs", f"launch logs {name}"))
     if state in ("failed", "cancelled", "lost"):
         lines.append(("Continue", f"launch resume {name}"))
+    if state != "running" and finished and finished.collapse_onset is not None:
+        lines.append(
+            ("Go back", f"launch resume {name} --step {finished.collapse_onset} 'apply=[lr_scale:0.5]'")
+        )
     elif state == "succeeded" and wording.failures(run) and (command := wording.next_command(run)):
         lines.append(("Next time", command))
     return lines
@@ -161,6 +174,11 @@ def verdict(run: Run, state: str) -> str:
     return f"{wording.headline(run, state)} {reason}".strip()
 
 
+def colour(run: Run, state: str) -> str | None:
+    """Green is for a result that can be believed."""
+    return "yellow" if wording.is_doubted(run, state) else STATE_COLOURS.get(state)
+
+
 def closing(folder: RunFolder, run: Run) -> Iterator[Remark]:
-    yield Remark(verdict(run, run.state), STATE_COLOURS.get(run.state))
+    yield Remark(verdict(run, run.state), colour(run, run.state))
     yield from map(Remark, labelled(account(run, run.state) + pointers(folder, run, run.state)))

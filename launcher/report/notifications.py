@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher import remedies
 from launcher.layout import PACKAGE
-from launcher.ledger.records import AnyRecord, Began, Decided, Ended
+from launcher.ledger.records import AnyRecord, Began, Collapsed, Decided, Ended
 from launcher.ledger.run import Run
 from launcher.plan import Plan
 from launcher.redaction import Redactor
@@ -27,6 +27,8 @@ def occasion(record: AnyRecord, run: Run) -> tuple[str, str] | None:
             return record.state, narration.verdict(run, record.state)
         case Decided(decision=decision) if decision.action == "wait_for_space":
             return "waiting_for_space", "The disk is full. The run goes on when there is room."
+        case Collapsed(text=str()):
+            return "collapse", f"The loss has collapsed. {wording.AFTER_COLLAPSE}"
         case Began() if len(run.attempts) > 1 and run.attempts[-2].launch == run.launch:
             before, now = (remedies.numerical(attempt.began.remedies) for attempt in run.attempts[-2:])
             if now != before:
@@ -39,10 +41,11 @@ def event_for(plan: Plan, record: AnyRecord, run: Run) -> dict[str, Any] | None:
         return None
     name, news = found
     lines = [*narration.account(run, run.state), ("Folder", plan.run_dir)]
+    title = wording.outcome(run, name) if name in wording.VERDICTS else name.replace("_", " ")
     event = {
         "event": name,
         "time": record.time,
-        "title": visible(f"{plan.name}: {wording.VERDICTS.get(name, name.replace('_', ' ')).lower()}"),
+        "title": visible(f"{plan.name}: {title.lower()}"),
         "text": visible("\n".join([news, *(f"{label}: {text}" for label, text in lines)])),
         **summary(Status(plan.folder, run, run.state)),
     }

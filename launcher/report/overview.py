@@ -12,12 +12,14 @@ from launcher.report.state import Status
 from launcher.report.summary import checkpoint_time, step_and_loss
 
 BY_URGENCY = ("lost", "failed", "running", "cancelled", "pending", "succeeded")
+DOUBTED = " with doubts"
 
 
 @dataclass
 class Row:
     name: str
     state: str
+    label: str  # the state, and whether there are doubts
     job_id: str
     swept: dict[str, str]
     attempts: int
@@ -41,7 +43,12 @@ def _note(status: Status) -> str:
     if status.state == "failed" and run.ended:
         return f"{last.cls}: {last.summary}".removesuffix(": ") if last else run.ended.reason
     met = ", ".join(dict.fromkeys(diagnosis.cls for _, diagnosis in wording.failures(run)))
-    notes = (status.why, "unverified" if wording.unverified(run) else "", met and f"after {met}")
+    notes = (
+        status.why,
+        *run.doubts[:1],
+        "unverified" if wording.unverified(run) else "",
+        met and f"after {met}",
+    )
     return "; ".join(filter(None, notes))
 
 
@@ -49,10 +56,11 @@ def row(status: Status, root: Path) -> Row:
     run = status.run
     step, loss = step_and_loss(status)
     total = status.progress.total if status.state == "running" and status.progress else None
-    latest = remedies.numerical(run.last.began.remedies) if run.last else {}
+    latest = remedies.numerical(run.last.remedies) if run.last else {}
     return Row(
         name=os.path.relpath(status.folder.path, root),
         state=status.state,
+        label=status.state + DOUBTED * wording.is_doubted(run, status.state),
         job_id=run.job_id or "",
         swept=run.opened.swept if run.opened else {},
         attempts=len(run.attempts),
@@ -73,7 +81,9 @@ def tally(statuses: list[Status]) -> str:
     counts = Counter(status.state for status in statuses)
     text = ", ".join(f"{counts[state]:,} {state}" for state in BY_URGENCY if counts[state])
     changed = sum(status.run.numerics_changed for status in statuses)
-    return f"{text}; numerics changed in {changed:,}" if changed else text
+    doubted = sum(bool(status.run.doubts) for status in statuses)
+    extras = {"doubts about": doubted, "numerics changed in": changed}
+    return "; ".join([text, *(f"{what} {count:,}" for what, count in extras.items() if count)])
 
 
 def causes(statuses: list[Status], root: Path) -> list[Cause]:

@@ -63,7 +63,7 @@ def _last_steps(status: Status) -> dict[int, float]:
     times = {}
     for attempt in status.run.attempts:
         with suppress(OSError):
-            times[attempt.number] = status.folder.attempt(attempt.number).losses.stat().st_mtime
+            times[attempt.number] = status.folder.attempt(attempt.number).curve.stat().st_mtime
     return times
 
 

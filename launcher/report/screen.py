@@ -51,12 +51,12 @@ def detail(status: Status) -> list[str]:
         ("Progress", ", ".join(filter(None, [f"attempt {row.attempts}" if row.attempts else "", *pace]))),
         ("Saved", _ago(checkpoint_time(status))),
         ("Ended", _ago(run.ended.time) if run.ended else ""),
-        ("Remedies", ", ".join(remedies.spell(run.remedies))),
+        ("Remedies", ", ".join(remedies.spell(run.in_force))),
         *narration.account(run, status.state),
         *narration.pointers(status.folder, run, status.state),
         ("Space", _freeable([status])),
     ]
-    state = paint(status.state, narration.STATE_COLOURS.get(status.state), STDOUT)
+    state = paint(row.label, narration.colour(run, status.state), STDOUT)
     body = narration.labelled([(label, text) for label, text in lines if text])
     return [f"{visible(narration.short(status.folder.path))}: {state}", *map(visible, body)]
 
@@ -64,7 +64,7 @@ def detail(status: Status) -> list[str]:
 def _cells(row: overview.Row) -> dict[str, str]:
     return {
         "RUN": row.name,
-        "STATE": row.state,
+        "STATE": row.label,
         "JOB": row.job_id,
         "SWEPT": " ".join(f"{key}={value}" for key, value in row.swept.items()),
         "TRIES": str(row.attempts),
@@ -88,7 +88,8 @@ def _aligned(rows: Sequence[overview.Row], width: int | None) -> list[str]:
     lines = []
     for cells in table:
         fitted = {title: set_cell_size(cells[title], size) for title, size in widths.items()}
-        fitted["STATE"] = paint(fitted["STATE"], narration.STATE_COLOURS.get(cells["STATE"]), STDOUT)
+        doubted = "yellow" if cells["STATE"].endswith(overview.DOUBTED) else None
+        fitted["STATE"] = paint(fitted["STATE"], narration.STATE_COLOURS.get(cells["STATE"], doubted), STDOUT)
         lines.append("  ".join(fitted.values()).rstrip())
     return lines
 
@@ -106,8 +107,13 @@ def table(statuses: list[Status], root: Path, size: os.terminal_size | None) -> 
     shown = statuses
     if size and len(statuses) > (room := max(5, size.lines - len(footer) - 3)):
         urgency = {state: index for index, state in enumerate(overview.BY_URGENCY)}
-        shown = sorted(statuses, key=lambda status: (urgency[status.state], not status.run.numerics_changed))[
-            :room
-        ]
+        shown = sorted(
+            statuses,
+            key=lambda status: (
+                urgency[status.state],
+                not status.run.doubts,
+                not status.run.numerics_changed,
+            ),
+        )[:room]
         footer.insert(0, f"… and {len(statuses) - room:,} more, which --all shows.")
     return _aligned([overview.row(status, root) for status in shown], size.columns if size else None) + footer

@@ -37,7 +37,7 @@ def _attempt(attempt: Attempt, status: Status) -> dict[str, Any]:
         "rank": diagnosis.rank if diagnosis else None,
         "host": diagnosis.host if diagnosis else None,
         "step": latest.step if latest else None,
-        "remedies": remedies.spell(attempt.began.remedies),
+        "remedies": remedies.spell(attempt.remedies),
         "from_step": attempt.from_step,
         "start": finished.start if finished else None,
         "error": diagnosis.summary if diagnosis else None,
@@ -60,6 +60,7 @@ def summary(status: Status) -> dict[str, Any]:
         "checkpoint_time": checkpoint_time(status),
         "numerics_changed": run.numerics_changed,
         "unverified": wording.unverified(run),
-        "remedies": remedies.spell(run.remedies),
+        "warnings": run.doubts,
+        "remedies": remedies.spell(run.in_force),
         "attempts": [_attempt(attempt, status) for attempt in run.attempts],
     }

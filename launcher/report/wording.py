@@ -30,10 +30,8 @@ ACTIONS = {
     "stop": "Stopping",
 }
 UNVERIFIED = "The probe could not watch the weights, so the exit status is the only sign of success."
+AFTER_COLLAPSE = "The run goes on. After `launch stop`, `launch resume --step` can take it back."
 CODE_CHANGED = "The code was modified between attempts {} and {}. snapshot=true prevents that."
-WEIGHTS_ONLY = (
-    "Attempt {} loaded only weights and began its schedule again, so the model has had extra steps."
-)
 _DOUBLE_QUOTED = re.compile(r"""(?=.*')[^"$`\\!]*""")
 
 
@@ -59,12 +57,20 @@ def _of_stage(attempt: Attempt) -> str:
     return f" of stage {stage}" if stage and stage > 1 else ""
 
 
+def is_doubted(run: Run, state: str) -> bool:
+    return state in ("succeeded", "running") and bool(run.doubts)
+
+
+def outcome(run: Run, state: str) -> str:
+    return VERDICTS[state] + " with doubts" * is_doubted(run, state)
+
+
 def headline(run: Run, state: str) -> str:
     """`Finished at step 600, after 2 attempts.`"""
     if not run.ended or not run.attempts:
-        return f"{VERDICTS[state]}."
+        return f"{outcome(run, state)}."
     where = f" at step {step:,}{_of_stage(run.attempts[-1])}," if (step := last_step(run)) else ""
-    return f"{VERDICTS[state]}{where} after {counted(len(run.attempts), 'attempt')}."
+    return f"{outcome(run, state)}{where} after {counted(len(run.attempts), 'attempt')}."
 
 
 def failures(run: Run) -> list[tuple[Attempt, Diagnosis]]:
@@ -145,7 +151,9 @@ def code_changes(run: Run) -> list[tuple[int, int]]:
 def next_command(run: Run) -> str | None:
     """Starts a new run with the remedies that this one ended with. None when there are none."""
     common = run.last.began.remedies_in(0) if run.last and run.has_stages else run.remedies
-    lasting = {name: value for name, value in common.items() if not remedies.CATALOGUE[name].once}
+    lasting = {
+        n: value for n, value in common.items() if n in run.in_force and not remedies.CATALOGUE[n].once
+    }
     if not run.opened or not lasting:
         return None
     words = run.opened.arguments

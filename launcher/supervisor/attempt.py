@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from launcher.diagnosis.live import advice, blame
 from launcher.diagnosis.model import CLASSES, Diagnosis
 from launcher.plan import Plan
-from launcher.supervisor import quota
+from launcher.policy.verdict import overwriting
+from launcher.supervisor import quota, replicas
 from launcher.supervisor.alarm import Alarm
 from launcher.supervisor.bulletin import Bulletin
 from launcher.supervisor.checkpoints import Checkpoints
+from launcher.supervisor.collapse_watch import CollapseWatch
 from launcher.supervisor.journal import Journal
 from launcher.supervisor.messages import Node, Orders, Outcome, Pulse
 from launcher.supervisor.site import Interruption
@@ -33,6 +35,7 @@ class Team:
     bulletin: Bulletin
     watchdog: Watchdog
     checkpoints: Checkpoints
+    collapse_watch: CollapseWatch
     _chores: float = field(default_factory=time.monotonic)
 
     def attempt(self, orders: Orders) -> tuple[list[Outcome], Diagnosis | None]:
@@ -51,7 +54,8 @@ class Team:
         next_look = 0.0
         while True:
             pulses, now = self._pulses(), time.monotonic()
-            self.bulletin.publish(number, pulses[0])
+            with self.journal.contained("showing the progress"):
+                self.bulletin.publish(number, pulses[0])
             if all(pulse.exit_code is not None for pulse in pulses):
                 return None
             if interruption := self.alarm.interruption():
@@ -62,8 +66,8 @@ class Team:
             if any(pulse.failing for pulse in pulses):
                 self._wait(SETTLE, self.plan.grace)
                 return None
-            if wrong_start := self.checkpoints.watch(sum(pulse.news for pulse in pulses)):
-                return wrong_start
+            if objection := self._objection(pulses):
+                return objection
 
             self.watchdog.observe(now, pulses)
             if self.watchdog.worried:
@@ -75,18 +79,33 @@ class Team:
                 next_look = now + CHORES
             if now - self._chores > CHORES:
                 self._chores = now
-                quota.enforce(self.plan, number)
+                with self.journal.contained("cutting the logs"):
+                    quota.enforce(self.plan, number)
                 self.journal.ledger.flush()
             self.alarm.bell.wait(PULSE)
 
     def _pulses(self) -> list[Pulse]:
         return [node.pulse() for node in self.nodes]
 
+    def _objection(self, pulses: list[Pulse]) -> Diagnosis | None:
+        """A reason to end an attempt that is running well, as far as the ranks can tell."""
+        with self.journal.contained("following the checkpoints"):
+            file = replicas.shared_file([event for pulse in pulses for event in pulse.lone_saves])
+            if file and file.weights_differ:
+                return overwriting(file)
+            if wrong_start := self.checkpoints.watch(sum(pulse.news for pulse in pulses)):
+                return wrong_start
+        with self.journal.contained("reading the loss curve"):
+            return self.collapse_watch.look()
+        return None
+
     def _hang(self) -> Diagnosis | None:
         for node in self.nodes:
             node.dump()
         stacks = [node.stacks() for node in self.nodes]
-        hang = blame({rank: stack for some in stacks for rank, stack in some.items()})
+        hang = Diagnosis("hang", "No rank makes progress.", advice=advice("hang"))
+        with self.journal.contained("reading the stacks"):
+            hang = blame({rank: stack for some in stacks for rank, stack in some.items()})
         self.watchdog.observe(time.monotonic(), self._pulses())
         if not (self.watchdog.overdue and self.watchdog.confirms(hang.rank)):
             return None

@@ -3,6 +3,7 @@
 import os
 import select
 import signal
+import threading
 from contextlib import suppress
 from types import FrameType
 
@@ -28,6 +29,8 @@ class Bell:
 
     def listen(self, *numbers: int) -> None:
         """Collect these signals in `signals`. SIGHUP stays ignored under nohup."""
+        if threading.current_thread() is not threading.main_thread():  # which alone may have handlers
+            return
         for number in numbers:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._note)

@@ -39,7 +39,10 @@ class Bulletin:
             self._attempt, self._printed = attempt, b""
             self._steps.clear()
         for event in pulse.notices:
-            self.journal.note(self._notice(event), warning=event["kind"] != "abilities")
+            if event["kind"] == "doubt":
+                self.journal.doubt(event["text"])
+            else:
+                self.journal.note(self._notice(event), warning=event["kind"] != "abilities")
         if pulse.checkpoint_time:
             self._checkpoint_time = pulse.checkpoint_time
             self.journal.note("rollback is available: the script saves checkpoints that the launcher can see")
@@ -68,6 +71,11 @@ class Bulletin:
             if progress.step > first and progress.time > since:
                 progress.speed = (progress.step - first) / (progress.time - since)
         return progress
+
+    def printed_position(self) -> tuple[int, int] | None:
+        """The step and the total in the latest progress line."""
+        printed = self._read_line()
+        return (int(printed["step"]), int(printed["total"])) if {"step", "total"} <= printed.keys() else None
 
     def _read_line(self) -> dict[str, float]:
         """The numbers in the latest progress line, for a recipe that describes one."""

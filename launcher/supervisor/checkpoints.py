@@ -52,7 +52,7 @@ class Checkpoints:
     def __init__(self, plan: Plan, journal: Journal) -> None:
         self.plan, self.journal = plan, journal
         self.neighbours = Neighbours(plan, journal)
-        self._patterns = [os.path.realpath(pattern) for pattern in plan.recipe.checkpoints.patterns]
+        self._patterns = _patterns(plan)
         self._inventory = Inventory()
         self._handed: list[Offer] = []  # what fills `{checkpoint}`, then what else could
         self._news, self._looked, self._rest = 0, 0.0, 0.0
@@ -95,7 +95,12 @@ class Checkpoints:
         """Returns the checkpoints that someone else has written since."""
         catalog, is_shared = self.catalog, self.neighbours.writers
         decision = last.decision if last and last.decision else Decision("restart", "")
+        # A checkpoint from within a climb may still recover, but not one from after a collapse.
+        is_strict = bool(last and last.finished and last.finished.collapse_onset is not None)
         finish(catalog)
+        if (rewind := self.journal.run.rewind) is not None:
+            decision, is_strict = Decision("rollback", "", before=rewind), True
+            self.reopen()
         for blamed in catalog.noted(saves.Blamed) if decision.action == "previous_checkpoint" else ():
             if (generation := catalog.generations.get(blamed.generation)) and not generation.undone:
                 torn.seal(catalog, [version for version, _ in generation.state if not version.ended_by])
@@ -104,18 +109,25 @@ class Checkpoints:
         changed = torn.mend_damage(catalog, history(catalog, segment), is_shared) if segment else []
         if segment is None or segment.left or decision.before is None:
             return changed
-        # To the `depth`th newest checkpoint up to step `before`; failing that, to the oldest.
+        # To the `depth`th newest checkpoint up to step `before`; failing that, to the oldest or the start.
         target, depth = None, decision.depth
         for offers in self._candidates(segment, rollback=True):
             target = offers[0].generation
             if (depth := depth - (target.step <= decision.before)) <= 0:
                 break
+        if is_strict and target and target.step > decision.before:
+            target = None
         self._check_loss(target.step if target else 0, last)
         generations = history(catalog, segment)
         later = [generation for generation in generations if not target or generation.order > target.order]
         changed += undo(catalog, dict.fromkeys(later), put_back=not is_wiped(generations))
         declared.aim(catalog, self.plan.recipe.checkpoints, target)
         return changed
+
+    def reopen(self) -> None:
+        """The last stage is not finished after all, though the script has ended."""
+        for segment in restart.trained(self.catalog)[-1:]:
+            self.catalog.record(saves.Went(segment.id, segment.counters))
 
     def _check_loss(self, step: int, last: Attempt | None) -> None:
         most = self.plan.rollback.max_lost
@@ -199,10 +211,11 @@ class Checkpoints:
             text = f"counts on from step {believed:,}, though its weights are those of step {start.step:,}"
         elif chosen and is_awaited and start.how == saves.FRESH:
             hint = "" if self.plan.tells_to_resume else HINT
-            text = f"did not load {chosen.path}, and has not resumed.{hint}"
+            self.journal.note(f"the script did not load {chosen.path}, and has not resumed.{hint}", True)
+            return
         else:
             return
-        self.journal.note(f"the script {text}", warning=True)
+        self.journal.doubt(f"In attempt {attempt.number} the script {text}.")
 
     def _thin(self, idle: bool) -> None:
         thin(self.catalog, self.plan.rollback.keep, self.plan.limits.bytes * SHARE, idle)
@@ -283,6 +296,20 @@ class Checkpoints:
     def free_space(self) -> None:
         """Drop the spare copies, but for those of the newest healthy generation."""
         thin(self.catalog, 0, 0, idle=True)
+
+
+def rollback_steps(plan: Plan) -> list[int]:
+    """Those of the checkpoints that the run's last stage could go back to."""
+    catalog = Catalog(plan.folder.kept.resolve())
+    found = (
+        restart.candidates(catalog, segment, _patterns(plan), None, rollback=True)
+        for segment in restart.trained(catalog)[-1:]
+    )
+    return sorted({offers[0].generation.step for offers in next(found, ())})
+
+
+def _patterns(plan: Plan) -> list[str]:
+    return [os.path.realpath(pattern) for pattern in plan.recipe.checkpoints.patterns]
 
 
 def _checkpoint(offers: list[Offer]) -> Checkpoint | None:

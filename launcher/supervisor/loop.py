@@ -11,7 +11,7 @@ from launcher.config import command, switches
 from launcher.errors import GiveUp
 from launcher.ledger.lock import locked
 from launcher.ledger.records import Began, Decided, Ended, Requeued, Started
-from launcher.ledger.run import Attempt
+from launcher.ledger.run import Attempt, Run
 from launcher.plan import Plan
 from launcher.policy.decide import decide
 from launcher.policy.ladder import Options
@@ -23,7 +23,8 @@ from launcher.supervisor.alarm import Alarm
 from launcher.supervisor.attempt import Team, free_port, interrupted
 from launcher.supervisor.bell import Bell
 from launcher.supervisor.bulletin import Bulletin
-from launcher.supervisor.checkpoints import Checkpoints
+from launcher.supervisor.checkpoints import Checkpoints, Restart
+from launcher.supervisor.collapse_watch import CollapseWatch
 from launcher.supervisor.journal import Journal, banner
 from launcher.supervisor.messages import Orders
 from launcher.supervisor.review import Reviewer, remains
@@ -39,36 +40,51 @@ def supervise(plan: Plan, site: Site, bell: Bell | None = None) -> int:
     bell.listen(*site.signals)
     code = 1
     with locked(plan.folder):
-        supervisor = Supervisor(plan, site, bell)
+        journal = Journal(plan)
         try:
-            with closing(supervisor.station):
-                ending = supervisor.lead()
+            ending = _lead(plan, site, bell, journal)
             code = ending.exit_code if isinstance(ending, Ended) else 0
-            supervisor.journal.write(ending)
-            supervisor.space.settle_ledger()
-            if isinstance(ending, Ended):
-                supervisor.checkpoints.neighbours.release()
         finally:
-            supervisor.journal.ledger.release()
-            supervisor.journal.audience.close()
+            journal.ledger.release()
+            journal.audience.close()
             site.close(code)
     return code
 
 
+def _lead(plan: Plan, site: Site, bell: Bell, journal: Journal) -> Ended | Requeued:
+    """Whatever goes wrong in here, the run ends on record."""
+    ending: Ended | Requeued | None = None
+    supervisor = None
+    try:
+        supervisor = Supervisor(plan, site, bell, journal)
+        with closing(supervisor.station):
+            ending = supervisor.lead()
+    except Exception as error:
+        reason = f"the launcher itself failed: {journal.own_error(error)}"
+        if ending:  # in tidying up
+            journal.note(reason, warning=True)
+        ending = ending or Ended("failed", reason, 1)
+    journal.write(ending)
+    if supervisor:
+        supervisor.space.settle_ledger()
+        if isinstance(ending, Ended):
+            with journal.contained("releasing its checkpoints"):
+                supervisor.checkpoints.neighbours.release()
+    return ending
+
+
 class Supervisor:
-    def __init__(self, plan: Plan, site: Site, bell: Bell) -> None:
-        self.plan, self.site = plan, site
-        self.journal = Journal(plan)
-        self.run = self.journal.run
-        self.alarm = Alarm(plan, site, bell)
-        self.checkpoints = Checkpoints(plan, self.journal)
-        self.space = Space(plan, self.journal, self.checkpoints, self.alarm)
-        self.reviewer = Reviewer(plan, self.journal, self.checkpoints, self.space, self.alarm)
-        bulletin = Bulletin(plan, self.journal)
+    def __init__(self, plan: Plan, site: Site, bell: Bell, journal: Journal) -> None:
+        self.plan, self.site, self.journal, self.run = plan, site, journal, journal.run
+        self.alarm = alarm = Alarm(plan, site, bell)
+        self.checkpoints = checkpoints = Checkpoints(plan, journal)
+        self.space = Space(plan, journal, checkpoints, alarm)
+        bulletin, collapse_watch = Bulletin(plan, journal), CollapseWatch(plan, journal, self._decide)
+        self.reviewer = Reviewer(plan, journal, checkpoints, self.space, alarm, bulletin, collapse_watch)
         self.station = Station(plan, 0, site.host, bell, bulletin.echo)
         nodes = [self.station, *site.followers(bell)]
         self.team = Team(
-            plan, nodes, self.alarm, self.journal, bulletin, Watchdog(plan.hang), self.checkpoints
+            plan, nodes, alarm, journal, bulletin, Watchdog(plan.hang), checkpoints, collapse_watch
         )
 
     def lead(self) -> Ended | Requeued:
@@ -78,9 +94,8 @@ class Supervisor:
             while True:
                 last = self.run.last
                 if last and last.diagnosis and not last.decision:
-                    self.journal.write(
-                        Decided(self._decide(last.diagnosis.host if last.number > inherited else None))
-                    )
+                    suspect = last.diagnosis.host if last.number > inherited else None
+                    self.journal.write(Decided(self._decide(self.run, suspect)))
                 # The user has overruled what an earlier launch decided, and an earlier job has had its wait.
                 if last and last.launch == self.run.launch and (ended := self._ending(last)):
                     return ended
@@ -108,9 +123,12 @@ class Supervisor:
 
     def _attempt(self, last: Attempt | None) -> None:
         number = last.number + 1 if last else 1
-        restart = self.space.persist(lambda: self.checkpoints.prepare(number, last))
+        restart, code = Restart(None, False, [], []), None
+        with self.journal.contained("preparing the checkpoints"):
+            restart = self.space.persist(lambda: self.checkpoints.prepare(number, last))
+        with self.journal.contained("looking at the code"):
+            code = provenance.fingerprint(self.plan)
         env = trackers.environment(self.plan, self.run)
-        code = provenance.fingerprint(self.plan)
         began = Began(number, self.run.remedies, restart.checkpoint, restart.moved, code, *self._by_stage())
         self.journal.write(began)
         with free_port(hold=self.plan.torchrun is not None) as port:
@@ -130,14 +148,14 @@ class Supervisor:
             n: v for n, v in asked.items() if n in bound
         }
 
-    def _decide(self, suspect: str | None) -> Decision:
+    def _decide(self, run: Run, suspect: str | None = None) -> Decision:
         options = Options(
             attempts=self.plan.limits.attempts,
             scheduler=self.site.can_requeue,
             excludable=lambda: suspect is not None and self.site.can_exclude(suspect),
             obstacle=self._obstacle,
         )
-        return decide(self.plan.policy, self.run.failures(), options)
+        return decide(self.plan.policy, run.failures(), options)
 
     def _obstacle(self, remedies: Remedies) -> str | None:
         memory = remedies.get("more_memory")
@@ -151,8 +169,9 @@ class Supervisor:
 
     def _ending(self, last: Attempt) -> Ended | None:
         if last.diagnosis is None:
-            watched = last.finished and last.finished.watched
-            return Ended("succeeded", "it finished" if watched else "it finished, unverified", 0)
+            is_watched = last.finished and last.finished.watched
+            how = ", with doubts" if self.run.doubts else "" if is_watched else ", unverified"
+            return Ended("succeeded", f"it finished{how}", 0)
         if last.decision is None or last.decision.action != "stop":
             return None
         if last.diagnosis.cls == "cancelled":

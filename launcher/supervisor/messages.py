@@ -10,6 +10,10 @@ from launcher.remedies import Remedies
 Event = dict[str, Any]
 
 
+def of_kind(events: list[Event], *kinds: str) -> list[Event]:
+    return [event for event in events if event.get("kind") in kinds]
+
+
 @dataclass
 class Orders:
     """One attempt, the same for every node."""
@@ -48,6 +52,9 @@ class Pulse:
     checkpoint_time: float | None = None
     news: int = 0  # how many stages its ranks have begun, and files they have saved
     notices: list[Event] = field(default_factory=list)  # the first rank's abilities and warnings
+    lone_saves: list[Event] = field(
+        default_factory=list
+    )  # outside a process group, with their writers' starts
     ranks: list[RankPulse] = field(default_factory=list)
 
 

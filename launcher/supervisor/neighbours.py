@@ -35,8 +35,8 @@ class Neighbours:
             if _is_live(RunFolder(other)):
                 claims.tell(other, path)
         for other, path in found + [each for claims in every for each in claims.told()]:
-            text = f"this run and {other} write the same checkpoint files in {os.path.dirname(path)}"
-            self.journal.note(f"{text}. {OWN_FOLDER}", warning=True)
+            text = f"This run and {other} write the same checkpoint files in {os.path.dirname(path)}"
+            self.journal.doubt(f"{text}. {OWN_FOLDER}")
 
     def writers(self, path: str) -> list[str]:
         live = [run for run in self._users.others(path) if _is_live(RunFolder(run))]
@@ -52,7 +52,7 @@ class Neighbours:
                 if path in self._claimed or (segment.start.restored and other in self._elements(path)):
                     return f"The script has resumed from {path}, which {other} wrote."
                 if other in self._elements(path):
-                    self.journal.note(f"the script has loaded {path}, which {other} wrote", warning=True)
+                    self.journal.doubt(f"The script has loaded {path}, which {other} wrote.")
         return None
 
     def release(self) -> None:

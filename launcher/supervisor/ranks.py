@@ -5,6 +5,7 @@ import os
 import re
 import struct
 import time
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ class Rank:
     ending: str | None = None  # "exit" or "failure", once its script is over
     checkpoint_time: float | None = None
     notices: list[Event] = field(default_factory=list)
+    lone_saves: deque[Event] = field(default_factory=lambda: deque(maxlen=100))  # and their writers' starts
     work: float = 0.0
     news: int = 0
     _beat_file: BinaryIO | None = None  # held open, as a site may clear its /dev/shm when the user logs out
@@ -58,12 +60,14 @@ class Rank:
             self.events.append(event)
         self.moved = time.monotonic()
         self._ticks_at_exception = self.pulse().ticks if kind == "exception" else None
+        if kind in ("start", "lone_save"):
+            self.lone_saves.append(event)
         if kind == "start":
             self.pid, self.ending = event["pid"], None
         elif kind in ("saved", "stage"):
             self.news += 1
             self.checkpoint_time = event["time"] if kind == "saved" else self.checkpoint_time
-        elif kind in ("abilities", "warning", "unavailable"):
+        elif kind in ("abilities", "warning", "unavailable", "doubt"):
             self.notices.append(event)
         elif event.get("pid") != self.pid:
             return

@@ -6,24 +6,30 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from launcher import jsonlines, remedies
-from launcher.diagnosis.model import Diagnosis
+from launcher.diagnosis.advice import advice
+from launcher.diagnosis.live import TERMINATED
+from launcher.diagnosis.model import DIVERGENCES, Diagnosis
 from launcher.errors import GiveUp
 from launcher.layout import AttemptFolder
 from launcher.ledger.records import Began, Finished
 from launcher.plan import Plan
 from launcher.policy.history import SCHEDULER_CLASSES
-from launcher.policy.onset import is_ruined
+from launcher.supervisor import evidence
 from launcher.supervisor.alarm import Alarm
 from launcher.supervisor.attempt import interrupted
+from launcher.supervisor.bulletin import Bulletin
 from launcher.supervisor.checkpoints import Checkpoints
+from launcher.supervisor.collapse_watch import CollapseWatch
+from launcher.supervisor.conclusion import bare_record, conclude
 from launcher.supervisor.journal import Journal
 from launcher.supervisor.messages import Outcome
 from launcher.supervisor.ranks import gather_beats, ranks_in
 from launcher.supervisor.space import Space
-from launcher.supervisor.verdict import conclude
 from launcher.traces import last_stage, read_beat, read_losses
 
 CURVE = 2000  # steps of the loss curve in which the onset of a divergence is looked for
+SIGNAL_LAG = 1.0  # seconds by which the scheduler's signal may reach the ranks before it reaches us
+UNJUDGED = "The launcher failed to judge the result, so the exit status is the only sign of success."
 
 
 @dataclass
@@ -33,13 +39,19 @@ class Reviewer:
     checkpoints: Checkpoints
     space: Space
     alarm: Alarm
+    bulletin: Bulletin
+    collapse_watch: CollapseWatch
 
     def close(self, began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> None:
-        losses = last_stage(read_losses(self.plan.folder.attempt(began.number).losses, slice(-CURVE, None)))
-        finished = conclude(self.plan, began, outcomes, reason, losses)
+        finished = _unjudged(began, outcomes, reason)
+        with self.journal.contained("judging the attempt"):
+            finished = self._judge(began, outcomes, reason)
         own = finished.diagnosis
-        with suppress(GiveUp):  # the next restore meets the same obstacle, and ends the run with it
+        # The next restore meets the same obstacle, and ends the run with it.
+        with suppress(GiveUp), self.journal.contained("reviewing the checkpoints"):
             self.space.persist(lambda: self.checkpoints.review(began, finished))
+            if own and own.cls in DIVERGENCES and (own.cls == "collapse" or _exited_0(outcomes)):
+                self.checkpoints.reopen()
         if reason is None or reason.cls not in ("cancelled", "hang", *SCHEDULER_CLASSES):
             self._blame_interruption(finished)
         elif reason.cls != "hang":
@@ -52,16 +64,24 @@ class Reviewer:
         ):
             finished.further = None
 
-        due = began.remedies_in(finished.stage)
-        idle = {name: value for name, value in due.items() if name not in finished.applied}
-        for remedy in remedies.describe(idle) if finished.step is not None else []:
+        idle = {name: began.remedies[name] for name in finished.idle}
+        for remedy in remedies.describe(idle) if finished.diagnosis else []:
             self.journal.note(f"not confirmed to have taken effect: {remedy}", warning=True)
-        if not finished.diagnosis and any(outcome.exit_code for outcome in outcomes):
+        if not finished.diagnosis and not _exited_0(outcomes):
             self.journal.note("a rank crashed while it shut down, after every rank's script had ended", True)
-        first = read_losses(self.plan.folder.attempt(1).losses, slice(10))
-        if not finished.diagnosis and finished.stage in (None, 1) and is_ruined(first, losses[-10:]):
-            self.journal.note("the loss ended far above where it began: the model may be ruined", True)
         self.journal.write(finished)
+
+    def _judge(self, began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> Finished:
+        run, path = self.journal.run, self.plan.folder.attempt(began.number).curve
+        losses = last_stage(read_losses(path, slice(-CURVE, None)))
+        seen = evidence.gather(self.plan, run, outcomes, losses)
+        seen.stopped_for = reason
+        seen.position = seen.position or self.bulletin.printed_position()
+        with self.journal.contained("reading the loss curve"):
+            collapse = self.collapse_watch.at_end()
+            seen.collapse = None if seen.ends_on_trial else collapse
+            seen.rolls_back_collapse = bool(seen.collapse and self.collapse_watch.rolls_back(seen.collapse))
+        return conclude(self.plan, run, seen, outcomes, losses)
 
     def _prints_anew(self, number: int) -> bool:
         """Of a job whose steps we cannot see, only the same output twice shows that it is stuck."""
@@ -77,10 +97,27 @@ class Reviewer:
 
     def _blame_interruption(self, finished: Finished) -> None:
         """During an interruption, a failure is its echo, and only the probe can prove a finish."""
-        if finished.diagnosis and finished.diagnosis.cls == "cancelled" and self.alarm.site.job_id:
+        failure = finished.diagnosis if self.alarm.site.job_id else None
+        if failure and failure.cls == "cancelled":
             self.alarm.bell.signals.append(signal.SIGTERM)  # the scheduler's can reach the ranks first
+        elif failure and failure.cls == "killed" and TERMINATED.search(failure.summary):
+            self.alarm.pause(SIGNAL_LAG)
         if (finished.diagnosis or not finished.watched) and (interruption := self.alarm.interruption()):
             finished.diagnosis = interrupted(interruption)
+
+
+def _exited_0(outcomes: list[Outcome]) -> bool:
+    return all(outcome.exit_code == 0 for outcome in outcomes)
+
+
+def _unjudged(began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> Finished:
+    """What a retry loop would make of it."""
+    finished = bare_record(began, outcomes)
+    if reason or not _exited_0(outcomes):
+        finished.diagnosis = reason or Diagnosis("unknown", "It failed.", advice=advice("unknown"))
+    else:
+        finished.doubts = [UNJUDGED]
+    return finished
 
 
 def remains(folder: AttemptFolder) -> Outcome:
@@ -92,7 +129,7 @@ def remains(folder: AttemptFolder) -> Outcome:
     ]
     gather_beats(folder, ranks)
     # A node's heartbeats are lost with it.
-    steps = [beat.step for beat in beats] or [step for step, _ in read_losses(folder.losses, slice(-1, None))]
+    steps = [beat.step for beat in beats] or [step for step, _ in read_losses(folder.curve, slice(-1, None))]
     times = [beat.first_step_time for beat in beats] or [
         e["time"] for e in events if e["kind"] == "abilities"
     ]

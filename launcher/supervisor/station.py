@@ -22,7 +22,7 @@ from launcher.supervisor import tree
 from launcher.supervisor.bell import Bell
 from launcher.supervisor.disk import fits, is_on_nfs
 from launcher.supervisor.memory import MemoryWatch
-from launcher.supervisor.messages import Orders, Outcome, Pulse
+from launcher.supervisor.messages import Event, Orders, Outcome, Pulse, of_kind
 from launcher.supervisor.ranks import Rank, gather_beats, ranks_in
 from launcher.supervisor.tail import Echo, Stream, Tail
 from launcher.supervisor.warmth import Warmth
@@ -110,6 +110,12 @@ class Station:
             checkpoint_time=max((rank.checkpoint_time or 0.0 for rank in ranks), default=0.0) or None,
             news=sum(rank.news for rank in self.ranks.values()),
             notices=list(ranks[0].notices) if ranks else [],
+            lone_saves=[
+                event
+                for rank in ranks
+                if of_kind([*rank.lone_saves], "lone_save")
+                for event in rank.lone_saves
+            ],
             ranks=[rank.pulse() for rank in ranks],
         )
 
@@ -205,16 +211,7 @@ class Station:
         unfinished = any(rank.beat and rank.ending != "exit" for rank in self.ranks.values())
         unwatched = not any(beat.first_step_time for beat in beats)  # only its log can show a NaN then
         if diagnosis is None and (self.exit_code != 0 or unfinished or unwatched):
-            diagnosis = examine(
-                Scene(
-                    host=self.host,
-                    exit_code=self.exit_code,
-                    streams=[(rank, path) for rank, _, path in self._streams() if os.path.exists(path)],
-                    events=events,
-                    oom_killed=self.memory.struck(),
-                    signatures=self.plan.signatures,
-                )
-            )
+            diagnosis = self._examine(events)
         if diagnosis and self.exit_code != 0 and diagnosis.cls in ECHOES and not fits(self.plan.folder.path):
             # The rank that met the full disk could not say so, as its log is on that disk.
             summary = f"The disk of {self.plan.run_dir} is full."
@@ -230,6 +227,17 @@ class Station:
             first_step_time=min((b.first_step_time for b in beats if b.first_step_time), default=None),
             why_cold=self.why_cold,
         )
+
+    def _examine(self, events: list[Event]) -> Diagnosis | None:
+        streams = [(rank, path) for rank, _, path in self._streams() if os.path.exists(path)]
+        try:
+            return examine(
+                Scene(self.host, self.exit_code, streams, events, self.memory.struck(), self.plan.signatures)
+            )
+        except Exception as error:  # a bug of ours must not cost the run its restart
+            summary = f"The launcher failed at reading the logs: {type(error).__name__}: {error}"
+            failure = Diagnosis("unknown", summary, host=self.host, advice=advice("unknown"))
+            return failure if self.exit_code else None
 
     def _drop_beats(self) -> None:
         if self.beats:

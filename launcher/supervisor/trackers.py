@@ -3,6 +3,7 @@
 import hashlib
 import os
 
+from launcher.ledger.records import Opened
 from launcher.ledger.run import Run
 from launcher.plan import Plan
 
@@ -19,6 +20,7 @@ def environment(plan: Plan, run: Run) -> dict[str, str]:
     birth = run.records[0].time if run.records else 0
     identity = hashlib.sha256(ascii((plan.run_dir, birth)).encode()).hexdigest()[:10]
     branch = sum(attempt.decision.action in REWINDS for attempt in run.attempts if attempt.decision)
+    branch += sum(isinstance(record, Opened) and record.rewind is not None for record in run.records)
     variables = {"WANDB_RUN_GROUP": f"{plan.name[:48]}-{identity}"}
     if not any(map(users_own, ("WANDB_RUN_ID", "WANDB_SWEEP_ID"))):
         variables |= {"WANDB_RUN_ID": f"{identity}-{branch}", "WANDB_RESUME": "allow"}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import jsonlines
+from ..layout import is_installed
 
 if TYPE_CHECKING:
     from ..probe.state import Probe
@@ -46,7 +47,6 @@ LIBRARIES = frozenset(
 )
 # These may lie anywhere: in a checkout or, the last, in a folder that an older torch makes as it is imported.
 NEVER_THE_USERS = ("_launcher", "torch", "torchgen", "functorch", "_remote_module_non_scriptable")
-STANDARD_LIBRARY = os.path.dirname(os.path.dirname(json.__file__)) + os.sep
 
 
 def note(notes: str, kind: str, **fields: Any) -> None:
@@ -70,8 +70,7 @@ def source_of(module: object) -> str | None:
 
 def is_users(module: str, file: str) -> bool:
     """Whether a module is the user's own, and neither Python's nor part of an installed package."""
-    installed = "/site-packages/" in file or "/dist-packages/" in file or file.startswith(STANDARD_LIBRARY)
-    return not installed and module.partition(".")[0] not in NEVER_THE_USERS
+    return not is_installed(file) and module.partition(".")[0] not in NEVER_THE_USERS
 
 
 class Witness:

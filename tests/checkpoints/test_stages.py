@@ -63,7 +63,7 @@ def test_a_finished_process_keeps_its_files(project):
     python = " ".join(map(str, project.script(script)))
     project.env["FAULTS"] = "b:climb@2"
     project.train(command=["sh", "-ec", f"[ -e out/a-40.pt ] || {python} a; {python} b"], check=0)
-    assert project.moved == ["b-20.pt", "b-30.pt"]
+    assert project.moved == ["b-10.pt", "b-20.pt", "b-30.pt"]
 
 
 def test_two_optimizers_and_a_probe_on_features_are_one_stage(project):

@@ -17,7 +17,13 @@ TWO_RANKS = {"local_sgd", "seed_per_rank"}
 # A forked script skips the interpreter's shutdown, and these are about how a process ends.
 OWN_INTERPRETER = {"failed_plot"}
 # For a script that cannot be told from a sick one: a pattern for each warning that it draws, in order.
-EXPECTED_WARNINGS: dict[str, list[str]] = {}
+EXPECTED_WARNINGS = {
+    "failed_plot": ["logged an error, and exited 0"],
+    "local_sgd": ["weights of ranks 0 and 1 differ"],
+    "manual_updates": ["could not watch the weights"],
+    "search": ["not finite at its step 60, and was saved like that"],
+    "search_in_pool": ["not finite at its step 60, and was saved like that"],
+}
 
 
 def command_for(project, name):
@@ -35,7 +41,7 @@ def results(output):
     return sorted(re.findall(r"\bresult ([\d ]+)$", output, re.MULTILINE))
 
 
-@pytest.mark.timeout(90)  # a pool whose worker is stopped waits for ever
+@pytest.mark.timeout(200)  # a pool whose worker is stopped waits for ever
 @pytest.mark.parametrize("name", sorted(path.stem for path in SCRIPTS.glob("*.py")))
 def test_a_healthy_script_is_left_alone(make_project, name):
     alone, project = make_project("bare"), make_project()

@@ -12,7 +12,7 @@ from launcher.policy.decide import decide
 from launcher.policy.history import Failure
 from launcher.policy.ladder import Options
 from launcher.policy.model import Rung
-from launcher.policy.onset import find_onset, is_ruined
+from launcher.policy.onset import find_onset
 from launcher.remedies import spell
 
 CLUSTER = Options(
@@ -167,7 +167,7 @@ def test_skipping_batches_must_be_asked_for():
 
 def test_the_default_policy_covers_every_class():
     check(default_policy())
-    assert set(default_policy().ladders) == set(CLASSES) - {"none"}
+    assert set(default_policy().ladders) == set(CLASSES) - {"none", "collapse"}  # which takes NaN's
 
 
 @pytest.mark.parametrize(
@@ -182,12 +182,6 @@ def test_the_default_policy_covers_every_class():
 def test_a_mistake_in_a_policy_is_named(ladders, message):
     with pytest.raises(UsageError, match=message):
         check(dataclasses.replace(default_policy(), ladders=ladders))
-
-
-def test_a_divergence_that_stayed_finite_is_told_from_a_poor_loss():
-    assert is_ruined([(1, 4.2), (2, 4.0)], [(90, 2e5), (91, 3e5)])
-    assert not is_ruined([(1, 4.2), (2, 4.0)], [(90, 9.0), (91, float("inf"))])
-    assert not is_ruined([(1, -0.1)], [(90, -50.0)]) and not is_ruined([], [(90, 1.0)])
 
 
 def test_the_onset_of_a_divergence():

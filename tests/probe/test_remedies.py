@@ -22,40 +22,11 @@ def test_fp32_turns_off_every_spelling_of_autocast(probed, remedies, dtype):
     assert (attempt.names("fact"), attempt.names("applied")) == ({"half_precision"}, set(remedies))
 
 
-@pytest.mark.parametrize(
-    ("source", "reason"),
-    [
-        ("w = nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))", "cast to half"),
-        (
-            "from torch.distributed.fsdp import MixedPrecision\n"
-            "MixedPrecision(param_dtype=torch.float16); w = weight()",
-            "FSDP",
-        ),
-    ],
-)
-def test_precision_that_is_set_elsewhere_is_reported(probed, source, reason):
-    attempt = probed(f"{source}\ntrain(torch.optim.SGD([w], lr=1.0))", fp32=True)
-    assert reason in attempt.events("abilities")[0]["unavailable"]["fp32"]
-    assert (attempt.names("applied"), attempt.names("unavailable")) == (set(), {"fp32"})
-
-
-def test_fsdp2s_policy_is_noticed_where_torch_2_3_to_2_5_have_it(probed):
-    source = """
-        import importlib, pathlib, sys, types
-        name = "torch.distributed._composable.fsdp"
-        if torch.__version__.split(".")[:2] not in (["2", "3"], ["2", "4"], ["2", "5"]):
-            pathlib.Path("fsdp.py").write_text(
-                "import dataclasses\\n"
-                "MixedPrecisionPolicy = dataclasses.make_dataclass('Policy', ['param_dtype'])"
-            )
-            parent = sys.modules["torch.distributed._composable"] = types.ModuleType("_composable")
-            parent.__path__ = ["."]
-            sys.modules.pop(name, None)
-        importlib.import_module(name).MixedPrecisionPolicy(param_dtype=torch.float16)
-        train(torch.optim.SGD([weight()], lr=1.0))
-    """
+def test_a_model_that_is_cast_to_half_is_reported(probed):
+    source = "train(torch.optim.SGD([nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))], lr=1.0))"
     attempt = probed(source, fp32=True)
-    assert "FSDP" in attempt.events("abilities")[0]["unavailable"]["fp32"]
+    assert "cast to half" in attempt.events("abilities")[0]["unavailable"]["fp32"]
+    assert (attempt.names("applied"), attempt.names("unavailable")) == (set(), {"fp32"})
 
 
 DDP = """

@@ -95,7 +95,7 @@ def inventory(
 def _known(generation: Generation) -> Known:
     segment = generation.segment
     fingerprints = [list(each) for each in generation.fingerprints]
-    flags = generation.doubtful, generation.undone, segment.left
+    flags = generation.doubtful, generation.undone, segment.left, generation.healthy
     return Known(segment.start.stage, generation.step, fingerprints, generation.counters, *flags)
 
 

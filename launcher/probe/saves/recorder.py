@@ -17,10 +17,12 @@ from ...layout import is_under
 from .. import fingerprints, position, ranks
 from ..stage import Stage
 from ..state import Probe
-from ..weights import are_finite
+from ..tensors import are_finite
 from .contents import Contents
 from .keeping import EDITED, Keeper, Tracked
 from .pause import MOST_FILES, MOST_FOLDERS, Pause
+
+LONE_SAVES = 16
 
 
 class Recorder:
@@ -30,6 +32,7 @@ class Recorder:
         self._pause: Pause | None = None
         self._since: tuple[Stage | None, int] = (None, 0)  # when that began
         self._exported: dict[bool, Pause] = {}  # the last with a state dict: a model's, an optimizer's
+        self._announced = 0
         self._local = threading.local()
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
@@ -137,6 +140,8 @@ class Recorder:
         integers, optimizers = position.integers(), list(stage.optimizers)
         prints = [fingerprints.fingerprint(each) for each in optimizers if pause.step == stage.step]
         healthy = prints == pause.fingerprints or self._is_healthy(stage)
+        if contents and healthy and self._holds_diverged(stage, contents):
+            healthy, stage.saved_diverged = False, True
         if contents and not any(weights for weights, _ in prints):  # there is no live model to ask
             healthy = healthy and are_finite(contents.tensors, allow_inf=True)
         if prints != pause.fingerprints or not healthy:
@@ -147,9 +152,24 @@ class Recorder:
         return holds and holds._replace(site=site, epoch=epoch if is_mid else None)
 
     def _is_healthy(self, stage: Stage) -> bool:
-        stage.note_save(diverged=self.probe.weights_finite() is False)
-        states = [fingerprints.state(each, fingerprints.parameters(each)) for each in stage.optimizers]
-        return not stage.saved_diverged and all(map(are_finite, states))
+        probe = self.probe
+        flaw = probe.watch.suspect() if stage is self.stages.current else None
+        stage.note_save(diverged=bool(flaw and flaw.is_certain))
+        training = [each for each in stage.optimizers if probe.weights.is_training(each)]
+        states = (fingerprints.state(each, fingerprints.parameters(each)) for each in training)
+        if flaw or all(map(are_finite, states)):
+            return not flaw
+        probe.doubt("The optimizer's state is not finite, so some weights may have stopped learning.")
+        return False
+
+    def _holds_diverged(self, stage: Stage, contents: Contents) -> bool:
+        """A model that is no longer in training matters only if it is saved."""
+        weights = self.probe.weights
+        return any(
+            (holds := contents.holds([each])) and holds.weights > LIKENESS and weights.finite(each) is False
+            for each in stage.optimizers
+            if not weights.is_training(each)
+        )
 
     def opening(
         self, path: str, fate: int | None, holds: Holds | None = None, pause: Pause | None = None
@@ -216,7 +236,19 @@ class Recorder:
         ):
             self.keeper.tracked[path] = tracked._replace(stamps=[stamp])
         if pause.files[path]:
-            self.probe.emit("saved", path=path, step=pause.step)
+            self.announce(pause, path)
+
+    def announce(self, pause: Pause, path: str) -> None:
+        self.probe.emit("saved", path=path, step=pause.step)
+        # The first few show whether copies of the script, each on its own, write the same files.
+        if self._announced < LONE_SAVES and not self.probe.joined:
+            self._announced += 1
+            # Processes that update one model in shared memory never see it at quite the same moment.
+            is_shared = any(
+                each.device.type == "cpu" and each.is_shared() for each in self.probe.weights.parameters()[:1]
+            )
+            weights = [] if is_shared else [each for each, _ in pause.fingerprints or ()]
+            self.probe.emit("lone_save", path=path, step=pause.step, weights=sorted(weights))
 
     def begin_folder(self, folder: str, state: Any) -> str | None:
         """None if this is the part of an asynchronous save that runs in the background."""

@@ -119,7 +119,7 @@ def _to_open_file(recorder: Recorder, pause: Pause, path: str, holds: Holds, fil
     with recorder.working("recording a checkpoint"):
         pause.busy.discard(path)
         recorder.opening(path, None, holds, pause)  # more may follow before it is closed
-        recorder.probe.emit("saved", path=path, step=pause.step)
+        recorder.announce(pause, path)
     return result
 
 

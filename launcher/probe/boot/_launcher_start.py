@@ -1,0 +1,48 @@
+"""Activates the probe in a rank at once, and in any other process when it imports torch.
+
+Most of those are helpers that never do, so nothing else is loaded until it is needed.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+# The trainer may have a `launcher` of its own, and its environment need not have ours.
+_PACKAGE = "_launcher"
+
+
+def start() -> None:
+    try:
+        if _PACKAGE not in sys.modules:
+            package = type(sys)(_PACKAGE)
+            package.__path__ = [os.path.dirname(os.path.dirname(_HERE))]
+            sys.modules[_PACKAGE] = package
+        if not os.environ.get("LAUNCHER_ATTEMPT"):
+            return
+        os.environ.setdefault("LAUNCHER_SCRIPT", str(os.getpid()))
+        owner = os.environ.get("LAUNCHER_OWNER", f":{os.getpid()}")  # it is ourselves after an exec
+        is_rank = "RANK" in os.environ and "LOCAL_RANK" in os.environ and owner.endswith(f":{os.getpid()}")
+        # Warm restarts need to know what the command's own process does before it imports torch.
+        if is_rank or os.environ.get("LAUNCHER_WARM", "").startswith("command:"):
+            _activate()
+        else:
+            import_module(f"{_PACKAGE}.probe.imports").after_import("torch", _activate)
+    except Exception as error:
+        _warn(error)
+
+
+def _activate(_torch: object = None) -> None:
+    try:
+        import_module(f"{_PACKAGE}.probe.install").activate()
+    except Exception as error:
+        _warn(error)
+
+
+def _warn(error: Exception) -> None:
+    print(
+        f"[launch] warning: the probe did not start, so this process is not watched: {error!r}",
+        file=sys.stderr,
+    )

@@ -1,0 +1,38 @@
+"""FSDP, the first one. Its optimizer holds this rank's shards, so steps and weights need nothing here."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from typing import Any
+
+from ..state import Probe
+
+_TYPES = ("param_dtype", "reduce_dtype", "buffer_dtype")
+
+
+def install(torch: Any, probe: Probe) -> None:
+    def construct(original: Any, *args: Any, **kwargs: Any) -> None:
+        probe.replicas.are_shards = True
+        with probe.guard("setting FSDP's precision"):
+            call = inspect.signature(original).bind_partial(*args, **kwargs)
+            if policy := call.arguments.get("mixed_precision"):
+                call.arguments["mixed_precision"] = full_precision(torch, probe, policy, _TYPES)
+                args, kwargs = call.args, call.kwargs
+        original(*args, **kwargs)
+
+    probe.patch_method("torch.distributed.fsdp", "FullyShardedDataParallel", "__init__", construct)
+    scaler = "torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler"
+    probe.patch_method(*scaler, "scale", probe.steps.scale)
+
+
+def full_precision(torch: Any, probe: Probe, policy: Any, types: tuple[str, ...]) -> Any:
+    """The policy under the remedy `fp32`. Naming the type also casts inputs that the script has halved."""
+    halves = [name for name in types if getattr(policy, name, None) in (torch.float16, torch.bfloat16)]
+    if not halves:
+        return policy
+    probe.fact("half_precision")
+    if not probe.remedies.get("fp32"):
+        return policy
+    probe.applied("fp32")
+    return dataclasses.replace(policy, **dict.fromkeys(halves, torch.float32))

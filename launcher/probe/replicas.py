@@ -1,0 +1,84 @@
+"""Samples of the weights at steps that all ranks agree on, by which the supervisor compares replicas."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from . import fingerprints
+from .tensors import capturing
+
+if TYPE_CHECKING:
+    from .state import Probe
+
+_EVERY = 1024  # steps, and before that at each power of two
+_TENSORS = 8
+
+
+class Replicas:
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP's
+        self.are_shards = False  # a framework gives each rank its own part of the model
+        self._final: Any = None
+        self._latest: dict[str, Any] = {}
+        self._parameters: list[Any] = []
+        self._version = -1
+        probe.on("end", lambda: self._final and self._final())
+
+    def before_update(self, optimizer: Any, step: int) -> None:
+        """Not after one, when a script may be about to average its weights."""
+        is_due = step > 1 and (not step % _EVERY or not step & (step - 1))
+        if is_due and self.probe.world > 1 and step != self._latest.get("step") and not capturing():
+            self._choose(optimizer)
+            self._sample(step)
+
+    def after_update(self) -> None:
+        if self._parameters:
+            self._version = self._parameters[0]._version
+
+    def _choose(self, optimizer: Any) -> None:
+        if self._final:
+            self._final.detach()
+        self._final = weakref.finalize(optimizer, self._finish)
+        self._final.atexit = False
+        self._parameters, self._latest = [], {}
+        torch, stage = sys.modules["torch"], self.probe.stages.current
+        if self.are_shards or not stage or not torch.distributed.is_initialized():
+            return
+        trained, group = fingerprints.trained(optimizer), None
+        for wrapper in self.wrappers:
+            named = wrapper.module.named_parameters()
+            shared = {id(parameter) for name, parameter in named if name not in wrapper.parameters_to_ignore}
+            if own := [parameter for parameter in trained if id(parameter) in shared]:
+                ranks = torch.distributed.get_process_group_ranks(wrapper.process_group)
+                trained, group = own, fingerprints.checksum(ranks)
+                break
+        # Shards are flat or of a tensor subclass, and only the last stage of a pipeline has a loss.
+        is_whole = all(type(p) is torch.nn.Parameter for p in trained) and any(p.dim() > 1 for p in trained)
+        if group is not None or (is_whole and self.probe.losses.latest):
+            self._parameters = _spread(trained)
+            shapes = fingerprints.checksum([tuple(parameter.shape) for parameter in trained])
+            self._latest = {"segment": stage.start.segment, "shapes": shapes, "group": group}
+
+    def _sample(self, step: int | None) -> None:
+        self._latest["step"] = step
+        if parts := fingerprints.readable(self._parameters):
+            self.probe.emit("replica", **self._latest, weights=list(map(fingerprints.sample, parts)))
+
+    def _finish(self) -> None:
+        """At the end, or when the optimizer goes, which may be after the device has failed."""
+        with suppress(Exception):
+            if self._parameters and self.probe.claimed and not capturing():
+                # One rank may have loaded its best weights for a test.
+                self._latest["untouched"] = self._parameters[0]._version == self._version
+                self._sample(None)
+        self._parameters = []
+
+
+def _spread(parameters: list[Any]) -> list[Any]:
+    """A few, some of them small: where ranks split a model's matrices, they still share its norms."""
+    small = sorted(parameters, key=lambda parameter: parameter.numel())
+    return [*parameters[:: -(-len(parameters) // _TENSORS)], *small[:: -(-len(small) // _TENSORS)]]

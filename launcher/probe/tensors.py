@@ -1,0 +1,93 @@
+"""Reads tensors of any kind without side effects: no collective, no graph, no random number."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any, Iterable, Iterator
+
+# On these, reading a value compiles a graph, or there are no values.
+_UNREADABLE = ("meta", "xla", "lazy")
+
+
+class Reading:
+    """A number on its way from the device. `item` would wait for all the work that is queued there."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._arrived = None
+        if tensor.device.type == "cuda":
+            cuda = sys.modules["torch"].cuda
+            self._copy = tensor.to("cpu", non_blocking=True)  # into pinned memory
+            self._arrived = cuda.Event()
+            self._arrived.record(cuda.current_stream(tensor.device))
+        else:
+            self._copy = tensor.clone()  # the script may reuse its own
+
+    def is_ready(self) -> bool:
+        return self._arrived is None or self._arrived.query()
+
+    def value(self) -> float:
+        if self._arrived is not None and not self._arrived.query():
+            self._arrived.synchronize()
+        return self._copy.item().real
+
+
+def are_finite(tensors: Iterable[Any], allow_inf: bool = False) -> bool:
+    ends = (end for _, *both in ranges(tensors) for end in both)
+    return not any(map(math.isnan, ends)) if allow_inf else all(map(math.isfinite, ends))
+
+
+def capturing() -> bool:
+    """Reading a value while a CUDA graph is being captured would spoil the capture."""
+    cuda = sys.modules["torch"].cuda
+    return cuda.is_initialized() and getattr(cuda, "is_current_stream_capturing", bool)()
+
+
+def local(tensor: Any) -> Any:
+    """This rank's part of a tensor as a plain one, so that no use of it is a collective; or None."""
+    torch = sys.modules["torch"]
+    if type(tensor).__name__.startswith("Uninitialized"):  # of a lazy module
+        return None
+    if hasattr(type(tensor), "local_shards"):  # a ShardedTensor, in FSDP1's state dicts
+        return next((local(shard.tensor) for shard in tensor.local_shards()), None)
+    if type(tensor) is not torch.Tensor or tensor.requires_grad:
+        tensor = getattr(tensor, "_local_tensor", tensor).detach()
+    if type(tensor) is not torch.Tensor:
+        if type(tensor).__dict__.get("__torch_dispatch__"):  # fake, quantised or the like
+            return None
+        tensor = tensor.as_subclass(torch.Tensor)
+    readable = tensor.device.type not in _UNREADABLE and tensor.layout is torch.strided
+    return (
+        tensor
+        if readable and tensor.numel() and not (tensor.is_quantized or getattr(tensor, "is_nested", False))
+        else None
+    )
+
+
+def storage(tensor: Any) -> Any:
+    return getattr(tensor, "untyped_storage", tensor.storage)()
+
+
+def is_freed(tensor: Any) -> bool:
+    """FSDP frees the storage of a parameter and leaves its shape."""
+    return not storage(tensor).size()
+
+
+def ranges(parameters: Iterable[Any]) -> Iterator[tuple[Any, float, float]]:
+    """Each one's least and greatest value. Unlike a norm these cannot overflow, and both show a NaN."""
+    torch = sys.modules["torch"]
+    kinds: dict[Any, tuple[list[Any], list[Any]]] = {}
+    for parameter in parameters:
+        tensor = local(parameter)
+        if tensor is None or is_freed(tensor):
+            continue
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor)
+        if tensor.element_size() > 1:  # there is no min or max for 8-bit floats
+            owners, bounds = kinds.setdefault((tensor.device, tensor.dtype), ([], []))
+            owners.append(parameter)
+            bounds.extend(tensor.aminmax() if hasattr(tensor, "aminmax") else (tensor.min(), tensor.max()))
+    for owners, bounds in kinds.values():
+        with torch.autocast("cpu", enabled=False):  # where `stack` refuses the other half type
+            values = torch.stack(bounds).tolist()
+        yield from zip(owners, values[0::2], values[1::2])

@@ -1,0 +1,134 @@
+"""Whether a model is a trial, which the script may abandon: one of a search, or a test of learning rates."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import numbers
+import sys
+import weakref
+from functools import lru_cache
+from types import CodeType
+from typing import TYPE_CHECKING, Any, Tuple
+
+from . import fingerprints, position
+from .stage import weak_storage
+
+if TYPE_CHECKING:
+    from .stage import Stage
+
+_LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_LEAST_GROWTH = 1.02  # of the rate in each step of a range test
+
+_Calls = Tuple[Tuple[CodeType, int], ...]
+
+
+class Series:
+    """The models whose optimizers the script has made by the same calls, as in a loop."""
+
+    def __init__(self, calls: _Calls) -> None:
+        self.calls = calls
+        self.settings: set[int] = set()
+        self.count = 0
+        self._memory: Any = None  # of the latest model
+        self._first_weights = 0
+
+    def add(self, optimizer: Any) -> bool:
+        """False if the latest model merely goes on with a new optimizer."""
+        shapes, settings, weights = fingerprints.traits(optimizer, [])
+        memory = [weak_storage(part) for part in fingerprints.readable(fingerprints.chosen(optimizer))[:1]]
+        if _addresses(memory) == _addresses(self._memory or []) and weights != self._first_weights:
+            return False
+        self._memory, self._first_weights = memory, weights
+        self.settings.add(fingerprints.checksum((shapes, settings, _rate(optimizer))))
+        self.count += 1
+        return True
+
+    def is_looped(self) -> bool:
+        """Whether the script is now in a loop that has also made the optimizer."""
+        return any(
+            code.co_firstlineno <= first <= min(then, now) and max(then, now) <= last
+            for (code, then), (same, now) in zip(self.calls, _calls())
+            if code is same
+            for first, last in _loops(code.co_filename)
+        )
+
+
+class Training:
+    """What the script does with one optimizer."""
+
+    def __init__(self, number: int, series: Series, is_new_model: bool) -> None:
+        self.number, self.series, self.is_new_model = number, series, is_new_model
+        self.stage: Stage | None = None
+        self.diverged = False  # as the supervisor has been told
+        self.is_pooled = False  # it is one of a worker process's tasks
+        self._rate = self._growth = 0.0
+        self._climbs = 0
+
+    @property
+    def is_search(self) -> bool:
+        """Folds and seeds share their settings, and each is a result. Trials differ, and one is kept."""
+        return len(self.series.settings) > 1 or self.is_pooled
+
+    @property
+    def is_range_test(self) -> bool:
+        """Its rate grows by a constant factor, which no warm-up's does."""
+        return self._climbs >= 3 and not (self.stage and self.stage.has_checkpoint)
+
+    def note_rate(self, optimizer: Any) -> None:
+        rate = _rate(optimizer)
+        growth = rate / self._rate if self._rate else 0.0
+        is_steady = growth > _LEAST_GROWTH and abs(growth - self._growth) < 1e-4 * growth
+        self._rate, self._growth, self._climbs = rate, growth, self._climbs + 1 if is_steady else 0
+
+
+class Trainings:
+    def __init__(self) -> None:
+        self.latest: Training | None = None
+        self.count = 0
+        self._made: weakref.WeakKeyDictionary[Any, _Calls] = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[Any, Training] = weakref.WeakKeyDictionary()
+        self._series: dict[_Calls, Series] = {}
+
+    def built(self, optimizer: Any) -> None:
+        self._made.setdefault(optimizer, _calls())
+
+    def of(self, optimizer: Any) -> Training | None:
+        return self._known.get(optimizer)
+
+    def begin(self, optimizer: Any) -> Training:
+        calls = self._made.pop(optimizer, ())
+        series = self._series.setdefault(calls, Series(calls)) if calls else Series(calls)
+        self.count += 1
+        self._known[optimizer] = Training(self.count, series, series.add(optimizer))
+        return self._known[optimizer]
+
+
+def _rate(optimizer: Any) -> float:
+    """0 for one that is a tensor, as reading that would wait for the device."""
+    rate = optimizer.param_groups[0].get("lr")
+    return float(rate) if isinstance(rate, (float, numbers.Real)) else 0.0
+
+
+def _addresses(memory: list[Any]) -> list[int]:
+    return [each.cdata for each in memory]
+
+
+def _calls() -> _Calls:
+    """From the script's top level inwards. What lies outside has merely started it."""
+    calls = []
+    for frame in position.frames():
+        calls.append((frame.f_code, frame.f_lineno))
+        if frame.f_code.co_name == "<module>" and frame.f_globals is vars(sys.modules["__main__"]):
+            break
+    return tuple(reversed(calls))
+
+
+@lru_cache(maxsize=None)
+def _loops(path: str) -> list[tuple[int, int]]:
+    """The first and the last line of each."""
+    try:
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(path))))
+    except (SyntaxError, ValueError):  # it has been edited since
+        return []
+    return [(node.lineno, node.end_lineno or 0) for node in nodes if isinstance(node, _LOOPS)]

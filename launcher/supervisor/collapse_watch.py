@@ -1,0 +1,64 @@
+"""Warns of a finite collapse while the run goes on, and says when to roll back for one."""
+
+import dataclasses
+from collections.abc import Callable
+
+from launcher.diagnosis.model import DIVERGENCES, Diagnosis
+from launcher.ledger.records import Collapsed
+from launcher.ledger.run import Run
+from launcher.plan import Plan
+from launcher.policy.collapse import Collapse
+from launcher.policy.model import Decision
+from launcher.policy.verdict import Evidence, collapse_text, collapsed
+from launcher.supervisor.conclusion import conclude
+from launcher.supervisor.curves import Curves
+from launcher.supervisor.journal import Journal
+from launcher.supervisor.messages import Outcome
+
+
+class CollapseWatch:
+    def __init__(self, plan: Plan, journal: Journal, decide: Callable[[Run], Decision]) -> None:
+        self.plan, self.journal, self.run, self._decide = plan, journal, journal.run, decide
+        self._followed: tuple[int, Curves] | None = None
+
+    @property
+    def _curves(self) -> Curves:
+        number = self.run.attempts[-1].number
+        if self._followed is None or self._followed[0] != number:
+            self._followed = number, Curves(self.plan.folder, self.run)
+        return self._followed[1]
+
+    def look(self) -> Diagnosis | None:
+        """A reason to end the attempt."""
+        curves = self._curves
+        if not (curves.read_on() and curves.step):
+            return None
+        current = curves.current()
+        if current and self.rolls_back(current):
+            return collapsed(current)
+        some = current or next(iter(curves.left()), None)
+        if bool(some) != bool(self.run.collapse):
+            self.journal.write(Collapsed(collapse_text(some) if some else None))
+        return None
+
+    def at_end(self) -> Collapse | None:
+        """That of the last model. An earlier one's is a doubt that no later attempt can lift."""
+        curves = self._curves
+        while not curves.read_on():
+            pass
+        for each in curves.left():
+            self.journal.doubt(f"In an earlier stage: {collapse_text(each)}")
+        return curves.current(ended=True)
+
+    def rolls_back(self, collapse: Collapse) -> bool:
+        """Only if a remedy is left to try: the run could still finish, and must not fail for our choice."""
+        run, curves = self.run, self._curves
+        has_diverged = any(each.diagnosis and each.diagnosis.cls in DIVERGENCES for each in run.experiment)
+        if not (has_diverged or self.plan.policy.collapse == "rollback"):
+            return False
+        seen = Evidence(stopped_for=collapsed(collapse), collapse=collapse)
+        finished = conclude(self.plan, run, seen, [Outcome(events=curves.own.events, step=curves.step)], [])
+        for resumed in list(run.attempts[-1].resumed.values())[-1:]:
+            finished.stage, finished.origin = resumed.stage, resumed.step
+        supposed = [*run.attempts[:-1], dataclasses.replace(run.attempts[-1], finished=finished)]
+        return self._decide(dataclasses.replace(run, attempts=supposed)).action != "stop"

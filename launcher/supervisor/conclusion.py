@@ -1,0 +1,100 @@
+"""From the evidence and the verdict on it to the record of how an attempt ended. Pure."""
+
+import dataclasses
+import math
+
+from launcher.diagnosis.model import DIVERGENCES, Diagnosis
+from launcher.ledger.records import Began, Finished
+from launcher.ledger.run import Run
+from launcher.plan import Plan
+from launcher.policy.onset import find_onset
+from launcher.policy.verdict import Evidence, judge
+from launcher.remedies import CATALOGUE
+from launcher.supervisor.messages import Event, Outcome, of_kind
+
+
+def conclude(
+    plan: Plan, run: Run, seen: Evidence, outcomes: list[Outcome], losses: list[tuple[int, float]]
+) -> Finished:
+    """Of the run's last attempt."""
+    began, events = run.attempts[-1].began, [event for outcome in outcomes for event in outcome.events]
+    finished = bare_record(began, outcomes)
+    finished.loss = next((loss for _, loss in reversed(losses) if math.isfinite(loss)), None)
+    finished.watched = seen.watched
+    finished.collapse_onset = seen.collapse.onset if seen.collapse else None
+    finished.unavailable = _unavailable(plan, events)
+    finished.applied = [name for name in began.remedies if _took_effect(plan, name, events)]
+    if seen.step is not None or (seen.exited_0 and not seen.origin):  # or it has had no chance
+        finished.idle = [name for name in began.remedies if not _is_confirmed(run, finished, name)]
+    idle = {name: began.remedies[name] for name in finished.idle}
+    diagnosis, finished.doubts = judge(dataclasses.replace(seen, idle=idle))
+    if diagnosis is None:
+        return finished
+
+    facts = {*diagnosis.facts, *(event["name"] for event in of_kind(events, "fact"))}
+    if "fp32" in plan.recipe.remedies:  # it would have no such switch otherwise
+        facts.add("half_precision")
+    if _date_divergence(finished, diagnosis, seen, events, losses):
+        facts.add("sudden")
+    own_advice = plan.recipe.advice.get(diagnosis.cls, diagnosis.advice)
+    finished.diagnosis = dataclasses.replace(diagnosis, facts=sorted(facts), advice=own_advice)
+    return finished
+
+
+def bare_record(began: Began, outcomes: list[Outcome]) -> Finished:
+    """What needs no judgement."""
+    why_cold = next((outcome.why_cold for outcome in outcomes if outcome.why_cold), None)
+    return Finished(
+        number=began.number,
+        step=max((outcome.step for outcome in outcomes if outcome.step is not None), default=None),
+        first_step_time=max((outcome.first_step_time or 0.0 for outcome in outcomes), default=0.0) or None,
+        start="cold" if why_cold else "warm",
+        why_cold=why_cold,
+    )
+
+
+def _date_divergence(
+    finished: Finished,
+    diagnosis: Diagnosis,
+    seen: Evidence,
+    events: list[Event],
+    losses: list[tuple[int, float]],
+) -> bool:
+    """Sets the onset. True if the divergence was sudden."""
+    classes, onsets, is_sudden = {diagnosis.cls, *diagnosis.related}, [], False
+    if "nan_loss" in classes and (onset := find_onset(losses)):
+        onsets, is_sudden = [onset.step], onset.sudden
+    # A loss scaler that skips every update keeps the weights finite, and the checkpoints worthless.
+    if stalls := [event["since"] for event in of_kind(events, "nonfinite") if event.get("since") is not None]:
+        onsets, is_sudden = [*onsets, *stalls], True
+    if seen.collapse and not classes.isdisjoint(DIVERGENCES):
+        onsets.append(seen.collapse.onset)
+    finished.onset = min(onsets, default=None)
+    return is_sudden
+
+
+def _took_effect(plan: Plan, name: str, events: list[Event]) -> bool:
+    if CATALOGUE[name].by != "probe" or name in plan.recipe.remedies:
+        return True  # on the command line, or in the environment
+    said = {event["kind"] for event in of_kind(events, "applied", "unavailable") if event["remedy"] == name}
+    return said == {"applied"}
+
+
+def _is_confirmed(run: Run, finished: Finished, name: str) -> bool:
+    """Now or earlier: the steps or the stage that a remedy is for may be over."""
+    value = run.attempts[-1].began.remedies[name]
+    alike = (attempt.finished for attempt in run.experiment if attempt.began.remedies.get(name) == value)
+    return any(each and name in each.applied for each in (finished, *alike))
+
+
+def _unavailable(plan: Plan, events: list[Event]) -> dict[str, str]:
+    reasons = {name: "no recipe says how" for name, remedy in CATALOGUE.items() if remedy.by == "nobody"}
+    if plan.nodes * plan.nproc == 1:
+        reasons["ddp"] = "there is one rank"
+    if not events:
+        silent = "the probe did not reach the trainer"
+        reasons |= {name: silent for name, remedy in CATALOGUE.items() if remedy.by == "probe"}
+    for event in of_kind(events, "abilities"):
+        reasons |= event["unavailable"]
+    reasons |= {event["remedy"]: event["reason"] for event in of_kind(events, "unavailable")}
+    return {name: reason for name, reason in reasons.items() if name not in plan.recipe.remedies}
