@@ -151,7 +151,7 @@ def test_equal_copies_that_write_one_file_are_a_doubt(project):
 
 
 def test_copies_with_different_weights_that_write_one_file_are_stopped(project):
-    one = " ".join(map(str, project.script(COPIES.format(seed=None, steps=10**9))))
+    one = " ".join(map(str, project.script(COPIES.format(seed=None, steps=50_000))))
     project.train(command=["sh", "-c", f"{one} & {one}; wait"], check=1)
     assert project.classes() == ["user_error"]
     assert "different weights all write" in project.run().last.diagnosis.summary

@@ -104,3 +104,65 @@ def test_transformers_trainer_on_accelerate(probed):
     assert attempt.names("applied") == {"lr_scale", "fp32"}
     assert [event["step"] for event in attempt.events("nonfinite")] == [7]
     assert attempt.beat().total == 50
+
+
+def ended_at(attempt):
+    """The last step and the total, as the verdict gets them."""
+    (event,) = attempt.events("exit")
+    return event["step"], event["total"]
+
+
+@needs_our_environment
+@pytest.mark.parametrize(("stopping", "expected"), [("EarlyStopping('score', patience=1)", 4), ("Quit()", 40)])
+def test_lightnings_early_stopping_is_not_far_short(probed, stopping, expected):
+    attempt = probed(
+        f"""
+        import lightning
+        from lightning.pytorch.callbacks import EarlyStopping
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.w = weight()
+            def training_step(self, batch, index):
+                self.log("score", 1.0)
+                return self.w.sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=1.0)
+        class Quit(lightning.Callback):
+            def on_train_epoch_end(self, trainer, model):
+                trainer.should_stop = trainer.current_epoch == 1
+
+        trainer = lightning.Trainer(max_epochs=20, accelerator="cpu", callbacks={stopping}, logger=False)
+        trainer.fit(Model(), torch.utils.data.DataLoader(range(2)))
+        """
+    )
+    assert ended_at(attempt) == (4, expected)
+
+
+@needs_our_environment
+@pytest.mark.parametrize(("stopping", "expected"), [("EarlyStoppingCallback(1)", 4), ("Quit()", 40)])
+def test_transformers_early_stopping_is_not_far_short(probed, stopping, expected):
+    attempt = probed(
+        f"""
+        from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
+
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.w = weight()
+            def forward(self, labels):
+                return {{"loss": self.w.sum() * 0 + 1}}
+        class Quit(TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                control.should_training_stop = state.global_step == 4
+
+        arguments = TrainingArguments(
+            "out", max_steps=40, use_cpu=True, eval_strategy="steps", eval_steps=2, save_strategy="no",
+            metric_for_best_model="loss",
+        )
+        data = [{{"labels": 1}}] * 8
+        Trainer(Model(), arguments, train_dataset=data, eval_dataset=data, callbacks=[{stopping}]).train()
+        """
+    )
+    assert ended_at(attempt) == (4, expected)
