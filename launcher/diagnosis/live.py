@@ -61,6 +61,8 @@ def examine(scene: Scene) -> Diagnosis:
         answer = judge([])  # a NaN in the text alone is no failure of this node's
     if answer.cls == "cancelled" and TERMINATED.search(answer.summary):
         answer.cls, answer.advice = "killed", TERMINATED_ADVICE
+        first = (each.transcript.reports.first_failed for each in endings)
+        answer.rank = next((rank for rank in first if rank is not None), None)
     answer.host = scene.host if answer.cls != "none" else None
     answer.facts = list(dict.fromkeys([*answer.facts, *facts]))
     return answer

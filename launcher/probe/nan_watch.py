@@ -103,9 +103,9 @@ class NanWatch:
         """The script has ended without an error."""
         self._leave(is_last=True)
         for stage in self.probe.stages.live:  # one may have been saved after the script had left it
-            if stage.saved_diverged and not stage.is_abandoned:
+            if stage.saved_flaw and not stage.is_abandoned:
                 self.probe.stages.switch(stage)
-                stop(self.probe, BAD_WEIGHTS.what)
+                stop(self.probe, stage.saved_flaw)
         if self.trainings.latest and self.trainings.latest.diverged:
             return
         if problem := self.skips.problem_at_end():
@@ -160,7 +160,7 @@ class NanWatch:
             stop(self.probe, what, **fields)
         is_looped = training.series.is_looped()
         training.is_pooled |= is_looped and ranks.is_worker()
-        has_saved = training.stage.has_checkpoint or training.stage.saved_diverged
+        has_saved = training.stage.has_checkpoint or training.stage.saved_flaw
         may_be_trial = (is_looped or training.is_range_test) and not has_saved
         is_patient = may_be_trial and time.monotonic() - self._suspected[1] < PATIENCE
         if not (training.is_search or is_patient):
@@ -173,7 +173,9 @@ class NanWatch:
         training = self.trainings.latest
         if not (training and (stage := training.stage)):
             return
-        flaw = self.flaw() or (BAD_WEIGHTS if stage.saved_diverged and not stage.is_abandoned else None)
+        flaw = self.flaw()
+        if flaw is None and stage.saved_flaw and not stage.is_abandoned:  # the script has let go of it since
+            flaw = Flaw(stage.saved_flaw, grace=0)
         if flaw and not flaw.is_certain:
             self.probe.doubt(f"At the end of its training, {flaw.what}.")
             return
@@ -181,7 +183,7 @@ class NanWatch:
             return
         is_trial = self.is_trial() or ranks.is_worker()
         is_only = is_last and training.series.count <= 1
-        if flaw and not is_trial and (stage.saved_diverged or stage.has_checkpoint or is_only):
+        if flaw and not is_trial and (stage.saved_flaw or stage.has_checkpoint or is_only):
             self.probe.stages.switch(stage)
             stop(self.probe, flaw.what)
         stage.is_abandoned = True
@@ -196,7 +198,7 @@ class NanWatch:
             step=self.probe.step,
             trial=is_trial,
             range_test=training.is_range_test,
-            saved=bool(training.stage and training.stage.saved_diverged),
+            saved=bool(training.stage and training.stage.saved_flaw),
         )
 
 

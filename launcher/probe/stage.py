@@ -24,7 +24,7 @@ class Stage:
         self.remedies: dict[str, Any] = {}
         self.left = False
         self.saved: str | None = None  # its latest generation
-        self.saved_diverged = False
+        self.saved_flaw: str | None = None  # what was not finite at its latest save
         self.is_abandoned = False  # it diverged, and was a trial
         self.has_checkpoint = start.how in (RESUMED, UNPLACED)  # a healthy one, from after its first update
         self.model_state = ModelState()
@@ -33,7 +33,7 @@ class Stage:
         # By the time that another optimizer takes the parameters over, the first may be gone.
         self._storages: list[Any] = []
         self._values: dict[int, list[float]] = {}
-        self.note_save(diverged=False)
+        self.note_save(flaw=None)
 
     def count(self, integers: dict[str, int]) -> dict[str, int]:
         """The counters among `integers`: they begin near the first step, and grow no faster than steps."""
@@ -43,9 +43,9 @@ class Stage:
                 self.counters.setdefault(name, first)
         return {name: integers[name] for name in self.counters if name in integers}
 
-    def note_save(self, diverged: bool) -> None:
-        self.saved_diverged = diverged
-        self.has_checkpoint |= not diverged and self.step > self.start.step
+    def note_save(self, flaw: str | None) -> None:
+        self.saved_flaw = flaw
+        self.has_checkpoint |= not flaw and self.step > self.start.step
         for optimizer in list(self.optimizers)[:1]:
             parts = fingerprints.readable(fingerprints.chosen(optimizer))
             self._storages = list(map(weak_storage, parts))

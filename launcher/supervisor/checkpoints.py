@@ -241,7 +241,7 @@ class Checkpoints:
             finished.unavailable["previous_checkpoint"] = "no checkpoint of this run is at fault"
         self._thin(idle=True)
 
-        finished.checkpoint = _checkpoint(next(self._candidates(restart.to_resume(catalog)), []))
+        finished.checkpoint = self.newest()
         for segment in self._segments()[-1:]:
             finished.stage, finished.origin = segment.start.stage, segment.start.step
             finished.further = restart.is_further(catalog, segment)
@@ -251,6 +251,11 @@ class Checkpoints:
                 )
         for segment in [each for each in self._segments() if self._is_awaited(each)][:1]:
             finished.resumed = segment.start.how not in (saves.FRESH, saves.WEIGHTS_ONLY)
+
+    def newest(self) -> Checkpoint | None:
+        """The one that a plain restart would resume from."""
+        self.catalog.refresh()
+        return _checkpoint(next(self._candidates(restart.to_resume(self.catalog)), []))
 
     def _blame_error(self, finished: Finished) -> blame.Fault | None:
         """The same error may come from a checkpoint or from a sample, so only the file can tell."""

@@ -10,6 +10,7 @@ from launcher.plan import Plan
 from launcher.policy.collapse import Collapse
 from launcher.policy.model import Decision
 from launcher.policy.verdict import Evidence, collapse_text, collapsed
+from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.conclusion import conclude
 from launcher.supervisor.curves import Curves
 from launcher.supervisor.journal import Journal
@@ -17,8 +18,11 @@ from launcher.supervisor.messages import Outcome
 
 
 class CollapseWatch:
-    def __init__(self, plan: Plan, journal: Journal, decide: Callable[[Run], Decision]) -> None:
-        self.plan, self.journal, self.run, self._decide = plan, journal, journal.run, decide
+    def __init__(
+        self, plan: Plan, journal: Journal, checkpoints: Checkpoints, decide: Callable[[Run], Decision]
+    ) -> None:
+        self.plan, self.journal, self.run = plan, journal, journal.run
+        self._checkpoints, self._decide = checkpoints, decide
         self._followed: tuple[int, Curves] | None = None
 
     @property
@@ -58,6 +62,7 @@ class CollapseWatch:
             return False
         seen = Evidence(stopped_for=collapsed(collapse), collapse=collapse)
         finished = conclude(self.plan, run, seen, [Outcome(events=curves.own.events, step=curves.step)], [])
+        finished.checkpoint = self._checkpoints.newest()  # progress makes used rungs available again
         for resumed in list(run.attempts[-1].resumed.values())[-1:]:
             finished.stage, finished.origin = resumed.stage, resumed.step
         supposed = [*run.attempts[:-1], dataclasses.replace(run.attempts[-1], finished=finished)]

@@ -79,7 +79,8 @@ class Supervisor:
         self.alarm = alarm = Alarm(plan, site, bell)
         self.checkpoints = checkpoints = Checkpoints(plan, journal)
         self.space = Space(plan, journal, checkpoints, alarm)
-        bulletin, collapse_watch = Bulletin(plan, journal), CollapseWatch(plan, journal, self._decide)
+        bulletin = Bulletin(plan, journal)
+        collapse_watch = CollapseWatch(plan, journal, checkpoints, self._decide)
         self.reviewer = Reviewer(plan, journal, checkpoints, self.space, alarm, bulletin, collapse_watch)
         self.station = Station(plan, 0, site.host, bell, bulletin.echo)
         nodes = [self.station, *site.followers(bell)]

@@ -130,14 +130,14 @@ def test_a_new_optimizer_for_each_epoch_is_no_search(project):
     assert project.classes() == ["nan_loss"]
 
 
-def test_a_model_that_is_put_aside_matters_once_it_is_saved(project):
+def test_a_model_that_is_put_aside_diverged_is_a_doubt(project):
     script = """
         first, second = Job("a"), Job("b", seed=1)
         list(first.run(20)), list(second.run(20))
-        sys.argv[1:] and torch.save(first.state(), "out/a.pt")
+        torch.save(first.state(), "out/a.pt")
     """
-    project.go(script, "policy=observe", faults="a:nan@20", arguments=["save"], check=1)
-    assert project.classes() == ["nan_loss"]
+    project.go(script, faults="a:nan@20")
+    assert project.status()["warnings"] == ["A model that the script trained was not finite at its step 20."]
 
 
 def test_a_script_that_drops_every_update_has_not_finished(project):

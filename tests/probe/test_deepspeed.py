@@ -14,6 +14,7 @@ ENGINE = """
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # so that nothing is compiled
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # a stand-in for a device that has it
     rank = join()
     model = nn.Linear(4, 1, bias=False)
     nn.init.zeros_(model.weight)
@@ -53,11 +54,11 @@ def test_fp32_replaces_its_own_precision(probed, stage):
     assert (attempt.answer, attempt.names("applied")) == ("torch.float32", {"fp32"})
 
 
-@pytest.mark.parametrize("config", [{}, FP16], ids=["NaN weights", "every update skipped"])
+@pytest.mark.parametrize(
+    "config", [{}, {"fp16": {"enabled": True, "loss_scale": 8}}], ids=["NaN weights", "every update skipped"]
+)
 def test_a_diverged_engine_is_stopped(probed, stage, config):
     body = "run(300, lambda batch: float('nan') if batch > 5 else 1)"
     attempt = probed(script(stage, body, **config), world=2, code=None)
     found = [event for rank in range(2) for event in attempt.events("nonfinite", rank)]
-    at_floor = "Current loss scale already at minimum" in attempt.stderr  # DeepSpeed's own check
-    assert attempt.codes == [1, 1] and attempt.beat().step < 20
-    assert at_floor if config and not found else found, attempt.stderr
+    assert attempt.codes == [1, 1] and found and found[0]["step"] < 30, attempt.stderr

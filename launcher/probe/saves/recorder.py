@@ -15,6 +15,7 @@ from ...checkpoints.journal import LIKENESS, Holds
 from ...checkpoints.restore.choice import declared
 from ...layout import is_under
 from .. import fingerprints, position, ranks
+from ..nan_watch import BAD_WEIGHTS
 from ..stage import Stage
 from ..state import Probe
 from ..tensors import are_finite
@@ -141,7 +142,7 @@ class Recorder:
         prints = [fingerprints.fingerprint(each) for each in optimizers if pause.step == stage.step]
         healthy = prints == pause.fingerprints or self._is_healthy(stage)
         if contents and healthy and self._holds_diverged(stage, contents):
-            healthy, stage.saved_diverged = False, True
+            healthy, stage.saved_flaw = False, BAD_WEIGHTS.what
         if contents and not any(weights for weights, _ in prints):  # there is no live model to ask
             healthy = healthy and are_finite(contents.tensors, allow_inf=True)
         if prints != pause.fingerprints or not healthy:
@@ -154,7 +155,7 @@ class Recorder:
     def _is_healthy(self, stage: Stage) -> bool:
         probe = self.probe
         flaw = probe.watch.suspect() if stage is self.stages.current else None
-        stage.note_save(diverged=bool(flaw and flaw.is_certain))
+        stage.note_save(flaw.what if flaw and flaw.is_certain else None)
         training = [each for each in stage.optimizers if probe.weights.is_training(each)]
         states = (fingerprints.state(each, fingerprints.parameters(each)) for each in training)
         if flaw or all(map(are_finite, states)):
@@ -181,7 +182,7 @@ class Recorder:
         if path not in pause.files and fate is not None and (tracked or is_origin):
             self.keeper.keep(pause, path, fate)
         is_known = holds or is_origin or path in pause.files or (tracked and tracked.stamps is not None)
-        site = journal.TAINTED if pause.stage and pause.stage.saved_diverged else position.site()
+        site = journal.TAINTED if pause.stage and pause.stage.saved_flaw else position.site()
         pause.counts[site] += not is_known
         if is_known or pause.counts[site] <= MOST_FILES:
             pause.waiting.setdefault(path, site if tracked or not os.path.lexists(path) else 0)
