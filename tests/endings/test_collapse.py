@@ -27,7 +27,7 @@ SCRIPT = """
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
             torch.save(state, "out/last.pt")
         f"kill@{step}" in faults and once("kill") and die()
-        if f"wait@{step}" in faults and once("wait"):
+        if f"wait@{step}" in faults and loss > 1:
             wait_for("event.json")
     print("learnt", loss.item() < 0.6)
 """

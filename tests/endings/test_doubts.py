@@ -168,7 +168,8 @@ def test_one_torchrun_with_a_signalled_rank_and_a_smaller_world(launch):
         "import os, signal, time, torch\n"
         "if os.environ['RANK'] == '1' and not os.path.exists('struck'):\n"
         "    open('struck', 'w').close(), os.kill(os.getpid(), signal.SIGTERM)\n"
-        "torch.distributed.init_process_group('gloo', store=torch.distributed.HashStore(), rank=0, world_size=1)\n"
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
         "weight = torch.ones(1, requires_grad=True)\n"
         "weight.sum().backward(), torch.optim.SGD([weight], 0.1).step()\n"
     )

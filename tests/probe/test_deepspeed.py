@@ -18,7 +18,7 @@ ENGINE = """
     rank = join()
     model = nn.Linear(4, 1, bias=False)
     nn.init.zeros_(model.weight)
-    zero = dict(stage={stage}, reduce_bucket_size=100, allgather_bucket_size=100, stage3_prefetch_bucket_size=100)
+    zero = dict(stage={stage}, reduce_bucket_size=100, allgather_bucket_size=100)
     engine, *_ = deepspeed.initialize(
         model=model,
         optimizer=torch.optim.Adam(model.parameters(), 1 / 16),
