@@ -9,21 +9,24 @@ from typing import NamedTuple
 
 BLOCK = 5  # losses in one median, which a bad batch or two cannot move
 WINDOW = 5  # blocks whose median is the level of the loss
-STAY = 200  # steps; most spikes that heal have done so by then
-STAY_AT_END = 15  # steps; nothing can heal any more, so only bad batches have to be ruled out
+MEMORY = 1 / 3  # of the run so far: the baseline takes that long to follow a rise, and follows a fall at once
+NOISE_BLOCKS = 20  # over which the noise is averaged; few, since it shrinks with the loss
 
 # To be far, a rise above the baseline must exceed each of these.
-GAIN_SHARE = 0.2  # of the fall so far; a dead model keeps the easy part of it, such as the mean of the targets
-SIZE_SHARE = 0.15  # of the baseline, since a curve that begins at a resume has hardly fallen
-NOISES = 4.0  # times the usual change from one block to the next
-DRIFTS = 4.0  # times what the baseline has risen already, as it does by design in curricula and in RL
+GAIN_SHARE = 0.2  # of the fall so far; a dead model keeps the easy part of it, such as the targets' mean
+SIZE_SHARE = 0.15  # of the baseline, so that a quiet curve's small steps do not count
+NOISES = 4  # times the usual change from one block to the next
+DRIFTS = 5  # times what the baseline has risen already, as it does by design in curricula and in RL
 TINY = 1e-6  # a loss this close to zero wanders by orders of magnitude
+LEARNED = 0.25  # of the first loss; after a smaller fall, as in a GAN or from a resume, the loss must double
 
-LEARNED = 0.25  # a fall by this share of the first loss shows that lower is better
-UNLEARNED_RISE = 1.0  # times the baseline; without such a fall, the loss must double
-EARLY_RISE = 100.0  # times the baseline, while that rests on too few losses to tell their noise
-MEMORY = 0.25  # the baseline takes about this share of the run so far to follow a rise
-NOISE_BLOCKS = 20  # over which the noise is averaged, since it shrinks with the loss
+# A blow-up exceeds both of these. It counts however early or slowly it comes.
+BLOWN = 30  # times the first loss
+HUGE = 1000  # since the first loss may be near zero by chance
+
+STAY = 200  # steps; most spikes that heal have done so by then
+STAY_AT_END = 15  # steps; nothing can heal any more, so only bad batches have to be ruled out
+HEALING = 0.15  # of a far rise; a model that wins back this much is given its STAY anew
 SOUND = 0.25  # of a far rise; a climb that has come further is no place to go back to
 
 
@@ -43,7 +46,8 @@ class CollapseDetector:
         self._first = self._best = self._baseline = self._level = self._noise = 0.0
         self._sound = (0, 0.0)  # the step and the level
         self._usual = 0  # blocks that were not high
-        self._high = 0  # blocks in a row that were
+        self._high = self._stuck = 0  # blocks in a row that were, and those since the last healing
+        self._healed_to = 0.0
 
     def add(self, step: int, loss: float) -> None:
         if not math.isfinite(loss):
@@ -60,32 +64,38 @@ class CollapseDetector:
 
     def collapse(self, ended: bool = False) -> Collapse | None:
         """The collapse as of now, if any. `ended` says that the curve is complete."""
-        if self._high * BLOCK < (STAY_AT_END if ended else STAY):
-            return None
-        return Collapse(*self._sound, self._level)
+        has_stayed = self._high * BLOCK >= STAY_AT_END if ended else self._stuck * BLOCK >= STAY
+        return Collapse(*self._sound, self._level) if has_stayed else None
 
     def _add_block(self, block: float) -> None:
         change = abs(block - self._recent[-1]) if self._recent else 0.0
         self._recent.append(block)
         self._level = level = sorted(self._recent)[(len(self._recent) - 1) // 2]
-        rise, far = level - self._baseline, self._far()
-        if rise > (far / 2 if self._high else far):  # a level that hovers at the line is still high
-            self._high += 1
+        rise, least, blown = level - self._baseline, self._least_rise(), BLOWN * abs(self._first)
+        if self._usual < WINDOW:  # too soon to know the noise, so only a blow-up counts, until it is over
+            far = max(least, blown if self._high else HUGE + blown)
+        else:
+            far = max(least, DRIFTS * (self._baseline - self._best))
+        if rise > far or level > max(blown, HUGE):
+            self._high, self._stuck = self._high + 1, self._stuck + 1
+            if self._high <= WINDOW:  # the level has yet to settle
+                self._healed_to = min(level, self._first)  # above the first loss, a fall wins nothing back
+            elif level < self._healed_to - HEALING * far:
+                self._healed_to, self._stuck = level, 0
             return
-        self._high, self._usual = 0, self._usual + 1
-        if max(level, block) - self._baseline <= SOUND * far:
+        self._usual, self._high, self._stuck = self._usual + 1, 0, 0
+        if self._usual > 1 and max(level, block) - self._baseline <= SOUND * least:
             self._sound = (self._began_before, level)  # damage takes a few steps to show
-        self._noise += (min(change, far / NOISES * 2) - self._noise) / min(self._usual, NOISE_BLOCKS)
+        # Capped, or the jump of a collapse would pass for noise before the level has followed it.
+        self._noise += (min(change, far / 2) - self._noise) / min(self._usual, NOISE_BLOCKS)
         if self._usual <= WINDOW:
             self._best = self._baseline = level
         else:
             self._baseline = min(level, self._baseline + rise / (MEMORY * self._usual))
             self._best = min(self._best, self._baseline)
 
-    def _far(self) -> float:
-        """The least rise that counts."""
-        size, gain, drift = abs(self._baseline), self._first - self._best, self._baseline - self._best
-        if self._usual < WINDOW:
-            return max(EARLY_RISE * size, TINY)
-        share = SIZE_SHARE if gain > LEARNED * abs(self._first) else UNLEARNED_RISE
-        return max(GAIN_SHARE * gain, share * size, NOISES * self._noise, DRIFTS * drift, TINY)
+    def _least_rise(self) -> float:
+        """What would be far in a curve that has not drifted up."""
+        gain = self._first - self._best
+        share = SIZE_SHARE if gain > LEARNED * abs(self._first) else 1
+        return max(GAIN_SHARE * gain, share * abs(self._baseline), NOISES * self._noise, TINY)

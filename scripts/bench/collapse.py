@@ -50,7 +50,9 @@ def deepobs(folder: Path) -> Iterator[Run]:
             every, losses = run["train_log_interval"], run["minibatch_train_losses"]
             epoch = every * len(losses) // run["num_epochs"]
             errors = [1 - right for right in run.get("test_accuracies", [])] or run["test_losses"]
-            checks = [(epoch * n, *pair) for n, pair in enumerate(zip(errors, run["test_losses"], strict=True))]
+            checks = [
+                (epoch * n, *pair) for n, pair in enumerate(zip(errors, run["test_losses"], strict=True))
+            ]
             curve = [(every * n, loss) for n, loss in enumerate(losses)]
             runs.append(Run(str(path), "DeepOBS", problem.name in TUNING_PROBLEMS, curve, checks))
         floor = min(error for run in runs for _, error, _ in run.checks if math.isfinite(error))
@@ -61,7 +63,10 @@ def nanogpt(folder: Path) -> Iterator[Run]:
     for path in sorted(path for path in folder.rglob("*") if path.suffix in (".txt", ".log")):
         text = path.read_text(errors="replace")
         losses, checks = (
-            [(int(step), float(loss)) for step, loss in re.findall(rf"(?m)^step:(\d+)/\d+ {name}:(\S+)", text)]
+            [
+                (int(step), float(loss))
+                for step, loss in re.findall(rf"(?m)^step:(\d+)/\d+ {name}:(\S+)", text)
+            ]
             for name in ("train_loss", "val_loss")
         )
         if losses and checks:
@@ -103,7 +108,9 @@ def replay(losses: list[tuple[int, float]]) -> tuple[tuple[int, Collapse] | None
 def spread(values: list[int]) -> str:
     if len(values) < 2:
         return str(values)
-    return f"median {median(values):.0f}, 9 in 10 within {quantiles(values, n=10, method='inclusive')[-1]:.0f}"
+    return (
+        f"median {median(values):.0f}, 9 in 10 within {quantiles(values, n=10, method='inclusive')[-1]:.0f}"
+    )
 
 
 def report(runs: Iterator[Run], verbose: bool) -> bool:
@@ -155,7 +162,9 @@ def main() -> int:
     sources = [(read, getattr(arguments, read.__name__)) for read in (provoked, deepobs, nanogpt)]
     if not any(folder for _, folder in sources):
         parser.error("give at least one folder of curves")
-    runs = (run for read, folder in sources if folder for run in read(folder) if run.tuning == arguments.tuning)
+    runs = (
+        run for read, folder in sources if folder for run in read(folder) if run.tuning == arguments.tuning
+    )
     met = report(runs, arguments.verbose)
     print(f"microseconds for each loss: {cost():.2f}")
     return not met

@@ -33,7 +33,9 @@ class Problem(NamedTuple):
 
 
 def mlp(*sizes: int) -> nn.Sequential:
-    layers = [layer for pair in zip(sizes, sizes[1:], strict=False) for layer in (nn.Linear(*pair), nn.ReLU())]
+    layers = [
+        layer for pair in zip(sizes, sizes[1:], strict=False) for layer in (nn.Linear(*pair), nn.ReLU())
+    ]
     return nn.Sequential(*layers[:-1])
 
 
@@ -53,7 +55,9 @@ def classifier() -> Problem:
 def convnet() -> Problem:
     front = [nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten()]
     model = nn.Sequential(*front, *mlp(128, 32, 10))
-    return Problem(model, digits, nn.CrossEntropyLoss(label_smoothing=0.1), wrong, {"sgd": 0.03, "adam": 3e-3})
+    return Problem(
+        model, digits, nn.CrossEntropyLoss(label_smoothing=0.1), wrong, {"sgd": 0.03, "adam": 3e-3}
+    )
 
 
 def teacher(scale: float, noise: float) -> Callable:
@@ -221,7 +225,9 @@ def supervised(make: Callable, kind: str, steps: int) -> dict:
 def gan(steps: int) -> Record:
     maker, judge = mlp(8, 48, 64), mlp(64, 48, 1)
     pace = random.choice([3e-4, 1e-3, 2e-3])
-    optimizers = [torch.optim.Adam(net.parameters(), pace, (0.5, 0.999), fused=True) for net in (maker, judge)]
+    optimizers = [
+        torch.optim.Adam(net.parameters(), pace, (0.5, 0.999), fused=True) for net in (maker, judge)
+    ]
     optimizers[1].param_groups[0]["lr"] *= random.choice([1, 4])  # a judge that wins makes the sum climb
     cost = random.choice([F.softplus, F.softplus, lambda logit: (1 + logit) ** 2 / 2])
 
@@ -343,7 +349,13 @@ def runs(seed: int):
     for kind, train in UNUSUAL.items():
         for twin in range(2):
             record = train(begin(f"{kind} {twin}") * (1 if train is policy_gradient else 2))
-            yield {"problem": None, "kind": kind, "losses": record.losses, "checks": record.checks, "fault": None}
+            yield {
+                "problem": None,
+                "kind": kind,
+                "losses": record.losses,
+                "checks": record.checks,
+                "fault": None,
+            }
 
 
 def main() -> None:
