@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 BLOCK = 5  # losses in one median, which a bad batch or two cannot move
 WINDOW = 5  # blocks whose median is the level of the loss
+OPENING = 7  # blocks in which a model learns what is easy, such as the mean of the targets
 MEMORY = 1 / 3  # of the run so far: the baseline takes that long to follow a rise, and follows a fall at once
 NOISE_BLOCKS = 20  # over which the noise is averaged; few, since it shrinks with the loss
 
 # To be far, a rise above the baseline must exceed each of these.
-GAIN_SHARE = 0.2  # of the fall so far; a dead model keeps the easy part of it, such as the targets' mean
+GAIN_SHARE = 0.2  # of the fall so far; low, since even a dead model keeps the easy part of it
+LATER_SHARE = 0.5  # of the fall since the opening; a model that keeps most of that is still of use
 SIZE_SHARE = 0.15  # of the baseline, so that a quiet curve's small steps do not count
-NOISES = 4  # times the usual change from one block to the next
+NOISES = 5  # times the usual change from one block to the next
 DRIFTS = 5  # times what the baseline has risen already, as it does by design in curricula and in RL
 TINY = 1e-6  # a loss this close to zero wanders by orders of magnitude
 LEARNED = 0.25  # of the first loss; after a smaller fall, as in a GAN or from a resume, the loss must double
@@ -43,7 +45,7 @@ class CollapseDetector:
         self._losses: list[float] = []  # of the block under way
         self._recent: deque[float] = deque(maxlen=WINDOW)  # the blocks' medians
         self._began = self._began_before = 0  # the first steps of this block and of the one before
-        self._first = self._best = self._baseline = self._level = self._noise = 0.0
+        self._first = self._opened = self._best = self._baseline = self._level = self._noise = 0.0
         self._sound = (0, 0.0)  # the step and the level
         self._usual = 0  # blocks that were not high
         self._high = self._stuck = 0  # blocks in a row that were, and those since the last healing
@@ -88,6 +90,8 @@ class CollapseDetector:
             self._sound = (self._began_before, level)  # damage takes a few steps to show
         # Capped, or the jump of a collapse would pass for noise before the level has followed it.
         self._noise += (min(change, far / 2) - self._noise) / min(self._usual, NOISE_BLOCKS)
+        if self._usual <= OPENING:
+            self._opened = level
         if self._usual <= WINDOW:
             self._best = self._baseline = level
         else:
@@ -96,6 +100,7 @@ class CollapseDetector:
 
     def _least_rise(self) -> float:
         """What would be far in a curve that has not drifted up."""
-        gain = self._first - self._best
+        gain, later_gain = self._first - self._best, self._opened - self._best
         share = SIZE_SHARE if gain > LEARNED * abs(self._first) else 1
-        return max(GAIN_SHARE * gain, share * abs(self._baseline), NOISES * self._noise, TINY)
+        size = abs(self._baseline)
+        return max(GAIN_SHARE * gain, LATER_SHARE * later_gain, share * size, NOISES * self._noise, TINY)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from launcher.policy.collapse import Collapse, CollapseDetector
 
 # The part that the rule was tuned on. All the rest is held out.
-TUNING_SEEDS = range(5)
+TUNING_SEEDS = range(10)
 TUNING_PROBLEMS = {"cifar10_3c3d", "mnist_vae", "quadratic_deep", "svhn_wrn164"}
 UNTUNED_MODELS = {"convnet", "recurrent"}
 
@@ -115,7 +115,7 @@ def spread(values: list[int]) -> str:
 
 def report(runs: Iterator[Run], verbose: bool) -> bool:
     """Prints the figures, and says whether they meet the targets."""
-    rows, delays, leads = defaultdict(Counter), [], []
+    rows, delays, leads = defaultdict(Counter), defaultdict(list), defaultdict(list)
     for run in runs:
         outcome, damage = label(run)
         live, end = replay(run.losses)
@@ -130,15 +130,17 @@ def report(runs: Iterator[Run], verbose: bool) -> bool:
                 runs=1, live=bool(resumed[0]), end=bool(resumed[1]), either=any(resumed)
             )
         if outcome == "fell back" and alarm and run.fault is not None:
-            leads.append(damage - alarm.onset)
-            delays += [live[0] - damage] if live else []
+            pace = "gradual" if run.kind == "rate ramp" else "sudden"  # a ramp's first steps do no harm
+            leads[pace].append(damage - alarm.onset)
+            delays[pace] += [live[0] - damage] if live else []
     print(f"{'label':<28}{'kind':<20}{'runs':>6}{'live':>6}{'end':>6}{'either':>8}")
     for (outcome, kind), row in sorted(rows.items()):
         print(f"{outcome:<28}{kind:<20}{row['runs']:6}{row['live']:6}{row['end']:6}{row['either']:8}")
-    early, late = [lead for lead in leads if lead >= 0], [-lead for lead in leads if lead < 0]
-    print(f"steps from the fault to the live alarm: {spread(delays)}")
-    print(f"onset at or before the fault: {len(early)} of {len(leads)}; steps early: {spread(early)}")
-    print(f"onset after the fault: {len(late)}; steps late: {spread(late)}")
+    for pace, steps in sorted(leads.items()):
+        early, late = [lead for lead in steps if lead >= 0], [-lead for lead in steps if lead < 0]
+        print(f"{pace} faults, steps to the live alarm: {spread(delays[pace])}")
+        print(f"  onset at or before the fault: {len(early)} of {len(steps)}; steps early: {spread(early)}")
+        print(f"  onset after the fault: {len(late)}; steps late: {spread(late)}")
     healthy, fell = rows["healthy", "ALL"], rows["fell back", "ALL"]
     return healthy["either"] <= 0.01 * healthy["runs"] and fell["either"] >= 0.9 * fell["runs"]
 
