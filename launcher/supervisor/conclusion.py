@@ -7,6 +7,7 @@ from launcher.diagnosis.model import DIVERGENCES, Diagnosis
 from launcher.ledger.records import Began, Finished
 from launcher.ledger.run import Run
 from launcher.plan import Plan
+from launcher.policy.collapse import BLOCK
 from launcher.policy.onset import find_onset
 from launcher.policy.verdict import Evidence, judge
 from launcher.remedies import CATALOGUE
@@ -67,7 +68,9 @@ def _date_divergence(
     # A loss scaler that skips every update keeps the weights finite, and the checkpoints worthless.
     if stalls := [event["since"] for event in of_kind(events, "nonfinite") if event.get("since") is not None]:
         onsets, is_sudden = [*onsets, *stalls], True
-    if seen.collapse and not classes.isdisjoint(DIVERGENCES):
+    # A climb to NaN looks like a collapse too, and is dated more finely than in blocks of steps.
+    is_earlier = seen.collapse and seen.collapse.onset < min(onsets, default=math.inf) - 3 * BLOCK
+    if seen.collapse and is_earlier and not classes.isdisjoint(DIVERGENCES):
         onsets.append(seen.collapse.onset)
     finished.onset = min(onsets, default=None)
     return is_sudden

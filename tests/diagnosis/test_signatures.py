@@ -174,7 +174,7 @@ def test_built_in_signatures_are_whole():
     signatures = catalogue.load().signatures
     names = [signature.name for signature in signatures]
     assert len(set(names)) == len(names)
-    assert {signature.cls for signature in signatures} == set(CLASSES)
+    assert {signature.cls for signature in signatures} == set(CLASSES) - {"collapse"}  # which no log shows
     for signature in signatures:
         assert signature.library and (signature.advice or advice(signature.cls))
         assert set(signature.explains) <= {*CLASSES, *names}

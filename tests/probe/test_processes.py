@@ -1,5 +1,6 @@
 """Which process is a rank, and how its end is recorded. These scripts start cold and need no torch."""
 
+import ast
 import json
 import signal
 import subprocess
@@ -131,3 +132,14 @@ def test_events_wait_until_the_disk_takes_them(script):
 def test_a_missing_attempt_folder_does_not_fail_the_script(script, tmp_path):
     attempt = script("print('trained')").run(**RANK, LAUNCHER_ATTEMPT=str(tmp_path / "gone"))
     assert (attempt.codes, attempt.folder.node(0, "out").read_text()) == ([0], "trained\n")
+
+
+@pytest.mark.parametrize(("version", "starts"), [((3, 7), False), ((3, 8), True)])
+def test_a_python_that_is_too_old_is_left_alone(version, starts):
+    """A changed `version_info` stands in for that Python, and the parser for its grammar."""
+    ast.parse((BOOT / "sitecustomize.py").read_text(), feature_version=(3, 4))
+    code = (
+        f"import sys; sys.version_info = {version}; import sitecustomize; print('_launcher' in sys.modules)"
+    )
+    ended = subprocess.run([PYTHON, "-S", "-c", code], env=environment(), capture_output=True, text=True)
+    assert (ended.stdout, ended.stderr) == (f"{starts}\n", "")
