@@ -13,6 +13,10 @@ from launcher.remedies import Remedies
 
 FAR_SHORT = 0.75  # of the known total
 AFTER_A_SIGNAL = ("none", "unknown", "network")  # what the logs say when a rank has left on request
+UNVERIFIED = (
+    "This run is unverified. The probe could not watch the weights, so the exit status is the only sign of "
+    "success."
+)
 SHARED_ADVICE = (
     "Each process trains on its own. Join them with init_process_group and DistributedDataParallel, start "
     "only one, or give each its own output file."
@@ -154,7 +158,7 @@ def _doubts(seen: Evidence) -> Iterator[str]:
     for remedy in remedies.describe(seen.idle):
         yield f"A remedy did not take effect: {remedy}."
     if seen.trained and not seen.watched:
-        yield "The probe could not watch the weights, so a NaN in them may have gone unnoticed."
+        yield UNVERIFIED
     yield from seen.remarks
 
 

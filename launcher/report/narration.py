@@ -124,7 +124,7 @@ def live_line(progress: Progress, in_force: remedies.Remedies) -> str:
 
 def account(run: Run, state: str) -> list[tuple[str, str]]:
     """What failed, what was changed and what to do now, as labelled lines."""
-    lines = [("Warning", doubt) for doubt in run.doubts]
+    lines = [("Warning", text) for text in wording.warnings(run)]
     failures = wording.failures(run)
     if earlier := Counter(diagnosis.cls for _, diagnosis in failures[:-LISTED_FAILURES]):
         lines.append(("Earlier", ", ".join(f"{cls} ×{count}" for cls, count in earlier.items())))
@@ -139,8 +139,6 @@ def account(run: Run, state: str) -> list[tuple[str, str]]:
     if failures and state == "succeeded" and not (numerical or others or run.doubts):
         lines.append(("Changed", "nothing: no remedy is behind the result."))
     lines += [("Warning", wording.CODE_CHANGED.format(*pair)) for pair in wording.code_changes(run)[-1:]]
-    if wording.unverified(run):
-        lines.append(("Warning", f"This run is unverified. {wording.UNVERIFIED}"))
     return [(label, text) for label, text in lines if text]
 
 
@@ -156,10 +154,10 @@ def pointers(folder: RunFolder, run: Run, state: str) -> list[tuple[str, str]]:
         lines.append(("Logs", f"launch logs {name}"))
     if state in ("failed", "cancelled", "lost"):
         lines.append(("Continue", f"launch resume {name}"))
-    if state != "running" and finished and finished.collapse_onset is not None:
-        lines.append(
-            ("Go back", f"launch resume {name} --step {finished.collapse_onset} 'apply=[lr_scale:0.5]'")
-        )
+    if state != "running" and run.last and finished and finished.collapse_onset is not None:
+        step = finished.collapse_onset if finished.checkpoint else 0
+        scale = float(run.last.began.remedies_in(finished.stage).get("lr_scale", 1)) / 2
+        lines.append(("Go back", f"launch resume {name} --step {step} 'apply=[lr_scale:{scale:g}]'"))
     elif state == "succeeded" and wording.failures(run) and (command := wording.next_command(run)):
         lines.append(("Next time", command))
     return lines

@@ -9,6 +9,7 @@ from launcher.diagnosis.model import CLASSES, Diagnosis
 from launcher.ledger.records import Opened
 from launcher.ledger.run import Attempt, Run
 from launcher.policy.model import Decision
+from launcher.policy.verdict import UNVERIFIED
 from launcher.report.history import Change, changes
 from launcher.units import counted, format_duration
 
@@ -29,7 +30,6 @@ ACTIONS = {
     "exclude_node": "Leaving out a node",
     "stop": "Stopping",
 }
-UNVERIFIED = "The probe could not watch the weights, so the exit status is the only sign of success."
 AFTER_COLLAPSE = "The run goes on. After `launch stop`, `launch resume --step` can take it back."
 CODE_CHANGED = "The code was modified between attempts {} and {}. snapshot=true prevents that."
 _DOUBLE_QUOTED = re.compile(r"""(?=.*')[^"$`\\!]*""")
@@ -138,6 +138,11 @@ def differences(run: Run) -> tuple[list[str], list[str]]:
 def unverified(run: Run) -> bool:
     finished = run.last.finished if run.last else None
     return run.state == "succeeded" and not (finished and finished.watched)
+
+
+def warnings(run: Run) -> list[str]:
+    """The doubts. To be unverified is one only if the script was seen to train, but is always said."""
+    return list(dict.fromkeys([*run.doubts, *[UNVERIFIED] * unverified(run)]))
 
 
 def code_changes(run: Run) -> list[tuple[int, int]]:

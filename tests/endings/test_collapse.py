@@ -51,7 +51,8 @@ def test_the_policy_can_roll_back(project, faults):
 
 
 def test_with_no_remedy_left_the_run_finishes_with_a_doubt(project):
-    project.go(SCRIPT, "policy.collapse=rollback", faults="always")
+    result = project.go(SCRIPT, "policy.collapse=rollback", faults="always")
+    assert "'apply=[lr_scale:0.1]'" in result.err  # half of the cut that is in force
     assert project.classes() == ["collapse", "collapse", None]
     assert len(project.status()["warnings"]) == 1
 
