@@ -92,7 +92,9 @@ def label(run: Run) -> tuple[str, int | None]:
         return "partly damaged", None
     learned = next(n for n, gain in enumerate(gains) if gain > 0.8 * peak)
     lost = [step for step, gain in zip(steps[learned:], gains[learned:], strict=True) if gain < peak / 2]
-    return "fell back and recovered" if len(lost) > 1 and lost[-1] - lost[0] >= 200 else "healthy", None
+    if len(lost) > 1 and lost[-1] - lost[0] >= 200:
+        return "fell back and recovered", None
+    return "healthy" if run.fault is None else "struck, score held", None
 
 
 def replay(losses: list[tuple[int, float]]) -> tuple[tuple[int, Collapse] | None, Collapse | None]:

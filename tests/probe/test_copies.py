@@ -7,7 +7,7 @@ import pytest
 from probe.bench import PYTHON
 
 WRAPPED = (
-    "torch.save, torch.load, torch.autograd.backward, torch.Tensor.backward, os._exit, torch.optim.SGD.step"
+    "torch.save, torch.load, torch.autograd.backward, torch.Tensor.backward, os._exit, torch.optim.LBFGS.step"
 )
 
 
@@ -15,7 +15,7 @@ def test_wrapped_functions_are_pickled_by_name(probed):
     attempt = probed(
         f"""
         import pickle
-        train(torch.optim.SGD([weight()], 0.1))
+        torch.optim.LBFGS([weight()])  # its class is wrapped from now on
         answer([pickle.loads(pickle.dumps(each)) is each for each in ({WRAPPED})])
         """
     )
