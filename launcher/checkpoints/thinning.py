@@ -28,8 +28,11 @@ def survivors(positions: Sequence[float], sizes: Sequence[int], keep: int, cap: 
     return kept
 
 
-def thin(catalog: Catalog, keep: int, cap: float, idle: bool) -> None:
-    """`idle`: no trainer runs, so a copy that has no record will never get one."""
+def thin(catalog: Catalog, keep: int, cap: float, idle: bool, onset: int | None = None) -> None:
+    """`idle`: no trainer runs, so a copy that has no record will never get one.
+
+    `onset` is that of a collapse. The last save before it stays, however long the run goes on.
+    """
     names = [str(path) for path in (catalog.kept / SPARE).glob("step-*")]
     saves = [each for each in catalog.generations.values() if each.is_checkpoint and each.healthy]
     saves.sort(key=lambda generation: generation.order)
@@ -48,9 +51,12 @@ def thin(catalog: Catalog, keep: int, cap: float, idle: bool) -> None:
     for version, span in spans.items():
         if version.holds and span:
             sizes[span[0]] += version.stamps[0].size
-    places = sorted(sizes)
+    sound = [place for place in sorted(sizes) if onset is not None and saves[place].step <= onset][-1:]
+    sound = [place for place in sound if keep and 2 * sizes[place] <= cap]
+    places = sorted(sizes.keys() - sound)
+    keep, cap = keep - len(sound), cap - sum(sizes[place] for place in sound)
     kept = {places[index] for index in survivors(places, [sizes[place] for place in places], keep, cap)}
-    kept |= {len(saves) - 1}
+    kept |= {*sound, len(saves) - 1}
     # Where the weights are still in place, all that a rollback needs is the small files beside them.
     in_place = {place for place, save in enumerate(saves) if all(v.ended_by is None for v, _ in save.state)}
     wanted = {

@@ -108,6 +108,7 @@ class Collapsed(Record):
     """The loss has risen and stays up, while the attempt goes on."""
 
     text: str | None  # None: it has come down again
+    onset: int | None = None  # the last step that looked sound
 
 
 class Decided(Record):

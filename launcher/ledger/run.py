@@ -70,7 +70,7 @@ class Run:
     staged: dict[int, Remedies] = field(default_factory=dict)  # by stage: what was decided for it alone
     first_attempt: int = 0  # of the present experiment, where the folder has held another
     rewind: int | None = None  # the step that the next attempt is to go back to, by the user's wish
-    collapse: str | None = None  # what is said of a collapse, while it lasts
+    collapse: Collapsed | None = None  # while it lasts
     noted_doubts: list[str] = field(default_factory=list)
 
     @property
@@ -92,7 +92,8 @@ class Run:
     def doubts(self) -> list[str]:
         """About the result as it stands."""
         finished = self.experiment[-1].finished if self.experiment else None
-        latest = finished.doubts if finished and finished.step else filter(None, [self.collapse])
+        live = filter(None, [self.collapse and self.collapse.text])
+        latest = finished.doubts if finished and finished.step else live
         return list(dict.fromkeys([*latest, *(finished.doubts if finished else ()), *self.noted_doubts]))
 
     @property
@@ -169,7 +170,7 @@ class Run:
                 self.attempts[-1].finished = record
                 self.collapse = None if record.onset is not None else self.collapse
             case Collapsed():
-                self.collapse = record.text
+                self.collapse = record if record.text else None
             case Noted(doubt=True):
                 self.noted_doubts.append(record.text)
             case Decided() if self.attempts:

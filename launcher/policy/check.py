@@ -13,7 +13,7 @@ from launcher.policy.model import ACTIONS, FACTS, Policy, Rung
 def check(policy: Policy) -> None:
     for name in (*policy.forbid, *policy.allow):
         remedies.check_name(name)
-    for key in ("failures", "backoff", "max_backoff", "min_lr_scale", "space_wait"):
+    for key in ("nan_grace", "failures", "backoff", "max_backoff", "min_lr_scale", "space_wait"):
         if not getattr(policy, key) >= 0:
             raise UsageError(f"policy.{key} must be 0 or more.")
     for cls, ladder in policy.ladders.items():

@@ -43,6 +43,7 @@ class Policy:
     forbid: list[str] = field(default_factory=list)
     allow: list[str] = field(default_factory=list)  # what is off unless asked for: see docs/failures.md
     collapse: Literal["warn", "rollback"] = "warn"  # in a run that has not diverged before
+    nan_grace: int = 2  # steps in which the script may mend non-finite weights by itself
     failures: int = 10  # without progress, all classes together
     backoff: float = 2.0  # seconds before the second repeat; doubled for each further one
     max_backoff: float = 300.0

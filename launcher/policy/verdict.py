@@ -64,7 +64,10 @@ class Evidence:
     swallowed: bool = False  # the trainer failed, and what had started it exited 0
     vanished: bool = False  # the trainer reached no end at all
     signalled: Signalled | None = None  # a rank handled a request to stop, before anything had failed
-    caught: str | None = None  # an exception that was logged, with no step after it
+    caught: str | None = (
+        None  # an exception that the script answered with output or an exit, and no step after it
+    )
+    passed_over: str | None = None  # the error of a process that had trained, and that no other took up
     trained: bool = False  # there was a backward pass
     watched: bool = False  # the probe could read the weights
     origin: int = 0  # the step that it started from
@@ -150,7 +153,9 @@ def _doubts(seen: Evidence) -> Iterator[str]:
     if seen.shared_file:
         yield f"Several processes train on their own, and all write {seen.shared_file.path}."
     if seen.caught and not 0 < total <= step:
-        yield f"The script logged an error, and exited 0 with no step after it: {seen.caught}"
+        yield f"The script caught an error, and exited 0 with no step after it: {seen.caught}"
+    if seen.passed_over:
+        yield f"A process failed in its training, and the script around it went on: {seen.passed_over}"
     if step < FAR_SHORT * total:
         yield f"The script ended at step {step:,} of {total:,}."
     if seen.earlier and _did_nothing(seen):

@@ -13,7 +13,6 @@ from typing import Any
 
 from .. import jsonlines
 from . import ranks
-from .caught import Caught
 from .patching import around, around_everywhere
 from .state import Probe
 
@@ -32,7 +31,6 @@ class Endings:
         self._exiting = False
         self._destroying_since = math.inf
         self._ended = False
-        self._caught = Caught(probe)
 
     def install(self) -> None:
         around(sys, "excepthook", self._excepthook)
@@ -41,7 +39,7 @@ class Endings:
         # Python calls this before it joins threads, which may never end. So does a child of
         # multiprocessing, which runs no atexit handlers.
         around(threading, "_shutdown", self._shutdown)
-        self._caught.install()
+        self.probe.caught.install()
         self.probe.on("pause", self._check_deadlock)
         self.probe.after_import(
             "multiprocessing.process", lambda module: around(module.BaseProcess, "run", self._run)
@@ -60,11 +58,14 @@ class Endings:
             self._exiting = code not in (None, 0)
             if self._exiting:
                 self._note_exit(code, fatal=False)
+            else:
+                self.probe.caught.note_handled()
         original(code)
 
     def _hard_exit(self, original: Any, status: int) -> None:
         try:
             if status == 0:
+                self.probe.caught.note_handled()
                 self._end()
             else:
                 self._note_exit(status, fatal=True)
@@ -106,10 +107,10 @@ class Endings:
         probe.announce("exit")
         with probe.guard("recording its end"):
             probe.stages.finish()
-            if (caught := self._caught.unanswered()) and ranks.is_outermost():
+            if (caught := probe.caught.unanswered()) and ranks.is_outermost():
                 ranks.claim_if_vacant(probe)
             if caught:
-                probe.emit("caught", **caught)
+                probe.emit("caught", error=caught.text, step=caught.step)
             if not probe.claimed:
                 self._note_sequel()
         if not probe.claimed:

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 REVIEW_STEPS = 4
 IDLE_BATCHES = 16  # a script that skips bad batches takes no more steps once its weights are bad
 CHECK_SHARE = 0.002  # of the run's time, for checking the model while the loss gives no reason to
-PATIENCE = 60.0  # seconds for a model that has saved nothing, and may turn out to be a trial
+PATIENCE = 60.0  # seconds for a model that may turn out to be a trial
+FEW_STEPS = 10  # a search for the batch size takes fewer before it runs out of memory
 MOST_MODELS = 100  # a script may make an optimizer for every batch, and those cannot all be checked
 
 
@@ -47,12 +48,19 @@ class NanWatch:
         self._suspected: tuple[int, float] | None = None  # since this step and time
         probe.on("batch", self._after_batch)
 
+    @property
+    def _grace(self) -> int:
+        """The user's word that the script mends its model by itself, within that many steps."""
+        return self.probe.settings.get("nan_grace", 0)
+
     def meet(self, optimizer: Any) -> Training:
         """Before each update. With a new optimizer, the script has left the model before."""
         training = self.trainings.of(optimizer)
         if training is None:
             training = self.trainings.begin(optimizer)
             is_worth_it = training.number <= MOST_MODELS or self._suspected or self.probe.losses.alarming
+            if training.is_new_model:
+                self._note_crash()
             if is_worth_it and not capturing():
                 self._leave(is_last=False)
         training.note_rate(optimizer)
@@ -95,6 +103,14 @@ class NanWatch:
                 return Flaw(f"{spoilt.name} is not finite", grace, spoilt.is_certain)
         return None
 
+    def before_flawed_save(self, what: str) -> None:
+        """Patience ends here if there is a checkpoint to go back to."""
+        training = self.trainings.latest
+        if training and training.stage and training.diverged:
+            if training.stage.has_checkpoint and not training.is_search:
+                stop(self.probe, what)
+            self._report(training, training.is_search, training.is_range_test)
+
     def is_trial(self) -> bool:
         training = self.trainings.latest
         return bool(training and (training.is_search or training.is_range_test))
@@ -116,7 +132,8 @@ class NanWatch:
 
     def _after_batch(self) -> None:
         self._batches += 1
-        if self._batches == IDLE_BATCHES and self.probe.claimed and self.probe.weights_finite() is False:
+        is_idle = self._batches == IDLE_BATCHES and self._grace <= BAD_WEIGHTS.grace
+        if is_idle and self.probe.claimed and self.probe.weights_finite() is False:
             self.suspect()
             self._confirm(BAD_WEIGHTS.what)
 
@@ -139,7 +156,7 @@ class NanWatch:
         start = time.monotonic()
         flaw = self.suspect()
         self._next_check = start + (time.monotonic() - start) / CHECK_SHARE
-        if flaw and self._suspected and self._steps - self._suspected[0] >= flaw.grace:
+        if flaw and self._suspected and self._steps - self._suspected[0] >= max(flaw.grace, self._grace):
             self._confirm(flaw.what)
 
     def suspect(self) -> Flaw | None:
@@ -160,13 +177,15 @@ class NanWatch:
             stop(self.probe, what, **fields)
         is_looped = training.series.is_looped()
         training.is_pooled |= is_looped and ranks.is_worker()
-        has_saved = training.stage.has_checkpoint or training.stage.saved_flaw
-        may_be_trial = (is_looped or training.is_range_test) and not has_saved
+        is_later_fold = training.stage.has_checkpoint and training.series.count > 1
+        may_be_trial = (
+            (is_looped and not is_later_fold) or training.is_ramping
+        ) and not training.stage.saved_flaw
         is_patient = may_be_trial and time.monotonic() - self._suspected[1] < PATIENCE
         if not (training.is_search or is_patient):
             stop(self.probe, what, **fields)
         if not training.diverged:
-            self._report(training, training.is_search)
+            self._report(training, training.is_search, training.is_range_test)
 
     def _leave(self, is_last: bool) -> None:
         """A model that ends non-finite is a failure where it is, or could have been, a result."""
@@ -179,25 +198,41 @@ class NanWatch:
         if flaw and not flaw.is_certain:
             self.probe.doubt(f"At the end of its training, {flaw.what}.")
             return
-        if flaw is None and not (training.diverged and self.skips.problem):
+        if flaw is None and is_last:
+            self.suspect()
+        if flaw is None and not training.diverged:
             return
-        is_trial = self.is_trial() or ranks.is_worker()
+        is_range_test = training.is_range_test or (training.is_ramping and not is_last)
+        is_trial = training.is_search or is_range_test or ranks.is_worker()
         is_only = is_last and training.series.count <= 1
-        if flaw and not is_trial and (stage.saved_flaw or stage.has_checkpoint or is_only):
+        # One that we let run to its end may be marked as done by now, and a restart would skip it.
+        can_go_back = stage.has_checkpoint and (is_last or not training.diverged)
+        if flaw and not is_trial and (stage.saved_flaw or can_go_back or is_only):
             self.probe.stages.switch(stage)
             stop(self.probe, flaw.what)
         stage.is_abandoned = True
         self.skips = Skips()
-        self._report(training, is_trial and not (is_last and training.is_range_test))
+        self._report(training, is_trial and not (is_last and is_range_test), is_range_test)
 
-    def _report(self, training: Training, is_trial: bool) -> None:
+    def _note_crash(self) -> None:
+        """The script has caught an error of one fold or seed, and goes on to the next."""
+        training, error = self.trainings.latest, self.probe.caught.unanswered()
+        if not (training and training.stage and error and error.broke_training):
+            return
+        has_trained = training.stage.step - training.stage.start.step >= FEW_STEPS
+        if has_trained and not (self.is_trial() or ranks.is_worker()):
+            self.probe.doubt(
+                f"One model's training ended at its step {error.step:,} on an error: {error.text}"
+            )
+
+    def _report(self, training: Training, is_trial: bool, is_range_test: bool) -> None:
         training.diverged = True
         self.probe.emit(
             "diverged",
             number=training.number,
             step=self.probe.step,
             trial=is_trial,
-            range_test=training.is_range_test,
+            range_test=is_range_test,
             saved=bool(training.stage and training.stage.saved_flaw),
         )
 

@@ -17,6 +17,7 @@ from typing import Any, Callable, Iterator, NoReturn
 from .. import jsonlines
 from ..layout import AttemptFolder
 from . import imports
+from .caught import Caught
 from .heartbeat import Heartbeat
 from .losses import Losses
 from .nan_watch import NanWatch
@@ -60,6 +61,7 @@ class Probe:
         self.steps = Steps(self)
         self.watch = NanWatch(self)
         self.replicas = Replicas(self)
+        self.caught = Caught(self)
 
     @property
     def step(self) -> int:

@@ -160,6 +160,7 @@ class Steps:
             probe.losses.close_step(self._number)
             if first:
                 abilities.report(probe)
+                probe.caught.watch_output()
         probe.watch.after_step()
 
     def _update(self, original: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:

@@ -30,14 +30,15 @@ class Series:
         self.calls = calls
         self.settings: set[int] = set()
         self.count = 0
-        self._memory: Any = None  # of the latest model
+        self._memory: list[Any] = []  # of the latest model
         self._first_weights = 0
 
     def add(self, optimizer: Any) -> bool:
-        """False if the latest model merely goes on with a new optimizer."""
+        """False if the latest model merely goes on with a new optimizer, such as one for more layers."""
         shapes, settings, weights = fingerprints.traits(optimizer, [])
-        memory = [weak_storage(part) for part in fingerprints.readable(fingerprints.chosen(optimizer))[:1]]
-        if _addresses(memory) == _addresses(self._memory or []) and weights != self._first_weights:
+        memory = list(map(weak_storage, fingerprints.readable(fingerprints.parameters(optimizer))))
+        is_same = not memory or not _addresses(memory).isdisjoint(_addresses(self._memory))
+        if self.count and is_same and weights != self._first_weights:
             return False
         self._memory, self._first_weights = memory, weights
         self.settings.add(fingerprints.checksum((shapes, settings, _rate(optimizer))))
@@ -60,10 +61,11 @@ class Training:
     def __init__(self, number: int, series: Series, is_new_model: bool) -> None:
         self.number, self.series, self.is_new_model = number, series, is_new_model
         self.stage: Stage | None = None
+        self.functions = {frame.f_code for frame in position.frames()}  # under way at its first update
         self.diverged = False  # as the supervisor has been told
         self.is_pooled = False  # it is one of a worker process's tasks
         self._rate = self._growth = 0.0
-        self._climbs = 0
+        self._climbs = self._rises = 0
 
     @property
     def is_search(self) -> bool:
@@ -75,10 +77,16 @@ class Training:
         """Its rate grows by a constant factor, which no warm-up's does."""
         return self._climbs >= 3 and not (self.stage and self.stage.has_checkpoint)
 
+    @property
+    def is_ramping(self) -> bool:
+        """A warm-up or a linear range test. Only a test is left while its rate still rises."""
+        return self._rises >= 3 and not (self.stage and self.stage.has_checkpoint)
+
     def note_rate(self, optimizer: Any) -> None:
         rate = _rate(optimizer)
         growth = rate / self._rate if self._rate else 0.0
         is_steady = growth > _LEAST_GROWTH and abs(growth - self._growth) < 1e-4 * growth
+        self._rises = self._rises + 1 if growth > 1 else 0
         self._rate, self._growth, self._climbs = rate, growth, self._climbs + 1 if is_steady else 0
 
 
@@ -110,8 +118,8 @@ def _rate(optimizer: Any) -> float:
     return float(rate) if isinstance(rate, (float, numbers.Real)) else 0.0
 
 
-def _addresses(memory: list[Any]) -> list[int]:
-    return [each.cdata for each in memory]
+def _addresses(memory: list[Any]) -> set[int]:
+    return {each.cdata for each in memory}
 
 
 def _calls() -> _Calls:

@@ -217,8 +217,10 @@ class Checkpoints:
             return
         self.journal.doubt(f"In attempt {attempt.number} the script {text}.")
 
-    def _thin(self, idle: bool) -> None:
-        thin(self.catalog, self.plan.rollback.keep, self.plan.limits.bytes * SHARE, idle)
+    def _thin(self, idle: bool, onset: int | None = None) -> None:
+        if onset is None and (collapse := self.journal.run.collapse):
+            onset = collapse.onset
+        thin(self.catalog, self.plan.rollback.keep, self.plan.limits.bytes * SHARE, idle, onset)
 
     def review(self, began: Began, finished: Finished) -> None:
         """Mend a torn save, and fill in what the checkpoints add to the record of the attempt."""
@@ -239,7 +241,7 @@ class Checkpoints:
             catalog.record(saves.Blamed(culprit, fault.offer, self.plan.resume_args))
         elif finished.diagnosis and finished.diagnosis.cls == "checkpoint_corrupt":
             finished.unavailable["previous_checkpoint"] = "no checkpoint of this run is at fault"
-        self._thin(idle=True)
+        self._thin(idle=True, onset=finished.collapse_onset)
 
         finished.checkpoint = self.newest()
         for segment in self._segments()[-1:]:

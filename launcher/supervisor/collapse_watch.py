@@ -42,7 +42,7 @@ class CollapseWatch:
             return collapsed(current)
         some = current or next(iter(curves.left()), None)
         if bool(some) != bool(self.run.collapse):
-            self.journal.write(Collapsed(collapse_text(some) if some else None))
+            self.journal.write(Collapsed(collapse_text(some), some.onset) if some else Collapsed(None))
         return None
 
     def at_end(self) -> Collapse | None:

@@ -29,6 +29,7 @@ def gather(plan: Plan, run: Run, outcomes: list[Outcome], losses: list[tuple[int
         vanished=exited_0 and _vanished(events),
         signalled=_signalled(events),
         caught=_caught(logs, events) if exited_0 else None,
+        passed_over=_passed_over(events),
         trained=bool(of_kind(events, "trains")),
         watched=_watched(events),
         origin=max((event["step"] for event in of_kind(events, "stage")[-1:]), default=0),
@@ -91,6 +92,19 @@ def _swallowed(events: list[Event]) -> bool:
     if _processes([last]) <= workers:
         return workers <= _processes([event for event in endings if event.get("fatal")])
     return last is endings[-1] or _processes([last]) <= trained
+
+
+def _passed_over(events: list[Event]) -> str | None:
+    """A pool's workers run trials. A shell's own retry loop goes on to save the same files again."""
+    workers = _processes([event for event in of_kind(events, "start") if event.get("worker")])
+    trainers, saves = _processes(of_kind(events, "trains")) - workers, of_kind(events, "lone_save")
+    for event in of_kind(events, "exception"):
+        if event["fatal"] and _processes([event]) <= trainers:
+            before = {save["path"] for save in saves if save["time"] < event["time"]}
+            if before.isdisjoint(save["path"] for save in saves if save["time"] > event["time"]):
+                first_line = event["message"].strip().partition("\n")[0][:200]
+                return f"{event['type']}: {first_line}"
+    return None
 
 
 def _caught(logs: Diagnosis, events: list[Event]) -> str | None:

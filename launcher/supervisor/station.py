@@ -82,6 +82,7 @@ class Station:
             ),
             "staged": orders.staged,
             "resume_words": command.resume_words(self.plan, orders.checkpoint),
+            "nan_grace": self.plan.policy.nan_grace,
             "keep": self.plan.rollback.keep,
             # For half a minute after a rename, NFS shows other nodes the file that had the name before.
             "replace": self.plan.nodes == 1 or not is_on_nfs(self.plan.folder.path),

@@ -68,6 +68,12 @@ def test_a_rollback_for_nan_goes_to_before_the_collapse(project):
     assert (project.said("learnt"), project.status()["warnings"]) == (["True"], [])
 
 
+def test_the_last_checkpoint_before_it_outlasts_the_later_ones(project):
+    longer = SCRIPT.replace("901", "3001")
+    project.go(longer, "rollback.keep=5", "hook=[sh,-c,'cat >> event.json']", faults="wait@550")
+    assert {200, 300} & set(project.shelf("spare"))
+
+
 def test_a_restart_does_not_hide_it(project):
     project.go(SCRIPT, faults="kill@420")
     assert (project.classes(), len(project.status()["warnings"])) == (["killed", None], 1)

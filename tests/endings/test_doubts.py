@@ -41,13 +41,56 @@ def test_a_doubt_is_in_every_headline(project):
     "ending",
     [
         "try: train()\n    except Exception: print(traceback.format_exc())",
+        "try: train()\n    except Exception as error: print(error)",
+        "try: train()\n    finally: sys.exit(0)",
+        "try: train()\n    finally: os._exit(0)",
         "threading.Thread(target=train).start()",
         "try: {}['before the first step']\n    except KeyError: traceback.print_exc()",
     ],
 )
-def test_an_exit_after_a_logged_error_is_a_doubt(project, ending):
+def test_an_exit_after_a_caught_error_is_a_doubt(project, ending):
     project.go(f"{CAUGHT}    {ending}")
     assert [doubt.split(": ")[1] for doubt in doubts(project)] in (["RuntimeError"], ["KeyError"])
+
+
+@pytest.mark.parametrize(
+    ("error", "is_doubt"), [("KeyError", True), ("StopIteration", False), ("Enough", False)]
+)
+def test_a_printed_exception_that_ends_training_is_a_doubt_unless_it_is_a_way_out(project, error, is_doubt):
+    script = f"""
+        class Enough(RuntimeError): pass
+        def train():
+            list(Job().run(6))
+            raise {error}()
+        try: train()
+        except Exception: print("stopped")
+        try: open("absent.png")
+        except OSError: print("no picture")
+    """
+    project.go(script)
+    assert len(doubts(project)) == is_doubt
+
+
+@pytest.mark.parametrize(("rates", "count"), [((1, 1), 1), ((1, 2), 0)], ids=["folds", "a search"])
+def test_a_fold_that_crashes_is_not_forgotten(project, rates, count):
+    script = f"""
+        for number, rate in enumerate({rates}):
+            job = Job(str(number), seed=number)
+            job.new_optimizer(rate / 1000)
+            try: list(job.run(30))
+            except NameError as error: print(error)
+    """
+    project.go(script, faults="0:bug@20")
+    expected = ["One model's training ended at its step 19 on an error: NameError: a typo"]
+    assert doubts(project) == expected * count
+
+
+@pytest.mark.parametrize(("resumes", "count"), [(False, 1), (True, 0)], ids=["seeds", "a retry loop"])
+def test_a_crash_that_a_shell_script_passes_over(project, resumes, count):
+    one = " ".join(map(str, project.script(RESUMING if resumes else "list(Job().run(40))")))
+    project.env["FAULTS"] = "bug@25"
+    project.train(command=["sh", "-c", f"{one}; {one}"], check=0)
+    assert [doubt.partition(": ")[2] for doubt in doubts(project)] == ["NameError: a typo"] * count
 
 
 def test_secrets_stay_out_of_doubts(project):

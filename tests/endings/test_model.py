@@ -70,6 +70,32 @@ def test_state_beside_the_weights_that_turns_nan_is_rolled_back(project, make, t
     assert f"{name} is not finite" in project.run().attempts[0].diagnosis.summary
 
 
+@pytest.mark.parametrize(
+    ("change", "count"), [("* float('nan')", 1), (".mul(1e9).abs().half()", 1), ("- float('inf')", 0)]
+)
+def test_a_saved_copy_that_is_not_finite_is_a_doubt_unless_it_may_be_a_mask(project, change, count):
+    script = f"""
+        job = Job()
+        list(job.run(20))
+        torch.save(job.state(copy=job.model.weight.data {change}), "out/last.pt")
+    """
+    project.go(script)
+    expected = [f"{project.out}/last.pt holds a copy of the model that is not finite."]
+    assert project.status()["warnings"] == expected * count
+
+
+@pytest.mark.parametrize(("grace", "classes"), [(2, ["nan_loss", None]), (20, [None])])
+def test_a_script_can_be_given_time_to_mend_its_own_weights(project, grace, classes):
+    script = """
+        job = Job().resume("out/last.pt")
+        for step in job.run(60):
+            if job.model.weight.isfinite().all(): torch.save(job.state(), "out/last.pt")
+            else: job.resume("out/last.pt")
+    """
+    project.go(script, f"policy.nan_grace={grace}", faults="nan@21")
+    assert (project.classes(), project.status()["warnings"]) == (classes, [])
+
+
 def test_master_weights_need_not_require_gradients(project):
     script = """
         master = torch.zeros(3)
@@ -100,6 +126,44 @@ def trials(*each, save=False, always=True):
 def test_a_trial_that_diverges_is_the_scripts_own_business(project, place):
     project.go(trials(*((0.001 * (number + 1), number == place) for number in range(3))))
     assert (project.classes(), project.status()["warnings"]) == ([None], [])
+
+
+def test_a_first_trial_may_diverge_after_it_has_saved(project):
+    script = """
+        for number, rate in enumerate((0.002, 0.001)):
+            job = Job(str(number))
+            job.new_optimizer(rate)
+            for step in job.run(40):
+                job.model.weight.isfinite().all() and torch.save(job.state(), f"out/{number}.pt")
+    """
+    project.go(script, faults="0:nan@15")
+    assert (project.classes(), project.status()["warnings"]) == ([None], [])
+
+
+@pytest.mark.parametrize("goes_on", [True, False], ids=["a range test", "a warm-up"])
+def test_a_rising_rate_is_a_trial_only_if_training_follows(project, goes_on):
+    script = f"""
+        import copy
+        job = Job()
+        first = copy.deepcopy(job.state())
+        for step in job.run(40, every=1):
+            job.optimizer.param_groups[0]["lr"] = step / 1000
+        if {goes_on}:
+            job.restore(first), job.new_optimizer(), list(job.run(20))
+    """
+    project.go(script, "policy=observe", faults="nan@20", check=int(not goes_on))
+    assert (project.classes(), project.status()["warnings"]) == ([None if goes_on else "nan_loss"], [])
+
+
+def test_a_head_and_then_all_layers_are_no_search(project):
+    script = """
+        job = Job()
+        for last, parameters in ((20, [job.model.bias]), (40, job.model.parameters())):
+            job.optimizer = torch.optim.SGD(parameters, 0.02 / last)
+            list(job.run(last))
+    """
+    project.go(script, "policy=observe", faults="nan@30", check=1)
+    assert project.classes() == ["nan_loss"]
 
 
 def test_a_search_in_which_every_trial_diverges_has_failed(project):

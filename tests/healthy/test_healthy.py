@@ -18,7 +18,7 @@ TWO_RANKS = {"local_sgd", "seed_per_rank"}
 OWN_INTERPRETER = {"failed_plot"}
 # For a script that cannot be told from a sick one: a pattern for each warning that it draws, in order.
 EXPECTED_WARNINGS = {
-    "failed_plot": ["logged an error, and exited 0"],
+    "failed_plot": ["caught an error, and exited 0"],
     "local_sgd": ["weights of ranks 0 and 1 differ"],
     "manual_updates": ["could not watch the weights"],
     "search": ["not finite at its step 60, and was saved like that"],

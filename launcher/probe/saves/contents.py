@@ -54,6 +54,12 @@ class Contents:
         found = sum(bool(samples[s]) and fingerprints.sample(t) in samples[s] for s, t in zip(shapes, live))
         return found / len(live) if found else LIKENESS * (len(live) > 1 and all(samples.values()))
 
+    def copies(self, weights: list[Any], others: list[Any]) -> list[Any]:
+        """Its tensors that are shaped like `weights`, and are neither those nor `others`."""
+        shapes = {tuple(tensor.shape) for tensor in weights if tensor.dim()}
+        live = {tensor.data_ptr() for tensor in (*weights, *others)}
+        return [each for each in self.tensors if tuple(each.shape) in shapes and each.data_ptr() not in live]
+
     def holds(self, optimizers: Iterable[Any]) -> Holds | None:
         """None if it is no part of a checkpoint, but a cache of features or the like."""
         weights, state = [], []

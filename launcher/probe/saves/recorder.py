@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ from .. import fingerprints, position, ranks
 from ..nan_watch import BAD_WEIGHTS
 from ..stage import Stage
 from ..state import Probe
-from ..tensors import are_finite
+from ..tensors import are_finite, ranges
 from .contents import Contents
 from .keeping import EDITED, Keeper, Tracked
 from .pause import MOST_FILES, MOST_FOLDERS, Pause
@@ -34,12 +35,14 @@ class Recorder:
         self._since: tuple[Stage | None, int] = (None, 0)  # when that began
         self._exported: dict[bool, Pause] = {}  # the last with a state dict: a model's, an optimizer's
         self._announced = 0
+        self._spoilt: set[str] = set()  # files with a non-finite copy of a finite model
         self._local = threading.local()
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
         for moment in ("batch", "backward", "update", "exit"):
             probe.on(moment, self.settle)
         probe.on("backward", self._next_round)
+        probe.on("end", self._report_spoilt)
 
     def _start_afresh(self) -> None:
         """A forked child has no say in when its parent's files are complete."""
@@ -133,7 +136,9 @@ class Recorder:
             return stages.begin(None), first  # it updates its weights without an optimizer
         return found[0] if found else (None, None)
 
-    def observe(self, pause: Pause, holds: Holds | None, contents: Contents | None = None) -> Holds | None:
+    def observe(
+        self, pause: Pause, holds: Holds | None, contents: Contents | None = None, path: str = ""
+    ) -> Holds | None:
         """Record the live model. Returns `holds`, with the place in the script at which it is saved."""
         stage = pause.stage
         if stage is None:
@@ -143,6 +148,8 @@ class Recorder:
         healthy = prints == pause.fingerprints or self._is_healthy(stage)
         if contents and healthy and self._holds_diverged(stage, contents):
             healthy, stage.saved_flaw = False, BAD_WEIGHTS.what
+        if contents and healthy and path:
+            self._note_copies(path, contents)
         if contents and not any(weights for weights, _ in prints):  # there is no live model to ask
             healthy = healthy and are_finite(contents.tensors, allow_inf=True)
         if prints != pause.fingerprints or not healthy:
@@ -156,12 +163,31 @@ class Recorder:
         probe = self.probe
         flaw = probe.watch.suspect() if stage is self.stages.current else None
         stage.note_save(flaw.what if flaw and flaw.is_certain else None)
+        if stage.saved_flaw:
+            probe.watch.before_flawed_save(stage.saved_flaw)
         training = [each for each in stage.optimizers if probe.weights.is_training(each)]
         states = (fingerprints.state(each, fingerprints.parameters(each)) for each in training)
         if flaw or all(map(are_finite, states)):
             return not flaw
         probe.doubt("The optimizer's state is not finite, so some weights may have stopped learning.")
         return False
+
+    def _note_copies(self, path: str, contents: Contents) -> None:
+        """The live model is finite, but an EMA or an export in half precision need not be."""
+        optimizers = list(self.stages.current.optimizers) if self.stages.current else []
+        weights = [each for optimizer in optimizers for each in fingerprints.parameters(optimizer)]
+        state = [each for optimizer in optimizers for each in fingerprints.state(optimizer, weights)]
+        copies = contents.copies(fingerprints.readable(weights), fingerprints.readable(state))
+        # Infinities may be a mask or a best score so far. In fp16 a positive one is an overflow.
+        is_spoilt = any(
+            math.isnan(high) or (high == math.inf and str(copy.dtype) == "torch.float16")
+            for copy, _, high in ranges(copies)
+        )
+        (self._spoilt.add if is_spoilt else self._spoilt.discard)(path)
+
+    def _report_spoilt(self) -> None:
+        for path in sorted(filter(os.path.exists, self._spoilt))[-1:]:
+            self.probe.doubt(f"{path} holds a copy of the model that is not finite.")
 
     def _holds_diverged(self, stage: Stage, contents: Contents) -> bool:
         """A model that is no longer in training matters only if it is saved."""

@@ -88,7 +88,7 @@ def _save(
             pause, holds, contents = recorder.examine(
                 [e for e in (*args, *kwargs.values()) if e is not target], path
             )
-            holds = recorder.observe(pause, holds, contents) if holds and path else holds
+            holds = recorder.observe(pause, holds, contents, path) if holds and path else holds
         if path and is_path and not holds:  # torch and safetensors open it in native code
             recorder.opening(path, TRUNCATED)
     if not (pause and holds):
