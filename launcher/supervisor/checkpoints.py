@@ -217,9 +217,8 @@ class Checkpoints:
             return
         self.journal.doubt(f"In attempt {attempt.number} the script {text}.")
 
-    def _thin(self, idle: bool, onset: int | None = None) -> None:
-        if onset is None and (collapse := self.journal.run.collapse):
-            onset = collapse.onset
+    def _thin(self, idle: bool) -> None:
+        onset = self.journal.run.collapse.onset if self.journal.run.collapse else None
         thin(self.catalog, self.plan.rollback.keep, self.plan.limits.bytes * SHARE, idle, onset)
 
     def review(self, began: Began, finished: Finished) -> None:
@@ -241,7 +240,7 @@ class Checkpoints:
             catalog.record(saves.Blamed(culprit, fault.offer, self.plan.resume_args))
         elif finished.diagnosis and finished.diagnosis.cls == "checkpoint_corrupt":
             finished.unavailable["previous_checkpoint"] = "no checkpoint of this run is at fault"
-        self._thin(idle=True, onset=finished.collapse_onset)
+        self._thin(idle=True)
 
         finished.checkpoint = self.newest()
         for segment in self._segments()[-1:]:
