@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 REVIEW_STEPS = 4
 IDLE_BATCHES = 16  # a script that skips bad batches takes no more steps once its weights are bad
-CHECK_SHARE = 0.002  # of the run's time, for checking the model while the loss gives no reason to
+CHECK_SHARE = 0.0005  # of the run's time, for checking the model while the loss gives no reason to
 PATIENCE = 60.0  # seconds for a model that may turn out to be a trial
 FEW_STEPS = 10  # a search for the batch size takes fewer before it runs out of memory
 MOST_MODELS = 100  # a script may make an optimizer for every batch, and those cannot all be checked
@@ -81,7 +81,7 @@ class NanWatch:
     def after_step(self) -> None:
         self._batches = 0
         self._steps += 1
-        if capturing():
+        if (self._steps % REVIEW_STEPS != 1 and not self._suspected) or capturing():
             return
         with self.probe.guard("watching for NaN"):
             is_due = bool(self._suspected and _is_power_of_two(self._steps - self._suspected[0]))

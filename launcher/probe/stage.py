@@ -21,6 +21,7 @@ class Stage:
         self.peers = weakref.WeakSet(optimizers)  # those that were there from the beginning
         self.helpers: set[int] = set()  # the shapes of the other models that were trained in its midst
         self.counters: dict[str, int] = {}  # the script's variables that count, with their first values
+        self.counted_at = 0  # how many steps it had taken when those were last looked for
         self.remedies: dict[str, Any] = {}
         self.left = False
         self.saved: str | None = None  # its latest generation

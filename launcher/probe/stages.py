@@ -115,7 +115,8 @@ class Stages:
             and optimizer in current.optimizers
         ):
             steps = current.step - current.start.step
-            if not steps & (steps - 1):  # ever more rarely
+            if steps >= 2 * current.counted_at:  # ever more rarely
+                current.counted_at = steps
                 self._note_counters(current)
             return False
         stage = next((stage for stage in self.live if optimizer in stage.optimizers), None)

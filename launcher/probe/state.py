@@ -52,6 +52,7 @@ class Probe:
         self.weights = Weights()
         self.muted = threading.local()  # `on` while a thread's file operations are ours, not the script's
         self.stages = Stages(self)
+        self.unsettled: list[Any] = []  # saves that count as complete once the script has gone on
         self.passes = Passes()
         self.unable: dict[str, str] = {}  # what cannot be done for this trainer, and why
         self._unsent: deque[dict[str, Any]] = deque(maxlen=10_000)
@@ -181,7 +182,8 @@ class Probe:
         self.after_import(module, lambda found: around(getattr(found, cls, None), method, advice))
 
     def on(self, moment: str, callback: Callback) -> None:
-        """The moments are `claim` (now, if that is past), `batch`, `backward` and `update` (before each),
+        """The moments are `claim` (now, if that is past), `batch`, `backward` and `update` (before each
+        one that is not routine),
         `compile` (torch.compile is first used), `pause` (twice a second, on another thread), `exit` (of any
         process that has not failed) and `end` (a rank's clean one)."""
         self._listeners.setdefault(moment, []).append(callback)
@@ -209,7 +211,7 @@ class Probe:
 
 
 class _Guard:
-    """A class, as it is entered several times in each step and a generator is slower."""
+    """A class, as a generator is slower. What runs in every step uses `try`, which costs nothing."""
 
     def __init__(self, probe: Probe, what: str) -> None:
         self._probe = probe

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import time
+import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
 from . import abilities, fingerprints, ranks
@@ -12,7 +13,11 @@ from .patching import around, around_everywhere, around_users_method
 from .rates import Rates
 
 if TYPE_CHECKING:
+    from .stage import Stage
     from .state import Probe
+
+# Of steps that only repeat the last, one in this many is looked at in full. Periodic work must fall on those.
+FULL_LOOK = 16
 
 
 def install(torch: Any, probe: Probe) -> None:
@@ -34,6 +39,7 @@ def install(torch: Any, probe: Probe) -> None:
         with probe.guard("following an optimizer"):
             around_users_method(type(optimizer), "step", steps.step)
             if probe.active:
+                steps.routine = None
                 probe.stages.built(optimizer)
                 probe.watch.trainings.built(optimizer)
         original(optimizer)
@@ -57,6 +63,7 @@ class Steps:
         self.in_backward = False
         self.in_step = False
         self.count = 0  # in this process, of all stages
+        self.routine: tuple[weakref.ref[Any], Stage] | None = None  # an optimizer that steps alone
         self._training = False
         self._backwards = 0
         self._scaling: tuple[int, Any] | None = None
@@ -93,18 +100,22 @@ class Steps:
             self.in_backward = False
 
     def before_backward(self, losses: Any, weight: float) -> None:
-        with self.probe.guard("recording the loss"):
-            self._start()
-            self.probe.passes.trained()
-            self.probe.announce("backward")
+        probe = self.probe
+        try:
+            if not (self.routine and probe.claimed) or probe.unsettled:
+                self._start()
+                probe.announce("backward")
+            probe.passes.trained()
             scaling, self._scaling = self._scaling, None
             self._backwards += 1
             if self._backwards == 2:
-                self.probe.fact("accumulates")
-            self.probe.beat.tick()
+                probe.fact("accumulates")
+            probe.beat.tick()
             for loss in losses if isinstance(losses, (list, tuple)) else [losses]:
-                if self.probe.claimed and hasattr(loss, "numel"):  # a pipeline may pass an edge of the graph
-                    self.probe.losses.add(scaling[1] if scaling and scaling[0] == id(loss) else loss, weight)
+                if probe.claimed and hasattr(loss, "numel"):  # a pipeline may pass an edge of the graph
+                    probe.losses.add(scaling[1] if scaling and scaling[0] == id(loss) else loss, weight)
+        except Exception as error:
+            probe.warn("recording the loss", error)
 
     def take(self, optimizer: Any, update: Callable[[], Any]) -> Any:
         """Scalers, wrappers and subclasses nest their steps. The outermost is the one that counts."""
@@ -120,7 +131,17 @@ class Steps:
         return result
 
     def before_step(self, optimizer: Any) -> None:
-        probe, training = self.probe, None
+        probe = self.probe
+        number = probe.beat.step + 1
+        if self.routine and self.routine[0]() is optimizer and number % FULL_LOOK and not probe.unsettled:
+            stage = self.routine[1]
+            if probe.claimed and stage is probe.stages.current and not stage.left:
+                self._number = number
+                return
+        self._look_in_full(optimizer)
+
+    def _look_in_full(self, optimizer: Any) -> None:
+        probe, training, self.routine = self.probe, None, None
         with probe.guard("verifying where it starts"):
             self._start()
             probe.announce("update")
@@ -131,6 +152,7 @@ class Steps:
         with probe.guard("counting steps"):
             # Known by a parameter, so that an optimizer which replaces another takes its place.
             name = next((id(p) for group in fingerprints.groups(optimizer) for p in group["params"]), 0)
+            is_alone = self._round == {name}
             if name in self._round:
                 self._round.clear()
             self._number = probe.step + (not self._round)
@@ -141,15 +163,18 @@ class Steps:
             if training:
                 probe.watch.before_update(training)
                 probe.replicas.before_update(optimizer, self._number)
+                is_steady = is_alone and not training.is_ramping
+                if is_steady and (stage := training.stage) and stage.step - stage.start.step >= FULL_LOOK - 1:
+                    self.routine = weakref.ref(optimizer), stage
 
     def after_step(self) -> None:
         probe = self.probe
         self._backwards = 0
         self.count += 1
         probe.replicas.after_update()
-        if not probe.claimed or self._number <= probe.step:
+        if not probe.claimed or self._number <= probe.beat.step:
             return
-        with probe.guard("counting steps"):
+        try:
             first = not probe.beat.first_step_time
             if first:
                 probe.beat.first_step_time = time.time()
@@ -161,17 +186,19 @@ class Steps:
             if first:
                 abilities.report(probe)
                 probe.caught.watch_output()
+        except Exception as error:
+            probe.warn("counting steps", error)
         probe.watch.after_step()
 
     def _update(self, original: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
         # In a helper, such as an evaluation with a classifier of its own, the remedies do not apply.
-        if not self.probe.claimed:
+        if not (self.probe.claimed and self.probe.remedies):
             return original(optimizer, *args, **kwargs)
         return self.rates.step(self._number, original, optimizer, args, kwargs)
 
     def _start(self) -> None:
         if not (self._training and self.probe.claimed):
-            self._training, self.probe.thread = True, threading.get_ident()
+            self._training, self.probe.thread, self.routine = True, threading.get_ident(), None
             ranks.claim_to_train(self.probe)
             self.probe.trains()
 

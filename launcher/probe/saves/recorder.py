@@ -48,6 +48,7 @@ class Recorder:
         """A forked child has no say in when its parent's files are complete."""
         self._lock = threading.RLock()
         self._unsettled: list[Pause] = []
+        self.probe.unsettled = self._unsettled
 
     @cached_property
     def keeper(self) -> Keeper:
