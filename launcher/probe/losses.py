@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import sys
 import threading
 from collections import deque
 from contextlib import suppress
@@ -32,11 +31,7 @@ class Losses:
 
     def add(self, loss: Any, weight: float = 1.0) -> None:
         """One backward pass."""
-        if loss.numel() != 1:
-            return
-        if type(loss) is sys.modules["torch"].Tensor and loss.is_cpu:  # spares each step some calls
-            self._parts.append((Reading(loss), weight))
-        elif not capturing() and (plain := local(loss.data)) is not None:
+        if loss.numel() == 1 and not capturing() and (plain := local(loss.data)) is not None:
             self._parts.append((Reading(plain), weight))
 
     def under_way(self) -> list[float]:

@@ -15,9 +15,7 @@ class Reading:
 
     def __init__(self, tensor: Any) -> None:
         self._arrived = None
-        if tensor.is_cpu:
-            self._copy = tensor.item()
-        elif tensor.is_cuda:
+        if tensor.device.type == "cuda":
             cuda = sys.modules["torch"].cuda
             self._copy = tensor.to("cpu", non_blocking=True)  # into pinned memory
             self._arrived = cuda.Event()
@@ -31,7 +29,7 @@ class Reading:
     def value(self) -> float:
         if self._arrived is not None and not self._arrived.query():
             self._arrived.synchronize()
-        return (self._copy.item() if hasattr(self._copy, "item") else self._copy).real
+        return self._copy.item().real
 
 
 def are_finite(tensors: Iterable[Any], allow_inf: bool = False) -> bool:

@@ -47,6 +47,7 @@ def test_no_step_waits_for_a_loss_with_a_stand_in_for_cuda(probed):
     """The stand-in is a device that lags ten steps behind the host. It counts each wait for it."""
     attempt = probed(
         """
+        from types import SimpleNamespace
         from _launcher.probe import losses, tensors
 
         now, waits = 0, []
@@ -55,11 +56,11 @@ def test_no_step_waits_for_a_loss_with_a_stand_in_for_cuda(probed):
             def query(self): return now >= self.due
             def synchronize(self): waits.append(now)
         class OnDevice:
-            is_cpu, is_cuda, device = False, True, "cuda"
+            device = SimpleNamespace(type="cuda")
             def __init__(self, tensor): self.tensor = tensor
             def to(self, device, non_blocking=False):
                 non_blocking or waits.append(now)
-                return self.tensor.detach().clone()
+                return self.tensor.clone()
         torch.cuda.Event, torch.cuda.current_stream = Event, lambda device: None
         losses.Reading = lambda tensor: tensors.Reading(OnDevice(tensor))
 
