@@ -9,11 +9,12 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 torch.manual_seed(0)
-dist.init_process_group("gloo")
-rank, ranks = dist.get_rank(), dist.get_world_size()
 body, head = nn.Linear(8, 16), nn.Linear(16, 1)
 model = nn.Sequential(body, head)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.03)
+# After the optimizer, whose imports would keep the group alive: gloo's threads can then abort the exit.
+dist.init_process_group("gloo")
+rank, ranks = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(1 + rank)
 task = torch.randn(8, 1)
 
