@@ -15,7 +15,7 @@ class Reading:
 
     def __init__(self, tensor: Any) -> None:
         self._arrived = None
-        if tensor.device.type == "cuda":
+        if tensor.is_cuda:
             cuda = sys.modules["torch"].cuda
             self._copy = tensor.to("cpu", non_blocking=True)  # into pinned memory
             self._arrived = cuda.Event()
@@ -56,7 +56,9 @@ def local(tensor: Any) -> Any:
         if type(tensor).__dict__.get("__torch_dispatch__"):  # fake, quantised or the like
             return None
         tensor = tensor.as_subclass(torch.Tensor)
-    readable = tensor.device.type not in _UNREADABLE and tensor.layout is torch.strided
+    # `device.type` formats a string, which costs a step more than copying its loss does.
+    has_values = tensor.is_cuda or getattr(tensor, "is_cpu", False) or tensor.device.type not in _UNREADABLE
+    readable = has_values and tensor.layout is torch.strided
     return (
         tensor
         if readable and tensor.numel() and not (tensor.is_quantized or getattr(tensor, "is_nested", False))

@@ -47,7 +47,6 @@ def test_no_step_waits_for_a_loss_with_a_stand_in_for_cuda(probed):
     """The stand-in is a device that lags ten steps behind the host. It counts each wait for it."""
     attempt = probed(
         """
-        from types import SimpleNamespace
         from _launcher.probe import losses, tensors
 
         now, waits = 0, []
@@ -56,7 +55,7 @@ def test_no_step_waits_for_a_loss_with_a_stand_in_for_cuda(probed):
             def query(self): return now >= self.due
             def synchronize(self): waits.append(now)
         class OnDevice:
-            device = SimpleNamespace(type="cuda")
+            is_cuda, device = True, "cuda"
             def __init__(self, tensor): self.tensor = tensor
             def to(self, device, non_blocking=False):
                 non_blocking or waits.append(now)
