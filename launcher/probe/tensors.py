@@ -56,7 +56,7 @@ def local(tensor: Any) -> Any:
         if type(tensor).__dict__.get("__torch_dispatch__"):  # fake, quantised or the like
             return None
         tensor = tensor.as_subclass(torch.Tensor)
-    # `device.type` formats a string, which costs a step more than copying its loss does.
+    # The flags come first: this runs at every step, and `device.type` is slower than copying the loss.
     has_values = tensor.is_cuda or getattr(tensor, "is_cpu", False) or tensor.device.type not in _UNREADABLE
     readable = has_values and tensor.layout is torch.strided
     return (
