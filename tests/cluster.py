@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from harness import TRAINERS, Launch, wait_for
 
-from launcher.layout import RunFolder
+from launcher.shared.paths import RunFolder
 
 SCRIPT = Path(__file__).resolve().parent.parent / "scripts" / "slurm-cluster"
 

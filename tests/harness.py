@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
-from launcher.layout import RunFolder
-from launcher.ledger.file import read_run
-from launcher.supervisor import tree
-from launcher.traces import STACK_SIGNAL
+from launcher.run.ledger import read_run
+from launcher.shared.paths import RunFolder
+from launcher.shared.variables import STACK_SIGNAL
+from launcher.supervisor.node import process_tree
 
 ROOT = Path(__file__).resolve().parents[1]
 TRAINERS = ROOT / "tests" / "trainers"
@@ -89,7 +89,7 @@ class Launch:
         """Each process's state and the ranks' stacks, as pytest soon deletes a test's folder."""
         processes = self.processes()
         lines = [str(process) for process in processes]
-        tree.send(processes, STACK_SIGNAL)
+        process_tree.send(processes, STACK_SIGNAL)
         time.sleep(2)
         lines += [f"{path}:\n{path.read_text()}" for path in sorted(self.run_dir.glob("attempts/*/*.stack"))]
         return "\n".join(lines)

@@ -1,13 +1,13 @@
 """Run folders built from records, for tests of what reads them."""
 
-from launcher.checkpoints.model import Checkpoint
-from launcher.diagnosis.model import Diagnosis, Line
-from launcher.layout import RunFolder
-from launcher.ledger.file import Ledger
-from launcher.ledger.records import Began, Decided, Ended, Finished, Opened, Started
-from launcher.ledger.run import Run
-from launcher.policy.model import Decision
-from launcher.traces import LOSS
+from launcher.checkpoints.schema import Checkpoint
+from launcher.diagnosis.result import Diagnosis, Line
+from launcher.policy.rules import Decision
+from launcher.run.ledger import Ledger
+from launcher.run.records import Began, Decided, Ended, Finished, Opened, Started
+from launcher.run.replay import Run
+from launcher.shared.loss_curve import LOSS
+from launcher.shared.paths import RunFolder
 
 ARGUMENTS = ["run_dir=somewhere", "nproc=2", "--", "train.py", "--note", "a b"]
 

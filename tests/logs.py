@@ -2,7 +2,7 @@
 
 import io
 
-from launcher.diagnosis import catalogue, logs
+from launcher.diagnosis import catalogue, log_files
 
 SITE = "/env/lib/python3.11/site-packages"
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
@@ -14,7 +14,7 @@ BANNER = "Setting OMP_NUM_THREADS environment variable for each process to be 1 
 
 def diagnose(log, signatures=()):
     data = log.encode() if isinstance(log, str) else log
-    return logs.diagnose_stream(io.BufferedReader(io.BytesIO(data)), catalogue.load(signatures))
+    return log_files.diagnose_stream(io.BufferedReader(io.BytesIO(data)), catalogue.load(signatures))
 
 
 def traceback(error, *inner, caught=False):

@@ -4,9 +4,9 @@ from functools import cache
 
 import msgspec
 
-from launcher import yamlfile
-from launcher.layout import bundled
-from launcher.policy.model import Policy
+from launcher.policy.rules import Policy
+from launcher.shared.paths import bundled
+from launcher.util import yamlfile
 
 
 @cache

@@ -13,8 +13,8 @@ import zipfile
 import pytest
 from harness import PYTHON, TRAINERS, Launch
 
-from launcher import jsonlines
-from launcher.layout import PACKAGE
+from launcher.shared import jsonlines
+from launcher.shared.paths import PACKAGE
 
 PRELUDE = """\
 import glob, json, os, pickle, shutil, sys, torch

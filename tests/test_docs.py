@@ -7,8 +7,8 @@ import pytest
 from harness import ROOT
 
 from launcher.cli.main import VERBS, main
-from launcher.policy.model import FACTS
-from launcher.remedies import CATALOGUE
+from launcher.policy.remedies import CATALOGUE
+from launcher.policy.rules import FACTS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

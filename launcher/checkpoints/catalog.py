@@ -10,8 +10,8 @@ from functools import singledispatchmethod
 from pathlib import Path
 from typing import Any, Callable
 
-from .. import jsonlines
-from ..layout import is_under, relocation
+from ..shared import jsonlines
+from ..shared.paths import is_under, relocation
 from . import formats, journal, migration
 from .files import Stamp
 from .journal import Holds, Journal, Start

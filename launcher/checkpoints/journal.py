@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import jsonlines
+from ..shared import jsonlines
 from .files import Stamp
 
 SPARE = "spare"  # the folder for what the trainer overwrote or pruned; thinned

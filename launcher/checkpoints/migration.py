@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any, Iterator
 
-from .. import jsonlines
+from ..shared import jsonlines
 from . import journal
 from .files import Stamp
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..layout import is_under
+from ..shared.paths import is_under
 from .inventory import Inventory, Known, KnownFile, KnownStage
 from .journal import CONTINUED, RESUMED, UNPLACED, WEIGHTS_ONLY, Holds, Start
 

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.diagnosis import catalogue, logs
+from launcher.diagnosis import catalogue, log_files
 from launcher.diagnosis.advice import advice
-from launcher.diagnosis.model import CLASSES, Diagnosis
-from launcher.layout import RunFolder
+from launcher.diagnosis.classes import CLASSES
+from launcher.diagnosis.result import Diagnosis
+from launcher.shared.paths import RunFolder
 
 
 def main(argv: list[str]) -> int:
@@ -51,11 +52,14 @@ def _answers(source: str, signatures: catalogue.Catalogue) -> Iterator[tuple[str
         for run in runs:
             yield from _answers(str(run), signatures)
     elif source != "-" and path.is_dir():
-        for job, files in logs.jobs(path).items():
-            yield f"{source} (job {job})" if job else source, logs.diagnose_files(files, path, signatures)
+        for job, files in log_files.jobs(path).items():
+            yield (
+                f"{source} (job {job})" if job else source,
+                log_files.diagnose_files(files, path, signatures),
+            )
     else:
         with open(0, "rb", closefd=False) if source == "-" else open(source, "rb") as file:
-            yield source, logs.diagnose_stream(file, signatures)
+            yield source, log_files.diagnose_stream(file, signatures)
 
 
 def _runs_in(folder: Path) -> list[Path]:
@@ -66,8 +70,8 @@ def _runs_in(folder: Path) -> list[Path]:
 def _recorded(folder: RunFolder) -> Diagnosis | None:
     """For a run of our own, what the supervisor found: it saw hangs and weights that no log shows."""
     # Plain logs should not pay for these imports.
-    from launcher.ledger.file import read_run
-    from launcher.report.advice import parting_advice
+    from launcher.report.final_advice import parting_advice
+    from launcher.run.ledger import read_run
 
     run = read_run(folder)
     if run.state == "cancelled" and run.ended:

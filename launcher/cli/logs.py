@@ -8,15 +8,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.errors import UsageError
-from launcher.layout import AttemptFolder, RunFolder
-from launcher.ledger.file import read_run
-from launcher.ledger.run import Attempt, Run
 from launcher.report import wording
-from launcher.report.logfiles import earlier_part
 from launcher.report.narration import short
-from launcher.report.state import ACTIVE, find_runs, state_of
-from launcher.report.terminal import say
+from launcher.run.ledger import read_run
+from launcher.run.logfiles import earlier_part
+from launcher.run.replay import Attempt, Run
+from launcher.run.states import ACTIVE
+from launcher.run.status_check import find_runs, state_of
+from launcher.shared.paths import AttemptFolder, RunFolder
+from launcher.util.errors import UsageError
+from launcher.util.terminal import say
 
 POLL = 0.25
 STATE_INTERVAL = 15.0  # between the checks for a lost run, which may ask the scheduler

@@ -7,7 +7,7 @@ import signal
 import sys
 from importlib import import_module
 
-from launcher.errors import UsageError, nearest
+from launcher.util.errors import UsageError, nearest
 
 VERBS = ("diagnose", "status", "logs", "stop", "resume", "report", "recipes")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from launcher.config.library import Library
 from launcher.config.settings import Settings
 from launcher.config.tree import typed
-from launcher.errors import UsageError
+from launcher.util.errors import UsageError
 
 
 def main(argv: list[str]) -> int:

@@ -4,10 +4,10 @@ import argparse
 import os
 from pathlib import Path
 
-from launcher.errors import UsageError
 from launcher.report import page
 from launcher.report.narration import short
-from launcher.report.state import Status, survey_under
+from launcher.run.status_check import Status, survey_under
+from launcher.util.errors import UsageError
 
 
 def main(argv: list[str]) -> int:

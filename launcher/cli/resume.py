@@ -6,17 +6,17 @@ import os
 from launcher.cli.run import execute
 from launcher.config.compose import recompose
 from launcher.config.launch import Launch
-from launcher.errors import UsageError
-from launcher.layout import RunFolder, is_copy
-from launcher.plan import Plan, load_plan, relocated
 from launcher.report.narration import short
 from launcher.report.overview import tally
-from launcher.report.state import ACTIVE, Status, survey_under
-from launcher.report.terminal import say
+from launcher.run.plan import Plan, load_plan, relocated
+from launcher.run.states import ACTIVE, RESUMABLE
+from launcher.run.status_check import Status, survey_under
+from launcher.shared.paths import RunFolder, is_copy
 from launcher.supervisor.checkpoints import rollback_steps
-from launcher.units import counted
+from launcher.util.errors import UsageError
+from launcher.util.terminal import say
+from launcher.util.units import counted
 
-RESUMABLE = ("failed", "lost", "cancelled")
 OF_THE_CALL = ("dry_run", "wait", "detach")  # keys that say how to launch, and are no part of a plan
 
 

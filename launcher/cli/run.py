@@ -4,20 +4,22 @@ import dataclasses
 import os
 from pathlib import Path
 
-from launcher import provenance, remedies
-from launcher.config import command, preflight
+from launcher import command
+from launcher.command import banner
+from launcher.config import preflight
 from launcher.config.launch import Launch
-from launcher.errors import UsageError
 from launcher.executors import local
-from launcher.ledger.file import Ledger, read_run
-from launcher.ledger.lock import locked
-from launcher.ledger.records import Ended, Opened
-from launcher.plan import Plan, load_plan
-from launcher.redaction import Redactor
-from launcher.report.recent import remember
-from launcher.report.state import state_of
-from launcher.report.terminal import say
-from launcher.supervisor.journal import banner
+from launcher.policy import remedies
+from launcher.run import provenance
+from launcher.run.ledger import Ledger, read_run
+from launcher.run.lock import locked
+from launcher.run.plan import Plan, load_plan
+from launcher.run.recent import remember
+from launcher.run.records import Ended, Opened
+from launcher.run.redaction import Redactor
+from launcher.run.status_check import state_of
+from launcher.util.errors import UsageError
+from launcher.util.terminal import say
 
 
 def main(argv: list[str]) -> int:
@@ -43,10 +45,10 @@ def execute(launch: Launch) -> int:
     if launch.plans[0].executor == "local":
         return local.detach(launch) if launch.detach else local.run(launch.plans)
 
-    from launcher.executors import slurm
+    from launcher.executors.slurm import submission
 
     try:
-        return slurm.submit(launch)
+        return submission.submit(launch)
     except UsageError as error:
         for plan in launch.plans:
             ledger = Ledger(plan.folder)
@@ -58,9 +60,9 @@ def execute(launch: Launch) -> int:
 def _rehearsal(launch: Launch) -> str:
     lines = [line for plan in launch.plans for line in banner(plan)]
     if launch.plans[0].executor == "slurm":
-        from launcher.executors import slurm
+        from launcher.executors.slurm import submission
 
-        lines += ["", slurm.describe(launch)]
+        lines += ["", submission.describe(launch)]
     return "\n".join(lines)
 
 
@@ -113,7 +115,7 @@ def _open(plan: Plan, launch: Launch) -> Plan:
             if plan.snapshot:
                 plan = provenance.snapshot(plan)
             plan.save()
-            command.stage(plan)
+            command.copy_probe(plan)
             plan.folder.attempts.mkdir(mode=0o700, exist_ok=True)  # what a trainer prints may hold tokens
             plan.folder.stop.unlink(missing_ok=True)
             redactor = Redactor(plan)

@@ -9,10 +9,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.report import recent, screen
-from launcher.report.state import ACTIVE, Status, find_runs, survey, survey_under
+from launcher.report import screen
 from launcher.report.summary import summary
-from launcher.report.terminal import STDOUT, is_terminal
+from launcher.run import recent
+from launcher.run.states import ACTIVE
+from launcher.run.status_check import Status, find_runs, survey, survey_under
+from launcher.util.terminal import STDOUT, is_terminal
 
 REFRESH = 2.0
 REFRESH_WITH_JOBS = 15.0  # a cluster's scheduler is shared by all its users

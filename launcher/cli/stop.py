@@ -5,16 +5,17 @@ import signal
 import time
 from contextlib import nullcontext
 
-from launcher.errors import UsageError
-from launcher.ledger.file import Ledger, read_run
-from launcher.ledger.lock import locked
-from launcher.ledger.records import Ended
-from launcher.plan import load_plan
 from launcher.report.narration import short
-from launcher.report.state import ACTIVE, Status, survey, survey_under
-from launcher.report.terminal import say
+from launcher.run.ledger import Ledger, read_run
+from launcher.run.lock import locked
+from launcher.run.plan import load_plan
+from launcher.run.records import Ended
+from launcher.run.states import ACTIVE
+from launcher.run.status_check import Status, survey, survey_under
 from launcher.slurm import queue
-from launcher.units import counted
+from launcher.util.errors import UsageError
+from launcher.util.terminal import say
+from launcher.util.units import counted
 
 POLL = 0.1
 MARGIN = 60.0  # seconds beyond the trainer's grace: a shared file system may show the request late

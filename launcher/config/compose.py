@@ -16,11 +16,11 @@ from launcher.config.library import Library
 from launcher.config.overrides import Override
 from launcher.config.settings import Settings
 from launcher.config.tree import Tree, merge, typed
-from launcher.errors import UsageError, nearest
-from launcher.layout import bundled
-from launcher.plan import Plan, Source
-from launcher.redaction import Redactor
+from launcher.run.plan import Plan, Source
+from launcher.run.redaction import Redactor
+from launcher.shared.paths import bundled
 from launcher.slurm import allocation
+from launcher.util.errors import UsageError, nearest
 
 
 class _Parser(argparse.ArgumentParser):

@@ -7,17 +7,18 @@ import signal
 from datetime import datetime, time, timedelta
 from pathlib import Path
 
-from launcher import remedies, units
-from launcher.checkpoints.model import Layout
-from launcher.config import machine, switches, torchrun
-from launcher.config.placeholders import PER_ATTEMPT, PLACEHOLDER, fill
+from launcher.checkpoints.schema import Layout
+from launcher.command import machine, switches, torchrun
+from launcher.command.placeholders import PER_ATTEMPT, PLACEHOLDER, fill
 from launcher.config.settings import Settings, TypedLimits
 from launcher.config.tree import Tree
-from launcher.diagnosis.model import CLASSES
-from launcher.errors import UsageError, nearest
-from launcher.layout import bundled
-from launcher.plan import Limits, Plan, Recipe
+from launcher.diagnosis.classes import CLASSES
+from launcher.policy import remedies
 from launcher.policy.check import check as check_policy
+from launcher.run.plan import Limits, Plan, Recipe
+from launcher.shared.paths import bundled
+from launcher.util import units
+from launcher.util.errors import UsageError, nearest
 
 MAX_RANKS = 4096  # per node, and nodes
 _COPIED = (

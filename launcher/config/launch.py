@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from launcher.plan import Plan
+from launcher.run.plan import Plan
 
 
 @dataclass

@@ -15,13 +15,13 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from launcher import yamlfile
 from launcher.config.overrides import Override, expand
 from launcher.config.settings import Settings
 from launcher.config.tree import Text, Tree, complaint, merge
-from launcher.errors import UsageError, nearest
-from launcher.layout import bundled, user_folders
-from launcher.plan import Recipe
+from launcher.run.plan import Recipe
+from launcher.shared.paths import bundled, user_folders
+from launcher.util import yamlfile
+from launcher.util.errors import UsageError, nearest
 
 PRIMARY, SITE = "launch", "site.yaml"
 GROUPS = ("policy", "executor", "recipe")

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from launcher.config.settings import Settings
-from launcher.plan import Plan
-from launcher.redaction import Redactor
+from launcher.run.plan import Plan
+from launcher.run.redaction import Redactor
 from launcher.slurm import allocation
 
 

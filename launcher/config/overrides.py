@@ -13,8 +13,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from launcher.config.tree import Text, Tree, as_text, merge
-from launcher.errors import UsageError, nearest
-from launcher.yamlfile import MAX_DEPTH
+from launcher.util.errors import UsageError, nearest
+from launcher.util.yamlfile import MAX_DEPTH
 
 MAX_ELEMENTS = 10_000
 MAX_LENGTH = 10_000  # Hydra's parser is slow on more

@@ -11,13 +11,15 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from launcher import remedies, units
-from launcher.config import machine, switches, torchrun
+from launcher.command import machine, switches, torchrun
+from launcher.command.placeholders import PLACEHOLDER, fill
+from launcher.config import slurm_checks
 from launcher.config.launch import Launch
-from launcher.config.placeholders import PLACEHOLDER, fill
-from launcher.errors import UsageError, nearest
-from launcher.plan import Plan
-from launcher.slurm import allocation, checks
+from launcher.policy import remedies
+from launcher.run.plan import Plan
+from launcher.slurm import allocation
+from launcher.util import units
+from launcher.util.errors import UsageError, nearest
 
 _MAX_SHOWN = 20
 _FIND = "import sys, importlib.util as u; print(*[m for m in sys.argv[1:] if not u.find_spec(m)])"
@@ -52,7 +54,7 @@ def _problems(plan: Plan, dry_run: bool) -> Iterator[str]:
     if plan.nodes > 1 and plan.executor == "local" and allocation.job_id() is None:
         yield f"nodes={plan.nodes} needs executor=slurm, or an allocation of your own."
     yield from _run_folder(plan)
-    yield from checks.missing(plan, dry_run)
+    yield from slurm_checks.missing(plan, dry_run)
     yield from _remedies(plan)
     yield from _own_sweep(plan)
     yield from (

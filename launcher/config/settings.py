@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from launcher.checkpoints.model import Rollback
-from launcher.plan import Hang, Limits, Plan, Recipe
-from launcher.policy.model import Policy
-from launcher.slurm.settings import Slurm
+from launcher.checkpoints.schema import Rollback
+from launcher.policy.rules import Policy
+from launcher.run.plan import Hang, Limits, Plan, Recipe
+from launcher.slurm.job_settings import Slurm
 
 
 @dataclass

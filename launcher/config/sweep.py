@@ -3,8 +3,8 @@
 import re
 
 from launcher.config.launch import Launch
-from launcher.errors import UsageError
-from launcher.plan import Plan
+from launcher.run.plan import Plan
+from launcher.util.errors import UsageError
 
 _LEARNING_RATE = re.compile(r"(^|[._-])(b?lr\d*|learning[_-]?rate)($|[._-])", re.IGNORECASE)
 _FOR_THE_WHOLE_SWEEP = ("executor", "dry_run", "wait", "detach")

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from launcher import units
-from launcher.errors import UsageError, nearest
+from launcher.util import units
+from launcher.util.errors import UsageError, nearest
 
 Tree = dict[str, Any]
 

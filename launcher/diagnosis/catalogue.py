@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import re2
 import yaml
 
-from launcher import layout, yamlfile
+from launcher.diagnosis.classes import CLASSES, FailureClass
 from launcher.diagnosis.marks import Mark
-from launcher.diagnosis.model import CLASSES
 from launcher.diagnosis.tracebacks import Raised
-from launcher.errors import UsageError, nearest
+from launcher.shared import paths
+from launcher.util import yamlfile
+from launcher.util.errors import UsageError, nearest
 
 BUILT_IN = Path(__file__).with_name("signatures")
 
@@ -29,7 +30,7 @@ KEYS = ("name", "library", "class", "role", "match", "type", "within", "raised_i
 class Signature(NamedTuple):
     name: str
     library: str = ""
-    cls: str = "none"
+    cls: FailureClass = "none"
     role: str = "cause"
     match: str | None = None
     type: str | None = None
@@ -88,7 +89,7 @@ def compiled(pattern: str) -> Any:
 
 
 def user_folders() -> list[Path]:
-    return [folder / "signatures" for folder in layout.user_folders()]
+    return [folder / "signatures" for folder in paths.user_folders()]
 
 
 def load(places: Iterable[str | Path] = ()) -> Catalogue:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from launcher.diagnosis.catalogue import Catalogue, Signature
+from launcher.diagnosis.classes import FailureClass
 from launcher.diagnosis.lines import Printed
-from launcher.diagnosis.model import Tier
+from launcher.diagnosis.result import Tier
 from launcher.diagnosis.tracebacks import Chain, Raised
 
 TIERS = {"cause": Tier.LIKELY, "verdict": Tier.VERDICT, "symptom": Tier.SYMPTOM, "echo": Tier.ECHO}
@@ -26,7 +27,7 @@ class Finding:
     time: float | None = None
 
     @property
-    def cls(self) -> str:
+    def cls(self) -> FailureClass:
         return self.signature.cls
 
     @property

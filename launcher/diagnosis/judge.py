@@ -7,7 +7,7 @@ from launcher.diagnosis.advice import BEHIND_NAN, advice
 from launcher.diagnosis.catalogue import compiled, encode
 from launcher.diagnosis.findings import Finding
 from launcher.diagnosis.lines import Printed, cut
-from launcher.diagnosis.model import Diagnosis, Line, Tier
+from launcher.diagnosis.result import Diagnosis, Line, Tier
 from launcher.diagnosis.runs import Ending
 
 WIDTH = 400

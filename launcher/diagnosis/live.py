@@ -7,19 +7,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from launcher.diagnosis import logs, transcript
+from launcher.diagnosis import log_files, transcript
 from launcher.diagnosis.advice import BEHIND_NAN, advice
 from launcher.diagnosis.catalogue import Catalogue, Signature, load
 from launcher.diagnosis.excerpt import Passage
 from launcher.diagnosis.findings import Finding
 from launcher.diagnosis.judge import judge
 from launcher.diagnosis.lines import Printed
-from launcher.diagnosis.model import Diagnosis, Tier
+from launcher.diagnosis.result import Diagnosis, Tier
 from launcher.diagnosis.runs import Ending, ending
 from launcher.diagnosis.stacks import blame
 from launcher.diagnosis.text import NotText
 from launcher.diagnosis.transcript import Transcript
-from launcher.errors import UsageError
+from launcher.util.errors import UsageError
 
 __all__ = ["Scene", "advice", "blame", "combine", "examine"]
 
@@ -149,7 +149,7 @@ def _stream(
     """The stream's evidence, less what the probe knows better."""
     read = Transcript()
     with suppress(OSError, NotText), path.open("rb") as file:
-        read = logs.read(file, catalogue, path.name, rank)
+        read = log_files.read(file, catalogue, path.name, rank)
     findings = ending(read).findings
     if scene.exit_code is None:  # we did the killing, so only what a rank died of by itself counts
         findings = [

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from launcher.diagnosis.findings import Finding
-from launcher.diagnosis.model import Tier
+from launcher.diagnosis.result import Tier
 from launcher.diagnosis.transcript import Transcript
 
 # Lines of progress after an error that show the run went on. Buffers and other ranks account for some,

@@ -6,7 +6,7 @@ from collections import Counter
 
 from launcher.diagnosis import lines
 from launcher.diagnosis.advice import advice
-from launcher.diagnosis.model import Diagnosis, Line
+from launcher.diagnosis.result import Diagnosis, Line
 from launcher.diagnosis.tracebacks import Frame, parse_frame
 
 THREAD = re.compile(r"^(?:Current thread|Thread|Stack) .{0,200}most recent call first\):", re.MULTILINE)

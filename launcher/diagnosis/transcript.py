@@ -11,9 +11,9 @@ from launcher.diagnosis.excerpt import Passage
 from launcher.diagnosis.findings import Finding, from_chain, tier_of
 from launcher.diagnosis.lines import Printed
 from launcher.diagnosis.marks import Mark
-from launcher.diagnosis.model import Tier
 from launcher.diagnosis.progress import Progress
 from launcher.diagnosis.reports import Reports
+from launcher.diagnosis.result import Tier
 from launcher.diagnosis.tracebacks import Chain, Reader
 
 SURVIVED = re.compile(

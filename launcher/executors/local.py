@@ -7,24 +7,25 @@ import sys
 import psutil
 
 from launcher.config.launch import Launch
-from launcher.ledger.file import Ledger, read_run
-from launcher.ledger.records import Detached, Ended
-from launcher.plan import Plan, load_plan
-from launcher.report.terminal import say
-from launcher.supervisor.bell import Bell
+from launcher.report.live_reporter import LiveReporter
+from launcher.run.ledger import Ledger, read_run
+from launcher.run.plan import Plan, load_plan
+from launcher.run.records import Detached, Ended
 from launcher.supervisor.loop import supervise
-from launcher.supervisor.site import Site
+from launcher.supervisor.scheduler import Scheduler
+from launcher.supervisor.wakeup import Wakeup
+from launcher.util.terminal import say
 
 
 def run(plans: list[Plan]) -> int:
     """The worst exit status. A signal stops the whole sweep; `launch stop` only the runs that it names."""
-    worst, bell = 0, Bell()
+    worst, wakeup = 0, Wakeup()
     for index, plan in enumerate(plans):
-        code = _supervise(plan, bell)
+        code = _supervise(plan, wakeup)
         rest = plans[index + 1 :]
-        if rest and bell.signals:  # it may have come just as this run ended by itself
-            code = 128 + bell.signals[0]
-        if code > 128 and (bell.signals or not plan.folder.stop.exists()):
+        if rest and wakeup.signals:  # it may have come just as this run ended by itself
+            code = 128 + wakeup.signals[0]
+        if code > 128 and (wakeup.signals or not plan.folder.stop.exists()):
             for waiting in rest:
                 Ledger(waiting.folder).write(Ended("cancelled", "The sweep was stopped before it.", code))
             return code
@@ -32,15 +33,15 @@ def run(plans: list[Plan]) -> int:
     return worst
 
 
-def _supervise(plan: Plan, bell: Bell) -> int:
+def _supervise(plan: Plan, wakeup: Wakeup) -> int:
     if ended := read_run(plan.folder).ended:  # stopped while it waited for its turn
         return ended.exit_code
     if "SLURM_JOB_ID" in os.environ:
-        from launcher.executors.slurm import in_allocation
+        from launcher.executors.slurm.submission import in_allocation
 
         if (code := in_allocation(plan)) is not None:
             return code
-    return supervise(plan, Site(), bell)
+    return supervise(plan, Scheduler(), LiveReporter, wakeup)
 
 
 def detach(launch: Launch) -> int:

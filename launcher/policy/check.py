@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 
-from launcher import remedies
-from launcher.diagnosis.model import CLASSES, Diagnosis
-from launcher.errors import UsageError, nearest
-from launcher.policy.history import Failure
+from launcher.diagnosis.classes import CLASSES
+from launcher.diagnosis.result import Diagnosis
+from launcher.policy import remedies
+from launcher.policy.actions import ACTIONS
+from launcher.policy.failures import Failure
 from launcher.policy.ladder import rung_remedies
-from launcher.policy.model import ACTIONS, FACTS, Policy, Rung
+from launcher.policy.rules import FACTS, Policy, Rung
+from launcher.util.errors import UsageError, nearest
 
 
 def check(policy: Policy) -> None:

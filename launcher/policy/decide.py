@@ -1,10 +1,13 @@
 """Whether to go on after a failure, and how."""
 
-from launcher.diagnosis.model import DIVERGENCES
-from launcher.policy.history import Failure, since_progress
+from typing import cast
+
+from launcher.diagnosis.classes import DIVERGENCES
+from launcher.policy.actions import Action
+from launcher.policy.failures import Failure, since_progress
 from launcher.policy.ladder import Climb, Options, last_good_step
-from launcher.policy.model import Decision, Policy
-from launcher.remedies import CATALOGUE, Remedies
+from launcher.policy.remedies import CATALOGUE, Remedies
+from launcher.policy.rules import Decision, Policy
 
 
 def decide(policy: Policy, history: list[Failure], options: Options) -> Decision:
@@ -35,7 +38,7 @@ def decide(policy: Policy, history: list[Failure], options: Options) -> Decision
     # Waiting helps a fault to pass; it does nothing for a changed setting, and the queue waits by itself.
     waits = repeats and not rung.remedies and rung.action == "restart"
     return Decision(
-        action=rung.action,
+        action=cast(Action, rung.action),  # `check` has seen to that
         reason=f"{lead}, rung {rungs[lead] + 1} of its ladder",
         remedies=climb.in_force(climb.added),
         rungs=rungs,

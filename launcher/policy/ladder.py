@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from launcher import remedies
-from launcher.policy.history import Failure
-from launcher.policy.model import Policy, Rung
-from launcher.remedies import CATALOGUE, Remedies
+from launcher.policy import remedies
+from launcher.policy.failures import Failure
+from launcher.policy.remedies import CATALOGUE, Remedies
+from launcher.policy.rules import Policy, Rung
 
 OPT_IN = ("skip_batches",)
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from signal import Signals
 from typing import NamedTuple
 
-from launcher import remedies
 from launcher.diagnosis.advice import advice
-from launcher.diagnosis.model import DIVERGENCES, Diagnosis
+from launcher.diagnosis.classes import DIVERGENCES, FailureClass
+from launcher.diagnosis.result import Diagnosis
+from launcher.policy import remedies
 from launcher.policy.collapse import Collapse
-from launcher.remedies import Remedies
+from launcher.policy.remedies import Remedies
 
 FAR_SHORT = 0.75  # of the known total
 AFTER_A_SIGNAL = ("none", "unknown", "network")  # what the logs say when a rank has left on request
@@ -51,7 +52,7 @@ class Earlier(NamedTuple):
     """The failure of the last attempt that took a step."""
 
     number: int
-    cls: str
+    cls: FailureClass
     step: int
 
 
@@ -120,7 +121,7 @@ def _hidden_failure(seen: Evidence) -> Diagnosis | None:
     if 0 < seen.models <= sum(not each.is_range_test for each in seen.diverged):
         return _failure("nan_loss", "No model that the script trained has ended finite.")
     if seen.signalled and seen.exited_0:
-        cls = "killed" if seen.signalled.signal == Signals.SIGTERM else "cancelled"
+        cls: FailureClass = "killed" if seen.signalled.signal == Signals.SIGTERM else "cancelled"
         summary = f"The trainer exited 0 on {seen.signalled.signal.name}, which is no finish."
         return _failure(cls, summary, seen.signalled.rank)
     if seen.vanished:
@@ -195,5 +196,5 @@ def overwriting(file: SharedFile) -> Diagnosis:
     return Diagnosis("user_error", summary, advice=SHARED_ADVICE)
 
 
-def _failure(cls: str, summary: str, rank: int | None = None) -> Diagnosis:
+def _failure(cls: FailureClass, summary: str, rank: int | None = None) -> Diagnosis:
     return Diagnosis(cls, summary, rank=rank, advice=advice(cls))

@@ -8,7 +8,7 @@ import traceback
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..layout import is_installed
+from ..shared.paths import is_installed
 from .patching import around
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import time
 import traceback
 from typing import Any
 
-from .. import jsonlines
+from ..shared import jsonlines
 from . import ranks
 from .patching import around, around_everywhere
 from .state import Probe

@@ -12,8 +12,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..layout import AttemptFolder
-from ..traces import ATTEMPT_VARIABLE
+from ..shared.paths import AttemptFolder
+from ..shared.variables import ATTEMPT_VARIABLE
 from . import ranks, signals
 from .endings import Endings
 from .state import Probe

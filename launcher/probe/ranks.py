@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..traces import BEATS_VARIABLE, NODE_VARIABLE, STACK_SIGNAL
+from ..shared.variables import BEATS_VARIABLE, NODE_VARIABLE, STACK_SIGNAL
 from .patching import around_everywhere
 
 if TYPE_CHECKING:

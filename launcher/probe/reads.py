@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..checkpoints import journal
 from ..checkpoints.files import Stamp
 from ..checkpoints.inventory import KnownFile
-from ..layout import is_under
+from ..shared.paths import is_under
 from . import position
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import jsonlines
 from ..checkpoints import journal, verify
 from ..checkpoints.inventory import Inventory
 from ..checkpoints.journal import Journal, Start
-from ..layout import RunFolder
+from ..shared import jsonlines
+from ..shared.paths import RunFolder
 from . import fingerprints, nan_watch, position, ranks
 from .model_state import ModelState
 from .reads import Reads

@@ -14,11 +14,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Callable, Iterator, NoReturn
 
-from .. import jsonlines
-from ..layout import AttemptFolder
+from ..shared import jsonlines
+from ..shared.heartbeat import Heartbeat
+from ..shared.paths import AttemptFolder
 from . import imports
 from .caught import Caught
-from .heartbeat import Heartbeat
 from .losses import Losses
 from .nan_watch import NanWatch
 from .passes import Passes

@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 import pygal
 from pygal.style import Style
 
-from launcher.layout import RunFolder
-from launcher.report.history import Stretch
-from launcher.traces import last_stage, read_losses
+from launcher.report.timeline import Stretch
+from launcher.shared.loss_curve import last_stage, read_losses
+from launcher.shared.paths import RunFolder
 
 Point = tuple[int, float]
 

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher import remedies
-from launcher.diagnosis.model import Diagnosis
-from launcher.layout import RunFolder
-from launcher.ledger.records import (
+from launcher.diagnosis.result import Diagnosis
+from launcher.policy import remedies
+from launcher.report import wording
+from launcher.report.final_advice import parting_advice
+from launcher.report.timeline import is_inherited
+from launcher.run.records import (
     AnyRecord,
     Began,
     Collapsed,
@@ -21,11 +23,9 @@ from launcher.ledger.records import (
     Requeued,
     Resumed,
 )
-from launcher.ledger.run import Run
-from launcher.report import wording
-from launcher.report.advice import parting_advice
-from launcher.report.history import is_inherited
-from launcher.units import format_duration
+from launcher.run.replay import Run
+from launcher.shared.paths import RunFolder
+from launcher.util.units import format_duration
 
 STATE_COLOURS = {
     "succeeded": "green",

@@ -6,16 +6,16 @@ import sys
 import threading
 from typing import Any
 
-from launcher import remedies
-from launcher.layout import PACKAGE
-from launcher.ledger.records import AnyRecord, Began, Collapsed, Decided, Ended
-from launcher.ledger.run import Run
-from launcher.plan import Plan
-from launcher.redaction import Redactor
+from launcher.policy import remedies
 from launcher.report import narration, wording
-from launcher.report.state import Status
 from launcher.report.summary import summary
-from launcher.report.terminal import say, visible
+from launcher.run.plan import Plan
+from launcher.run.records import AnyRecord, Began, Collapsed, Decided, Ended
+from launcher.run.redaction import Redactor
+from launcher.run.replay import Run
+from launcher.run.status_check import Status
+from launcher.shared.paths import PACKAGE
+from launcher.util.terminal import say, visible
 
 PATIENCE = 20  # seconds for one event to reach all its endpoints
 
@@ -80,7 +80,7 @@ class Notifier:
         }
         try:
             problems = subprocess.run(
-                [sys.executable, "-m", "launcher.report.courier"],
+                [sys.executable, "-m", "launcher.report.delivery"],
                 input=json.dumps(parcel),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

@@ -5,13 +5,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from launcher import remedies
-from launcher.diagnosis.model import Diagnosis
+from launcher.diagnosis.result import Diagnosis
+from launcher.policy import remedies
 from launcher.report import wording
-from launcher.report.state import Status
 from launcher.report.summary import checkpoint_time, step_and_loss
+from launcher.run.states import State
+from launcher.run.status_check import Status
 
-BY_URGENCY = ("lost", "failed", "running", "cancelled", "pending", "succeeded")
+BY_URGENCY: tuple[State, ...] = ("lost", "failed", "running", "cancelled", "pending", "succeeded")
 DOUBTED = " with doubts"
 
 

@@ -14,16 +14,18 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from markupsafe import Markup
 
-from launcher import remedies, units
-from launcher.errors import UsageError
-from launcher.layout import RunFolder, write_atomically
-from launcher.ledger.file import read_run
-from launcher.ledger.records import Noted
-from launcher.report import chart, history, overview, wording
-from launcher.report.advice import parting_advice
-from launcher.report.state import Status, find_runs
+from launcher.policy import remedies
+from launcher.report import chart, overview, timeline, wording
+from launcher.report.final_advice import parting_advice
 from launcher.report.summary import step_and_loss
-from launcher.report.terminal import visible
+from launcher.run.ledger import read_run
+from launcher.run.records import Noted
+from launcher.run.status_check import Status, find_runs
+from launcher.shared.fileio import write_atomically
+from launcher.shared.paths import RunFolder
+from launcher.util import units
+from launcher.util.errors import UsageError
+from launcher.util.terminal import visible
 
 OURS = b'<meta name="generator" content="launcher">'
 
@@ -42,7 +44,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"wording": wording, "history": history, "colours": chart.COLOURS}
+    environment.globals |= {"wording": wording, "timeline": timeline, "colours": chart.COLOURS}
     environment.filters |= {
         "duration": units.format_duration,
         "counted": units.counted,
@@ -78,7 +80,7 @@ def _save(path: Path, page: str) -> Path:
 def write_run(status: Status) -> Path:
     run = status.run
     step, loss = step_and_loss(status)
-    stretches = history.stretches(run, step)
+    stretches = timeline.stretches(run, step)
     svg = chart.loss_chart(status.folder, stretches)
     page = template("run.html").render(
         status=status,
@@ -88,7 +90,7 @@ def write_run(status: Status) -> Path:
         advice=parting_advice(run),
         stretches=stretches,
         chart=svg and Markup(svg),
-        spent=history.time_spent(run, _last_steps(status), step),
+        spent=timeline.time_spent(run, _last_steps(status), step),
         notes=[record for record in run.records if isinstance(record, Noted)],
     )
     return _save(status.folder.report, page)

@@ -8,14 +8,15 @@ from pathlib import Path
 
 from rich.cells import cell_len, set_cell_size
 
-from launcher import remedies
 from launcher.checkpoints.thinning import spare_bytes
+from launcher.policy import remedies
 from launcher.report import narration, overview
-from launcher.report.logfiles import log_bytes
-from launcher.report.state import ACTIVE, Status
 from launcher.report.summary import checkpoint_time
-from launcher.report.terminal import STDOUT, paint, visible
-from launcher.units import counted, format_bytes, format_duration
+from launcher.run.logfiles import log_bytes
+from launcher.run.states import ACTIVE
+from launcher.run.status_check import Status
+from launcher.util.terminal import STDOUT, paint, visible
+from launcher.util.units import counted, format_bytes, format_duration
 
 LISTED_CAUSES = 4
 

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from launcher import remedies
-from launcher.ledger.run import Attempt
+from launcher.policy import remedies
 from launcher.report import wording
-from launcher.report.state import Status
+from launcher.run.replay import Attempt
+from launcher.run.status_check import Status
 
 
 def step_and_loss(status: Status) -> tuple[int | None, float | None]:

@@ -4,14 +4,15 @@ import re
 import shlex
 from itertools import pairwise
 
-from launcher import remedies
-from launcher.diagnosis.model import CLASSES, Diagnosis
-from launcher.ledger.records import Opened
-from launcher.ledger.run import Attempt, Run
-from launcher.policy.model import Decision
+from launcher.diagnosis.classes import CLASSES
+from launcher.diagnosis.result import Diagnosis
+from launcher.policy import remedies
+from launcher.policy.rules import Decision
 from launcher.policy.verdict import UNVERIFIED
-from launcher.report.history import Change, changes
-from launcher.units import counted, format_duration
+from launcher.report.timeline import Change, changes
+from launcher.run.records import Opened
+from launcher.run.replay import Attempt, Run
+from launcher.util.units import counted, format_duration
 
 VERDICTS = {
     "pending": "Waiting to start",

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from launcher.slurm.client import SlurmError, ask, table
+from launcher.slurm.commands import SlurmError, ask, table
 
 _HURRY = 10.0  # after SIGTERM, SLURM's default leaves us 30 s
 _DOWN = ("down", "fail", "not_responding", "no_respond")

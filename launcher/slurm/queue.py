@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from launcher.errors import UsageError
-from launcher.slurm.client import SlurmError, ask, table
+from launcher.slurm.commands import SlurmError, ask, table
+from launcher.util.errors import UsageError
 
 # Any other state, one that a later SLURM adds included, means that the job may yet run.
 FINAL = frozenset(

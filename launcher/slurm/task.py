@@ -1,21 +1,10 @@
-"""What srun starts on each node: `python -m launcher.slurm.task RUN_DIR`. The first node leads."""
+"""What srun starts on each node: `python -m launcher.slurm.task RUN_DIR`.
 
-import signal
-import sys
+Queued batch scripts of every release name this module, so it cannot move. The code is the executor's, which
+this package must not import.
+"""
 
-from launcher.supervisor.bell import Bell
-
-# The rest is imported once we listen: that takes seconds on a cold shared disk, and a signal would be fatal.
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-
-
-def main(run_dir: str) -> int:
-    bell = Bell()
-    bell.listen(*_SIGNALS)
-    from launcher.slurm import roles
-
-    return roles.play(run_dir, bell)
-
+import runpy
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    runpy.run_module("launcher.executors.slurm.entry", run_name="__main__")

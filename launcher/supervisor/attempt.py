@@ -7,95 +7,97 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from launcher.command.attempt_spec import AttemptSpec
+from launcher.diagnosis.classes import CLASSES
 from launcher.diagnosis.live import advice, blame
-from launcher.diagnosis.model import CLASSES, Diagnosis
-from launcher.plan import Plan
+from launcher.diagnosis.result import Diagnosis
 from launcher.policy.verdict import overwriting
-from launcher.supervisor import quota, replicas
-from launcher.supervisor.alarm import Alarm
-from launcher.supervisor.bulletin import Bulletin
+from launcher.run.plan import Plan
+from launcher.supervisor import cross_rank, quota
 from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.collapse_watch import CollapseWatch
-from launcher.supervisor.journal import Journal
-from launcher.supervisor.messages import Node, Orders, Outcome, Pulse
-from launcher.supervisor.site import Interruption
-from launcher.supervisor.watchdog import Watchdog
+from launcher.supervisor.hang_detector import HangDetector
+from launcher.supervisor.interruptions import Interruptions
+from launcher.supervisor.live_progress import LiveProgress
+from launcher.supervisor.node.interface import Node, NodeState, Outcome
+from launcher.supervisor.run_log import RunLog
+from launcher.supervisor.scheduler import Interruption
 
-PULSE = 0.5
+POLL_INTERVAL = 0.5
 SETTLE = 0.5  # seconds for the other nodes to report a failure of their own, which may be the cause
 CHORES = 30.0
 
 
 @dataclass
-class Team:
+class AttemptRunner:
     plan: Plan
     nodes: list[Node]
-    alarm: Alarm
-    journal: Journal
-    bulletin: Bulletin
-    watchdog: Watchdog
+    interruptions: Interruptions
+    log: RunLog
+    live_progress: LiveProgress
+    hang_detector: HangDetector
     checkpoints: Checkpoints
     collapse_watch: CollapseWatch
     _chores: float = field(default_factory=time.monotonic)
 
-    def attempt(self, orders: Orders) -> tuple[list[Outcome], Diagnosis | None]:
+    def attempt(self, spec: AttemptSpec) -> tuple[list[Outcome], Diagnosis | None]:
         """Each node's outcome, and the reason if it was the supervisor that ended the attempt."""
         for node in self.nodes:
-            node.start(orders)
+            node.start(spec)
         try:
-            reason = self._watch(orders.number)
+            reason = self._watch(spec.number)
         finally:
             for node in self.nodes:
                 node.end()
         return [node.outcome() for node in self.nodes], reason
 
     def _watch(self, number: int) -> Diagnosis | None:
-        self.watchdog.reset(time.monotonic())
+        self.hang_detector.reset(time.monotonic())
         next_look = 0.0
         while True:
-            pulses, now = self._pulses(), time.monotonic()
-            with self.journal.contained("showing the progress"):
-                self.bulletin.publish(number, pulses[0])
-            if all(pulse.exit_code is not None for pulse in pulses):
+            states, now = self._poll(), time.monotonic()
+            with self.log.contained("showing the progress"):
+                self.live_progress.publish(number, states[0])
+            if all(state.exit_code is not None for state in states):
                 return None
-            if interruption := self.alarm.interruption():
+            if interruption := self.interruptions.interruption():
                 return self._wind_down(interruption)
-            if lost := [node.host for node, pulse in zip(self.nodes, pulses, strict=True) if pulse.lost]:
+            if lost := [node.host for node, state in zip(self.nodes, states, strict=True) if state.lost]:
                 summary = f"{lost[0]} does not answer."
                 return Diagnosis("node_failure", summary, host=lost[0], advice=advice("node_failure"))
-            if any(pulse.failing for pulse in pulses):
+            if any(state.failing for state in states):
                 self._wait(SETTLE, self.plan.grace)
                 return None
-            if objection := self._objection(pulses):
+            if objection := self._objection(states):
                 return objection
 
-            self.watchdog.observe(now, pulses)
-            if self.watchdog.worried:
-                step = max(rank.step for pulse in pulses for rank in pulse.ranks)
-                self.journal.note(f"attempt {number} has made no progress for a while, at step {step}", True)
-            if self.watchdog.overdue and now > next_look:
+            self.hang_detector.observe(now, states)
+            if self.hang_detector.worried:
+                step = max(rank.step for state in states for rank in state.ranks)
+                self.log.note(f"attempt {number} has made no progress for a while, at step {step}", True)
+            if self.hang_detector.overdue and now > next_look:
                 if hang := self._hang():
                     return hang
                 next_look = now + CHORES
             if now - self._chores > CHORES:
                 self._chores = now
-                with self.journal.contained("cutting the logs"):
+                with self.log.contained("cutting the logs"):
                     quota.enforce(self.plan, number)
-                self.journal.ledger.flush()
-            self.alarm.bell.wait(PULSE)
+                self.log.ledger.flush()
+            self.interruptions.wakeup.wait(POLL_INTERVAL)
 
-    def _pulses(self) -> list[Pulse]:
-        return [node.pulse() for node in self.nodes]
+    def _poll(self) -> list[NodeState]:
+        return [node.poll() for node in self.nodes]
 
-    def _objection(self, pulses: list[Pulse]) -> Diagnosis | None:
+    def _objection(self, states: list[NodeState]) -> Diagnosis | None:
         """A reason to end an attempt that is running well, as far as the ranks can tell."""
-        with self.journal.contained("following the checkpoints"):
-            file = replicas.shared_file([event for pulse in pulses for event in pulse.lone_saves])
+        with self.log.contained("following the checkpoints"):
+            file = cross_rank.shared_file([event for state in states for event in state.lone_saves])
             if file and file.weights_differ:
                 return overwriting(file)
-            if wrong_start := self.checkpoints.watch(sum(pulse.news for pulse in pulses)):
+            if wrong_start := self.checkpoints.watch(sum(state.news for state in states)):
                 return wrong_start
-        with self.journal.contained("reading the loss curve"):
+        with self.log.contained("reading the loss curve"):
             return self.collapse_watch.look()
         return None
 
@@ -104,10 +106,10 @@ class Team:
             node.dump()
         stacks = [node.stacks() for node in self.nodes]
         hang = Diagnosis("hang", "No rank makes progress.", advice=advice("hang"))
-        with self.journal.contained("reading the stacks"):
+        with self.log.contained("reading the stacks"):
             hang = blame({rank: stack for some in stacks for rank, stack in some.items()})
-        self.watchdog.observe(time.monotonic(), self._pulses())
-        if not (self.watchdog.overdue and self.watchdog.confirms(hang.rank)):
+        self.hang_detector.observe(time.monotonic(), self._poll())
+        if not (self.hang_detector.overdue and self.hang_detector.confirms(hang.rank)):
             return None
         hang.host = next(
             (n.host for n, some in zip(self.nodes, stacks, strict=True) if hang.rank in some), None
@@ -121,17 +123,17 @@ class Team:
             node.signal(signal.SIGINT if interruption.signal == signal.SIGINT else number)
         grace = self.plan.grace if interruption.grace is None else min(self.plan.grace, interruption.grace)
         self._wait(grace, self.plan.grace if interruption.grace is None else interruption.grace)
-        return interrupted(self.alarm.interruption() or interruption)  # `scancel` may have come since
+        return interrupted(self.interruptions.interruption() or interruption)  # `scancel` may have come since
 
     def _wait(self, seconds: float, for_saves: float) -> None:
         """Until the commands have ended, the time is up, or the user presses Ctrl-C twice."""
         start = time.monotonic()
-        while not self.alarm.insisted():
-            running = [pulse for pulse in self._pulses() if pulse.exit_code is None and not pulse.lost]
-            saving = any(rank.saving for pulse in running for rank in pulse.ranks)
+        while not self.interruptions.insisted():
+            running = [state for state in self._poll() if state.exit_code is None and not state.lost]
+            saving = any(rank.saving for state in running for rank in state.ranks)
             if not running or time.monotonic() - start > (max(seconds, for_saves) if saving else seconds):
                 return
-            self.alarm.bell.wait(0.05)
+            self.interruptions.wakeup.wait(0.05)
 
 
 def interrupted(interruption: Interruption) -> Diagnosis:

@@ -13,22 +13,22 @@ from launcher.checkpoints import journal as saves
 from launcher.checkpoints import verify
 from launcher.checkpoints.catalog import Catalog, Segment
 from launcher.checkpoints.inventory import Inventory
-from launcher.checkpoints.model import Checkpoint
 from launcher.checkpoints.restore import blame, declared, restart, torn
 from launcher.checkpoints.restore.choice import EVERY, Offer, history, is_wiped, library_path
 from launcher.checkpoints.restore.undo import finish, undo
+from launcher.checkpoints.schema import Checkpoint
 from launcher.checkpoints.thinning import thin
 from launcher.diagnosis.live import advice
-from launcher.diagnosis.model import Diagnosis
-from launcher.errors import GiveUp
-from launcher.layout import write_atomically
-from launcher.ledger.records import Began, Finished, Resumed
-from launcher.ledger.run import Attempt
-from launcher.plan import Plan
-from launcher.policy.model import Decision
-from launcher.supervisor.disk import fits
-from launcher.supervisor.journal import Journal
-from launcher.supervisor.neighbours import OWN_FOLDER, Neighbours
+from launcher.diagnosis.result import Diagnosis
+from launcher.policy.rules import Decision
+from launcher.run.plan import Plan
+from launcher.run.records import Began, Finished, Resumed
+from launcher.run.replay import Attempt
+from launcher.shared.fileio import write_atomically
+from launcher.supervisor.other_runs import OWN_FOLDER, OtherRuns
+from launcher.supervisor.run_log import RunLog
+from launcher.util.disk import fits
+from launcher.util.errors import GiveUp
 
 SHARE = 0.9  # of limits.bytes; the logs have the rest
 ROUTINE = 5.0  # seconds between looks at the journals while the ranks have no news
@@ -49,9 +49,9 @@ class Restart:
 class Checkpoints:
     """Every call may be repeated after a death."""
 
-    def __init__(self, plan: Plan, journal: Journal) -> None:
-        self.plan, self.journal = plan, journal
-        self.neighbours = Neighbours(plan, journal)
+    def __init__(self, plan: Plan, log: RunLog) -> None:
+        self.plan, self.log = plan, log
+        self.other_runs = OtherRuns(plan, log)
         self._patterns = _patterns(plan)
         self._inventory = Inventory()
         self._handed: list[Offer] = []  # what fills `{checkpoint}`, then what else could
@@ -65,22 +65,22 @@ class Checkpoints:
         """Move what the last decision asks for, and tell the ranks of attempt `number` what there is."""
         changed = self._restore(last)
         for path in changed:
-            self.journal.note(f"someone else has written {path} since this run did: it is left alone", True)
+            self.log.note(f"someone else has written {path} since this run did: it is left alone", True)
         ahead = self._candidates(restart.to_resume(self.catalog))
         first = next(ahead, [])
         self._check_loss(first[0].generation.step if first else 0, last)
         obstacle = self._obstacle(first[0].generation.segment) if first and self.plan.tells_to_resume else ""
         if obstacle:
             omitted = "resume_args" if self.plan.resume_args else "{checkpoint}"
-            self.journal.note(f"{omitted} is left out, as {obstacle}", warning=True)
+            self.log.note(f"{omitted} is left out, as {obstacle}", warning=True)
         handed = obstacle is None
         is_named = handed and self.plan.names_checkpoint
         self._handed = [
             each for each in first if is_named and (each is first[0] or each.kind != first[0].kind)
         ]
         # The user may change any file between two launches, and a full disk loses the records of our own.
-        is_strict = last and last.launch == self.journal.run.launch and fits(self.plan.folder.path, 1)
-        foreign = [path for path in changed if is_strict or self.neighbours.writers(path)]
+        is_strict = last and last.launch == self.log.run.launch and fits(self.plan.folder.path, 1)
+        foreign = [path for path in changed if is_strict or self.other_runs.writers(path)]
         self._inventory = restart.inventory(self.catalog, first, ahead, is_named, foreign)
 
         folder, undone = self.plan.folder.attempt(number), self.catalog.noted(saves.Undo)
@@ -93,12 +93,12 @@ class Checkpoints:
 
     def _restore(self, last: Attempt | None) -> list[str]:
         """Returns the checkpoints that someone else has written since."""
-        catalog, is_shared = self.catalog, self.neighbours.writers
+        catalog, is_shared = self.catalog, self.other_runs.writers
         decision = last.decision if last and last.decision else Decision("restart", "")
         # A checkpoint from within a climb may still recover, but not one from after a collapse.
         is_strict = bool(last and last.finished and last.finished.collapse_onset is not None)
         finish(catalog)
-        if (rewind := self.journal.run.rewind) is not None:
+        if (rewind := self.log.run.rewind) is not None:
             decision, is_strict = Decision("rollback", "", before=rewind), True
             self.reopen()
         for blamed in catalog.noted(saves.Blamed) if decision.action == "previous_checkpoint" else ():
@@ -131,7 +131,7 @@ class Checkpoints:
 
     def _check_loss(self, step: int, last: Attempt | None) -> None:
         most = self.plan.rollback.max_lost
-        if most is not None and last and last.finished and last.launch == self.journal.run.launch:
+        if most is not None and last and last.finished and last.launch == self.log.run.launch:
             lost = (last.finished.step or 0) - (0 if last.finished.resumed is False else step)
             if lost > most:
                 raise GiveUp(f"going on would lose {lost} steps, and rollback.max_lost is {most}")
@@ -147,7 +147,7 @@ class Checkpoints:
         is_first = EVERY not in self._refused() and restart.is_first_stage(self.catalog, segment)
         if self.plan.names_checkpoint and not is_first:
             return f"another stage would load this one's checkpoint. {TRIALS}"
-        if segment.attempt < self.journal.run.first_attempt:
+        if segment.attempt < self.log.run.first_attempt:
             return (
                 "this run_dir's checkpoint is another experiment's. To go on from it, name it in the command"
             )
@@ -180,11 +180,11 @@ class Checkpoints:
         states = (
             version for segment in segments for each in segment.generations for version, _ in each.state
         )
-        self.neighbours.claim([version.path for version in states if version.rank == 0])
+        self.other_runs.claim([version.path for version in states if version.rank == 0])
         for segment in segments:
             if fault := blame.wrong_start(self.catalog, segment, self._inventory, self._handed):
                 return fault
-            if segment in segments[-4:] and (objection := self.neighbours.objection(segment)):
+            if segment in segments[-4:] and (objection := self.other_runs.objection(segment)):
                 return blame.Fault(objection, segment=segment, is_foreign=True)
             self._announce(segment, is_first=segment is segments[0])
         return None
@@ -195,14 +195,14 @@ class Checkpoints:
         return bool(expected and expected.step and expected.stage == segment.start.stage)
 
     def _announce(self, segment: Segment, is_first: bool) -> None:
-        start, attempt, is_awaited = segment.start, self.journal.run.last, self._is_awaited(segment)
+        start, attempt, is_awaited = segment.start, self.log.run.last, self._is_awaited(segment)
         if not attempt or 0 not in segment.starts or start.problem or start.stage in attempt.resumed:
             return
         if start.provisional or not (is_first or is_awaited or start.how == saves.RESUMED):
             return
         loaded, chosen = self.catalog.generations.get(start.parent or ""), attempt.began.checkpoint
         path = library_path(loaded, start.path) if loaded else start.path
-        self.journal.write(Resumed(attempt.number, start.stage, start.how, start.step, path))
+        self.log.write(Resumed(attempt.number, start.stage, start.how, start.step, path))
         if loaded and start.how == saves.WEIGHTS_ONLY:
             text = f"has loaded only the weights of step {loaded.step:,}, and starts its schedule again"
         elif loaded and loaded.undone:
@@ -211,14 +211,14 @@ class Checkpoints:
             text = f"counts on from step {believed:,}, though its weights are those of step {start.step:,}"
         elif chosen and is_awaited and start.how == saves.FRESH:
             hint = "" if self.plan.tells_to_resume else HINT
-            self.journal.note(f"the script did not load {chosen.path}, and has not resumed.{hint}", True)
+            self.log.note(f"the script did not load {chosen.path}, and has not resumed.{hint}", True)
             return
         else:
             return
-        self.journal.doubt(f"In attempt {attempt.number} the script {text}.")
+        self.log.doubt(f"In attempt {attempt.number} the script {text}.")
 
     def _thin(self, idle: bool) -> None:
-        onset = self.journal.run.collapse.onset if self.journal.run.collapse else None
+        onset = self.log.run.collapse.onset if self.log.run.collapse else None
         thin(self.catalog, self.plan.rollback.keep, self.plan.limits.bytes * SHARE, idle, onset)
 
     def review(self, began: Began, finished: Finished) -> None:
@@ -232,8 +232,8 @@ class Checkpoints:
             undo(catalog, dict.fromkeys(fault.segment.generations))
         if not catalog.noted(saves.Reviewed):
             shutil.rmtree(catalog.kept / saves.SCRATCH, ignore_errors=True)
-            doubtful = torn.mend(catalog, reached if finished.diagnosis else None, self.neighbours.writers)
-            declared.adopt(catalog, self._patterns, reached, self.journal.run.first_attempt)
+            doubtful = torn.mend(catalog, reached if finished.diagnosis else None, self.other_runs.writers)
+            declared.adopt(catalog, self._patterns, reached, self.log.run.first_attempt)
             catalog.record(saves.Reviewed(doubtful, fault.segment.id if fault and fault.segment else None))
         if fault := fault or self._blame_error(finished):
             culprit = fault.generation.id if fault.generation else None
@@ -289,7 +289,7 @@ class Checkpoints:
         elif unreadable or not has_trained:
             fault = blame.failed_load(catalog, error, unreadable, [] if has_trained else self._handed)
             if not fault or (
-                fault.generation and any(map(self.neighbours.writers, fault.generation.versions))
+                fault.generation and any(map(self.other_runs.writers, fault.generation.versions))
             ):
                 return None
             cls, news = "checkpoint_corrupt", fault.summary

@@ -3,25 +3,26 @@
 import dataclasses
 from collections.abc import Callable
 
-from launcher.diagnosis.model import DIVERGENCES, Diagnosis
-from launcher.ledger.records import Collapsed
-from launcher.ledger.run import Run
-from launcher.plan import Plan
+from launcher.diagnosis.classes import DIVERGENCES
+from launcher.diagnosis.result import Diagnosis
 from launcher.policy.collapse import Collapse
-from launcher.policy.model import Decision
+from launcher.policy.rules import Decision
 from launcher.policy.verdict import Evidence, collapse_text, collapsed
+from launcher.run.plan import Plan
+from launcher.run.records import Collapsed
+from launcher.run.replay import Run
 from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.conclusion import conclude
 from launcher.supervisor.curves import Curves
-from launcher.supervisor.journal import Journal
-from launcher.supervisor.messages import Outcome
+from launcher.supervisor.node.interface import Outcome
+from launcher.supervisor.run_log import RunLog
 
 
 class CollapseWatch:
     def __init__(
-        self, plan: Plan, journal: Journal, checkpoints: Checkpoints, decide: Callable[[Run], Decision]
+        self, plan: Plan, log: RunLog, checkpoints: Checkpoints, decide: Callable[[Run], Decision]
     ) -> None:
-        self.plan, self.journal, self.run = plan, journal, journal.run
+        self.plan, self.log, self.run = plan, log, log.run
         self._checkpoints, self._decide = checkpoints, decide
         self._followed: tuple[int, Curves] | None = None
 
@@ -42,7 +43,7 @@ class CollapseWatch:
             return collapsed(current)
         some = current or next(iter(curves.left()), None)
         if bool(some) != bool(self.run.collapse):
-            self.journal.write(Collapsed(collapse_text(some), some.onset) if some else Collapsed(None))
+            self.log.write(Collapsed(collapse_text(some), some.onset) if some else Collapsed(None))
         return None
 
     def at_end(self) -> Collapse | None:
@@ -51,7 +52,7 @@ class CollapseWatch:
         while not curves.read_on():
             pass
         for each in curves.left():
-            self.journal.doubt(f"In an earlier stage: {collapse_text(each)}")
+            self.log.doubt(f"In an earlier stage: {collapse_text(each)}")
         return curves.current(ended=True)
 
     def rolls_back(self, collapse: Collapse) -> bool:

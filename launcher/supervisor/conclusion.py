@@ -3,15 +3,16 @@
 import dataclasses
 import math
 
-from launcher.diagnosis.model import DIVERGENCES, Diagnosis
-from launcher.ledger.records import Began, Finished
-from launcher.ledger.run import Run
-from launcher.plan import Plan
+from launcher.diagnosis.classes import DIVERGENCES
+from launcher.diagnosis.result import Diagnosis
 from launcher.policy.collapse import BLOCK
 from launcher.policy.onset import find_onset
+from launcher.policy.remedies import CATALOGUE
 from launcher.policy.verdict import Evidence, judge
-from launcher.remedies import CATALOGUE
-from launcher.supervisor.messages import Event, Outcome, of_kind
+from launcher.run.plan import Plan
+from launcher.run.records import Began, Finished
+from launcher.run.replay import Run
+from launcher.supervisor.node.interface import Event, Outcome, of_kind
 
 
 def conclude(

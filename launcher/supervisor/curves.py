@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from launcher import jsonlines
-from launcher.layout import AttemptFolder, RunFolder
-from launcher.ledger.run import Run
 from launcher.policy.collapse import Collapse, CollapseDetector
-from launcher.supervisor.messages import Event, of_kind
-from launcher.traces import read_losses
+from launcher.run.replay import Run
+from launcher.shared import jsonlines
+from launcher.shared.loss_curve import read_losses
+from launcher.shared.paths import AttemptFolder, RunFolder
+from launcher.supervisor.node.interface import Event, of_kind
 
 CHUNK = 20_000  # losses at a time, so that a long history holds up nothing
 PARKED = 8  # models that the script may come back to

@@ -4,12 +4,12 @@ import math
 from signal import Signals
 
 from launcher.diagnosis.live import combine
-from launcher.diagnosis.model import Diagnosis
-from launcher.ledger.run import Run
-from launcher.plan import Plan
+from launcher.diagnosis.result import Diagnosis
 from launcher.policy.verdict import Diverged, Earlier, Evidence, Signalled
-from launcher.supervisor import replicas
-from launcher.supervisor.messages import Event, Outcome, of_kind
+from launcher.run.plan import Plan
+from launcher.run.replay import Run
+from launcher.supervisor import cross_rank
+from launcher.supervisor.node.interface import Event, Outcome, of_kind
 
 LAST_LOSSES = 10
 
@@ -40,9 +40,9 @@ def gather(plan: Plan, run: Run, outcomes: list[Outcome], losses: list[tuple[int
         nonfinite_losses=len(last) == LAST_LOSSES and not any(map(math.isfinite, last)),
         models=len(_by_model(events, "model")),
         diverged=_diverged(events),
-        differing_ranks=replicas.differing_ranks(events),
-        world=replicas.world(plan, events),
-        shared_file=replicas.shared_file(events),
+        differing_ranks=cross_rank.differing_ranks(events),
+        world=cross_rank.world(plan, events),
+        shared_file=cross_rank.shared_file(events),
         earlier=_earlier(run),
         remarks=[event["text"] for event in of_kind(events, "doubt")],
     )

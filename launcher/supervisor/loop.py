@@ -2,90 +2,104 @@
 
 import os
 import signal
+from collections.abc import Callable
 from contextlib import closing, suppress
 
 import psutil
 
-from launcher import provenance
-from launcher.config import command, switches
-from launcher.errors import GiveUp
-from launcher.ledger.lock import locked
-from launcher.ledger.records import Began, Decided, Ended, Requeued, Started
-from launcher.ledger.run import Attempt, Run
-from launcher.plan import Plan
+from launcher import command
+from launcher.command import banner, switches
+from launcher.command.attempt_spec import AttemptSpec
 from launcher.policy.decide import decide
 from launcher.policy.ladder import Options
-from launcher.policy.model import Decision
-from launcher.remedies import Remedies, staged
-from launcher.report.terminal import say
+from launcher.policy.remedies import Remedies, staged
+from launcher.policy.rules import Decision
+from launcher.run import provenance
+from launcher.run.lock import locked
+from launcher.run.plan import Plan
+from launcher.run.records import Began, Decided, Ended, Requeued, Started
+from launcher.run.replay import Attempt, Run
 from launcher.supervisor import trackers
-from launcher.supervisor.alarm import Alarm
-from launcher.supervisor.attempt import Team, free_port, interrupted
-from launcher.supervisor.bell import Bell
-from launcher.supervisor.bulletin import Bulletin
+from launcher.supervisor.attempt import AttemptRunner, free_port, interrupted
 from launcher.supervisor.checkpoints import Checkpoints, Restart
 from launcher.supervisor.collapse_watch import CollapseWatch
-from launcher.supervisor.journal import Journal, banner
-from launcher.supervisor.messages import Orders
+from launcher.supervisor.disk_space import DiskSpace
+from launcher.supervisor.hang_detector import HangDetector
+from launcher.supervisor.interruptions import Interruptions
+from launcher.supervisor.listener import Listener
+from launcher.supervisor.live_progress import LiveProgress
+from launcher.supervisor.node.local_node import LocalNode
 from launcher.supervisor.review import Reviewer, remains
-from launcher.supervisor.site import Interruption, Site
-from launcher.supervisor.space import Space
-from launcher.supervisor.station import Station
-from launcher.supervisor.watchdog import Watchdog
+from launcher.supervisor.run_log import RunLog
+from launcher.supervisor.scheduler import Interruption, Scheduler
+from launcher.supervisor.wakeup import Wakeup
+from launcher.util.errors import GiveUp
+from launcher.util.terminal import say
 
 
-def supervise(plan: Plan, site: Site, bell: Bell | None = None) -> int:
+def supervise(
+    plan: Plan, scheduler: Scheduler, make_listener: Callable[[Plan], Listener], wakeup: Wakeup | None = None
+) -> int:
     """Lead the run until it ends or is requeued. Returns the exit status."""
-    bell = bell or Bell()
-    bell.listen(*site.signals)
+    wakeup = wakeup or Wakeup()
+    wakeup.listen(*scheduler.signals)
     code = 1
     with locked(plan.folder):
-        journal = Journal(plan)
+        log = RunLog(plan, make_listener(plan))
         try:
-            ending = _lead(plan, site, bell, journal)
+            ending = _lead(plan, scheduler, wakeup, log)
             code = ending.exit_code if isinstance(ending, Ended) else 0
         finally:
-            journal.ledger.release()
-            journal.audience.close()
-            site.close(code)
+            log.ledger.release()
+            log.listener.close()
+            scheduler.close(code)
     return code
 
 
-def _lead(plan: Plan, site: Site, bell: Bell, journal: Journal) -> Ended | Requeued:
+def _lead(plan: Plan, scheduler: Scheduler, wakeup: Wakeup, log: RunLog) -> Ended | Requeued:
     """Whatever goes wrong in here, the run ends on record."""
     ending: Ended | Requeued | None = None
     supervisor = None
     try:
-        supervisor = Supervisor(plan, site, bell, journal)
-        with closing(supervisor.station):
+        supervisor = Supervisor(plan, scheduler, wakeup, log)
+        with closing(supervisor.local_node):
             ending = supervisor.lead()
     except Exception as error:
-        reason = f"the launcher itself failed: {journal.own_error(error)}"
+        reason = f"the launcher itself failed: {log.own_error(error)}"
         if ending:  # in tidying up
-            journal.note(reason, warning=True)
+            log.note(reason, warning=True)
         ending = ending or Ended("failed", reason, 1)
-    journal.write(ending)
+    log.write(ending)
     if supervisor:
         supervisor.space.settle_ledger()
         if isinstance(ending, Ended):
-            with journal.contained("releasing its checkpoints"):
-                supervisor.checkpoints.neighbours.release()
+            with log.contained("releasing its checkpoints"):
+                supervisor.checkpoints.other_runs.release()
     return ending
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, site: Site, bell: Bell, journal: Journal) -> None:
-        self.plan, self.site, self.journal, self.run = plan, site, journal, journal.run
-        self.alarm = alarm = Alarm(plan, site, bell)
-        self.checkpoints = checkpoints = Checkpoints(plan, journal)
-        self.space = Space(plan, journal, checkpoints, alarm)
-        bulletin = Bulletin(plan, journal)
-        collapse_watch = CollapseWatch(plan, journal, checkpoints, self._decide)
-        self.reviewer = Reviewer(plan, journal, checkpoints, self.space, alarm, bulletin, collapse_watch)
-        self.station = Station(plan, 0, site.host, bell, bulletin.echo)
-        nodes = [self.station, *site.followers(bell)]
-        self.team = Team(
-            plan, nodes, alarm, journal, bulletin, Watchdog(plan.hang), checkpoints, collapse_watch
+    def __init__(self, plan: Plan, scheduler: Scheduler, wakeup: Wakeup, log: RunLog) -> None:
+        self.plan, self.scheduler, self.log, self.run = plan, scheduler, log, log.run
+        self.interruptions = interruptions = Interruptions(plan, scheduler, wakeup)
+        self.checkpoints = checkpoints = Checkpoints(plan, log)
+        self.space = DiskSpace(plan, log, checkpoints, interruptions)
+        live_progress = LiveProgress(plan, log)
+        collapse_watch = CollapseWatch(plan, log, checkpoints, self._decide)
+        self.reviewer = Reviewer(
+            plan, log, checkpoints, self.space, interruptions, live_progress, collapse_watch
+        )
+        self.local_node = LocalNode(plan, 0, scheduler.host, wakeup, live_progress.echo)
+        nodes = [self.local_node, *scheduler.followers(wakeup)]
+        self.runner = AttemptRunner(
+            plan,
+            nodes,
+            interruptions,
+            log,
+            live_progress,
+            HangDetector(plan.hang),
+            checkpoints,
+            collapse_watch,
         )
 
     def lead(self) -> Ended | Requeued:
@@ -96,48 +110,50 @@ class Supervisor:
                 last = self.run.last
                 if last and last.diagnosis and not last.decision:
                     suspect = last.diagnosis.host if last.number > inherited else None
-                    self.journal.write(Decided(self._decide(self.run, suspect)))
+                    self.log.write(Decided(self._decide(self.run, suspect)))
                 # The user has overruled what an earlier launch decided, and an earlier job has had its wait.
                 if last and last.launch == self.run.launch and (ended := self._ending(last)):
                     return ended
                 if last and last.number > inherited and (left := self._prepare(last)):
                     return left
-                if interruption := self.alarm.interruption():
+                if interruption := self.interruptions.interruption():
                     return self._leave(interruption)
                 self._attempt(last)
         except GiveUp as reason:
-            interruption = self.alarm.interruption()
+            interruption = self.interruptions.interruption()
             return self._leave(interruption) if interruption else Ended("failed", str(reason), 1)
 
     def _take_over(self) -> None:
         for line in banner(self.plan):
             say(line)
         with suppress(OSError):  # the job may have been queued by an older release
-            command.stage(self.plan)
+            command.copy_probe(self.plan)
         last = self.run.last
-        end = self.site.last_end(self.run) if last and not last.finished else None
-        hosts = [node.host for node in self.team.nodes]
-        self.journal.write(Started(hosts, os.getpid(), psutil.Process().create_time(), self.site.job_id))
-        self.journal.ledger.reserve()
+        end = self.scheduler.last_end(self.run) if last and not last.finished else None
+        hosts = [node.host for node in self.runner.nodes]
+        self.log.write(Started(hosts, os.getpid(), psutil.Process().create_time(), self.scheduler.job_id))
+        self.log.ledger.reserve()
         if last and end:
             self.reviewer.close(last.began, [remains(self.plan.folder.attempt(last.number))], end)
 
     def _attempt(self, last: Attempt | None) -> None:
         number = last.number + 1 if last else 1
         restart, code = Restart(None, False, [], []), None
-        with self.journal.contained("preparing the checkpoints"):
+        with self.log.contained("preparing the checkpoints"):
             restart = self.space.persist(lambda: self.checkpoints.prepare(number, last))
-        with self.journal.contained("looking at the code"):
+        with self.log.contained("looking at the code"):
             code = provenance.fingerprint(self.plan)
         env = trackers.environment(self.plan, self.run)
         began = Began(number, self.run.remedies, restart.checkpoint, restart.moved, code, *self._by_stage())
-        self.journal.write(began)
+        self.log.write(began)
         with free_port(hold=self.plan.torchrun is not None) as port:
             handed = restart.checkpoint if restart.handed else None
-            orders = Orders(number, self.site.master_addr, port, began.remedies, handed, env, restart.folders)
+            spec = AttemptSpec(
+                number, self.scheduler.master_addr, port, began.remedies, handed, env, restart.folders
+            )
             if began.staged:
-                orders.staged, orders.common = began.staged, began.remedies_in(0)
-            outcomes, reason = self.team.attempt(orders)
+                spec.staged, spec.common = began.staged, began.remedies_in(0)
+            outcomes, reason = self.runner.attempt(spec)
         self.reviewer.close(began, outcomes, reason)
 
     def _by_stage(self) -> tuple[dict[int, Remedies], Remedies]:
@@ -152,8 +168,8 @@ class Supervisor:
     def _decide(self, run: Run, suspect: str | None = None) -> Decision:
         options = Options(
             attempts=self.plan.limits.attempts,
-            scheduler=self.site.can_requeue,
-            excludable=lambda: suspect is not None and self.site.can_exclude(suspect),
+            scheduler=self.scheduler.can_requeue,
+            excludable=lambda: suspect is not None and self.scheduler.can_exclude(suspect),
             obstacle=self._obstacle,
         )
         return decide(self.plan.policy, run.failures(), options)
@@ -163,7 +179,7 @@ class Supervisor:
         if (
             memory
             and memory != self.run.remedies.get("more_memory")
-            and not self.site.can_grow(float(memory))
+            and not self.scheduler.can_grow(float(memory))
         ):
             return "the job may not have that much memory"
         return switches.obstacle(self.plan, remedies)
@@ -177,27 +193,27 @@ class Supervisor:
             return None
         if last.diagnosis.cls == "cancelled":
             outside = Interruption("cancelled", signal.SIGTERM, summary=last.diagnosis.summary)
-            return _cancelled(self.alarm.interruption() or outside)
+            return _cancelled(self.interruptions.interruption() or outside)
         return Ended("failed", last.decision.reason, 1)
 
     def _prepare(self, last: Attempt) -> Ended | Requeued | None:
         """Carry out what a decision asks for before the next attempt."""
         assert last.decision and last.diagnosis
         if last.decision.action in ("requeue", "exclude_node"):
-            return self._leave(self.alarm.interruption(), last.decision.exclude)
+            return self._leave(self.interruptions.interruption(), last.decision.exclude)
         if last.decision.action == "wait_for_space":
             self.space.wait(last.diagnosis.path)
-        self.alarm.pause(last.decision.delay)
+        self.interruptions.pause(last.decision.delay)
         return None
 
     def _leave(self, interruption: Interruption | None, exclude: str | None = None) -> Ended | Requeued:
         """Back to the queue, unless the run is cancelled."""
         if interruption and interruption.cls == "cancelled":
             return _cancelled(interruption)
-        refusal = self.site.requeue(exclude, float(self.run.remedies.get("more_memory", 1.0)))
+        refusal = self.scheduler.requeue(exclude, float(self.run.remedies.get("more_memory", 1.0)))
         if refusal is None:
             return Requeued([exclude] if exclude else [])
-        if (interruption := self.alarm.interruption()) and interruption.cls == "cancelled":
+        if (interruption := self.interruptions.interruption()) and interruption.cls == "cancelled":
             return _cancelled(interruption)
         return Ended("failed", f"the job cannot be requeued: {refusal}", 1)
 

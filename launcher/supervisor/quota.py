@@ -4,9 +4,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.layout import RunFolder, write_atomically
-from launcher.plan import Plan
-from launcher.report.logfiles import earlier_part, logs_of, size_of
+from launcher.run.logfiles import earlier_part, logs_of, size_of
+from launcher.run.plan import Plan
+from launcher.shared.fileio import write_atomically
+from launcher.shared.paths import RunFolder
 
 LOG_SHARE = 0.1  # spare checkpoints have the rest
 TAIL_BYTES = 1 << 20

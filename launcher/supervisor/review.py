@@ -5,27 +5,29 @@ import signal
 from contextlib import suppress
 from dataclasses import dataclass
 
-from launcher import jsonlines, remedies
 from launcher.diagnosis.advice import advice
+from launcher.diagnosis.classes import DIVERGENCES, SCHEDULER_CLASSES
 from launcher.diagnosis.live import TERMINATED
-from launcher.diagnosis.model import DIVERGENCES, Diagnosis
-from launcher.errors import GiveUp
-from launcher.layout import AttemptFolder
-from launcher.ledger.records import Began, Finished
-from launcher.plan import Plan
-from launcher.policy.history import SCHEDULER_CLASSES
+from launcher.diagnosis.result import Diagnosis
+from launcher.policy import remedies
+from launcher.run.plan import Plan
+from launcher.run.records import Began, Finished
+from launcher.shared import jsonlines
+from launcher.shared.heartbeat import read_beat
+from launcher.shared.loss_curve import last_stage, read_losses
+from launcher.shared.paths import AttemptFolder
 from launcher.supervisor import evidence
-from launcher.supervisor.alarm import Alarm
 from launcher.supervisor.attempt import interrupted
-from launcher.supervisor.bulletin import Bulletin
 from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.collapse_watch import CollapseWatch
 from launcher.supervisor.conclusion import bare_record, conclude
-from launcher.supervisor.journal import Journal
-from launcher.supervisor.messages import Outcome
-from launcher.supervisor.ranks import gather_beats, ranks_in
-from launcher.supervisor.space import Space
-from launcher.traces import last_stage, read_beat, read_losses
+from launcher.supervisor.disk_space import DiskSpace
+from launcher.supervisor.interruptions import Interruptions
+from launcher.supervisor.live_progress import LiveProgress
+from launcher.supervisor.node.interface import Outcome
+from launcher.supervisor.node.rank_monitor import gather_beats, ranks_in
+from launcher.supervisor.run_log import RunLog
+from launcher.util.errors import GiveUp
 
 CURVE = 2000  # steps of the loss curve in which the onset of a divergence is looked for
 SIGNAL_LAG = 1.0  # seconds by which the scheduler's signal may reach the ranks before it reaches us
@@ -35,20 +37,20 @@ UNJUDGED = "The launcher failed to judge the result, so the exit status is the o
 @dataclass
 class Reviewer:
     plan: Plan
-    journal: Journal
+    log: RunLog
     checkpoints: Checkpoints
-    space: Space
-    alarm: Alarm
-    bulletin: Bulletin
+    space: DiskSpace
+    interruptions: Interruptions
+    live_progress: LiveProgress
     collapse_watch: CollapseWatch
 
     def close(self, began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> None:
         finished = _unjudged(began, outcomes, reason)
-        with self.journal.contained("judging the attempt"):
+        with self.log.contained("judging the attempt"):
             finished = self._judge(began, outcomes, reason)
         own = finished.diagnosis
         # The next restore meets the same obstacle, and ends the run with it.
-        with suppress(GiveUp), self.journal.contained("reviewing the checkpoints"):
+        with suppress(GiveUp), self.log.contained("reviewing the checkpoints"):
             self.space.persist(lambda: self.checkpoints.review(began, finished))
             if own and own.cls in DIVERGENCES and (own.cls == "collapse" or _exited_0(outcomes)):
                 self.checkpoints.reopen()
@@ -56,7 +58,7 @@ class Reviewer:
             self._blame_interruption(finished)
         elif reason.cls != "hang":
             finished.diagnosis = own
-        ends = [finished, *(attempt.finished for attempt in self.journal.run.attempts)]
+        ends = [finished, *(attempt.finished for attempt in self.log.run.attempts)]
         if (
             not any(each and each.step for each in ends)
             and not finished.further
@@ -66,18 +68,18 @@ class Reviewer:
 
         idle = {name: began.remedies[name] for name in finished.idle}
         for remedy in remedies.describe(idle) if finished.diagnosis else []:
-            self.journal.note(f"not confirmed to have taken effect: {remedy}", warning=True)
+            self.log.note(f"not confirmed to have taken effect: {remedy}", warning=True)
         if not finished.diagnosis and not _exited_0(outcomes):
-            self.journal.note("a rank crashed while it shut down, after every rank's script had ended", True)
-        self.journal.write(finished)
+            self.log.note("a rank crashed while it shut down, after every rank's script had ended", True)
+        self.log.write(finished)
 
     def _judge(self, began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> Finished:
-        run, path = self.journal.run, self.plan.folder.attempt(began.number).curve
+        run, path = self.log.run, self.plan.folder.attempt(began.number).curve
         losses = last_stage(read_losses(path, slice(-CURVE, None)))
         seen = evidence.gather(self.plan, run, outcomes, losses)
         seen.stopped_for = reason
-        seen.position = seen.position or self.bulletin.printed_position()
-        with self.journal.contained("reading the loss curve"):
+        seen.position = seen.position or self.live_progress.printed_position()
+        with self.log.contained("reading the loss curve"):
             collapse = self.collapse_watch.at_end()
             seen.collapse = None if seen.ends_on_trial else collapse
             seen.rolls_back_collapse = bool(seen.collapse and self.collapse_watch.rolls_back(seen.collapse))
@@ -97,12 +99,16 @@ class Reviewer:
 
     def _blame_interruption(self, finished: Finished) -> None:
         """During an interruption, a failure is its echo, and only the probe can prove a finish."""
-        failure = finished.diagnosis if self.alarm.site.job_id else None
+        failure = finished.diagnosis if self.interruptions.scheduler.job_id else None
         if failure and failure.cls == "cancelled":
-            self.alarm.bell.signals.append(signal.SIGTERM)  # the scheduler's can reach the ranks first
+            self.interruptions.wakeup.signals.append(
+                signal.SIGTERM
+            )  # the scheduler's can reach the ranks first
         elif failure and failure.cls == "killed" and TERMINATED.search(failure.summary):
-            self.alarm.pause(SIGNAL_LAG)
-        if (finished.diagnosis or not finished.watched) and (interruption := self.alarm.interruption()):
+            self.interruptions.pause(SIGNAL_LAG)
+        if (finished.diagnosis or not finished.watched) and (
+            interruption := self.interruptions.interruption()
+        ):
             finished.diagnosis = interrupted(interruption)
 
 

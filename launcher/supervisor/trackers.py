@@ -3,9 +3,9 @@
 import hashlib
 import os
 
-from launcher.ledger.records import Opened
-from launcher.ledger.run import Run
-from launcher.plan import Plan
+from launcher.run.plan import Plan
+from launcher.run.records import Opened
+from launcher.run.replay import Run
 
 REWINDS = ("rollback", "previous_checkpoint")
 

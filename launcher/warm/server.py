@@ -11,8 +11,8 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from .. import jsonlines
 from ..probe.install import prepare
+from ..shared import jsonlines
 from . import agent, client
 from .fork import adopt
 from .importer import Importer, Unfit, check_fit
@@ -38,14 +38,14 @@ class Server:
         self._spares: dict[int, socket.socket] = {}  # the lines to them, by pid
         self._clients: dict[int, socket.socket] = {}  # by the pid of their forks
         self._poll = select.poll()
-        self._bell, self._rope = socket.socketpair()
+        self._wakeup, self._rope = socket.socketpair()
 
     def serve(self) -> socket.socket:
         """Returns only in a fork, with the line over which that will be given its client."""
         self._rope.setblocking(False)
         signal.set_wakeup_fd(self._rope.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
-        for each in (self._bell, *self._listeners.values()):
+        for each in (self._wakeup, *self._listeners.values()):
             self._poll.register(each, select.POLLIN)
         try:
             while True:
@@ -53,7 +53,7 @@ class Server:
         except Forked as forked:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for sockets in (self._listeners, self._spares, self._clients, {0: self._bell, 1: self._rope}):
+            for sockets in (self._listeners, self._spares, self._clients, {0: self._wakeup, 1: self._rope}):
                 for each in sockets.values():
                     each.close()
             return forked.line
@@ -67,8 +67,8 @@ class Server:
         for pid, connection in self._clients.items():
             if connection.fileno() in ready:
                 self._kill(pid)
-        if self._bell.fileno() in ready:
-            self._bell.recv(4096)
+        if self._wakeup.fileno() in ready:
+            self._wakeup.recv(4096)
             self._bury()
         for slot, listener in self._listeners.items():
             if listener.fileno() in ready:

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import jsonlines
-from ..layout import is_installed
+from ..shared import jsonlines
+from ..shared.paths import is_installed
 
 if TYPE_CHECKING:
     from ..probe.state import Probe

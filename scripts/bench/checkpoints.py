@@ -12,8 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from launcher.layout import PACKAGE, RunFolder
-from launcher.ledger.file import read_run
+from launcher.run.ledger import read_run
+from launcher.shared.paths import PACKAGE, RunFolder
 
 TRAINERS = Path(__file__).resolve().parents[2] / "tests" / "trainers"
 COUNTING = """

@@ -15,14 +15,14 @@ from pathlib import Path
 
 import msgspec
 
-from launcher import provenance
-from launcher.checkpoints.model import Checkpoint
+from launcher.checkpoints.schema import Checkpoint
 from launcher.config.compose import compose
-from launcher.diagnosis.model import Diagnosis, Line
-from launcher.layout import RunFolder
-from launcher.ledger.records import Began, Decided, Ended, Finished, Opened, Progress, Started, Submitted
-from launcher.policy.model import Decision
-from launcher.traces import LOSS
+from launcher.diagnosis.result import Diagnosis, Line
+from launcher.policy.rules import Decision
+from launcher.run import provenance
+from launcher.run.records import Began, Decided, Ended, Finished, Opened, Progress, Started, Submitted
+from launcher.shared.loss_curve import LOSS
+from launcher.shared.paths import RunFolder
 
 RUNS, STEPS, REPEATS = 1000, 1_000_000, 5
 FAILS_AT, BACK_TO = 400_000, 380_000

@@ -8,9 +8,10 @@ from contextlib import suppress
 
 import psutil
 
-from launcher import jsonlines
-from launcher.layout import RunFolder
-from launcher.traces import read_beat, read_losses
+from launcher.shared import jsonlines
+from launcher.shared.heartbeat import read_beat
+from launcher.shared.loss_curve import read_losses
+from launcher.shared.paths import RunFolder
 
 
 def _attempt(trial):

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from launcher.config.compose import compose
-from launcher.errors import UsageError
+from launcher.util.errors import UsageError
 
 
 class Shell:
@@ -43,7 +43,7 @@ def shell(tmp_path, monkeypatch):
         ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setattr("launcher.config.machine._installed_gpus", lambda: 0)
+    monkeypatch.setattr("launcher.command.machine._installed_gpus", lambda: 0)
     monkeypatch.chdir(tmp_path)
     shell = Shell(tmp_path)
     shell.write("train.py")

@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
-from launcher.checkpoints.model import Checkpoint
-from launcher.config import command, switches
-from launcher.supervisor.messages import Orders
+from launcher import command
+from launcher.checkpoints.schema import Checkpoint
+from launcher.command import switches
+from launcher.command.attempt_spec import AttemptSpec
 
 AWKWARD = [
     "",
@@ -28,7 +29,7 @@ SHOW = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)])
 
 
 def render(plan, node=0, **orders):
-    return command.render(plan, Orders(2, "head", 1234, **orders), node)
+    return command.render(plan, AttemptSpec(2, "head", 1234, **orders), node)
 
 
 def run(plan, invocation):
@@ -97,7 +98,7 @@ def test_a_wrong_torchrun_command(shell, line, expected):
 
 
 def test_ranks_follow_the_gpus(shell, monkeypatch):
-    monkeypatch.setattr("launcher.config.machine._installed_gpus", lambda: 8)
+    monkeypatch.setattr("launcher.command.machine._installed_gpus", lambda: 8)
     assert shell.plan("-- train.py").nproc == shell.plan("-- torchrun --nproc-per-node=gpu x").nproc == 8
     assert shell.plan("-- torchrun train.py").nproc == 1
     assert shell.plan("-- CUDA_VISIBLE_DEVICES=2,3 torchrun --nproc-per-node=auto train.py").nproc == 2
@@ -159,10 +160,10 @@ def test_a_failed_setup_line_starts_nothing(shell):
 
 def test_under_a_prefix_the_probe_is_in_the_runs_folder(shell):
     plan = shell.plan("run_dir=run prefix=env -- x")
-    command.stage(plan)
-    command.stage(plan)
+    command.copy_probe(plan)
+    command.copy_probe(plan)
     assert (shell.cwd / "run/probe/launcher/probe/boot/sitecustomize.py").is_file()
-    imports = "import launcher.probe.install, launcher.checkpoints.model; print(launcher.__file__)"
+    imports = "import launcher.probe.install, launcher.checkpoints.schema; print(launcher.__file__)"
     found = subprocess.check_output(
         [sys.executable, "-S", "-c", imports], cwd=shell.cwd / "run/probe", text=True
     )
@@ -224,7 +225,7 @@ remedies:
 
 
 def test_the_restart_path_does_not_import_hydra():
-    code = "import sys, launcher.config.command, launcher.yamlfile; print(*sys.modules)"
+    code = "import sys, launcher.command, launcher.util.yamlfile; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"hydra", "omegaconf", "torch"} & set(modules)
 

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from launcher.config.compose import recompose
-from launcher.errors import UsageError
-from launcher.plan import load_plan
+from launcher.run.plan import load_plan
+from launcher.util.errors import UsageError
 
 
 def test_defaults_create_nothing_and_differ_between_calls(shell):

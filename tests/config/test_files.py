@@ -2,8 +2,8 @@
 
 import pytest
 
-from launcher import yamlfile
-from launcher.errors import UsageError
+from launcher.util import yamlfile
+from launcher.util.errors import UsageError
 
 RECIPE = """\
 about: Ünïcode

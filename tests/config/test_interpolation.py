@@ -3,7 +3,7 @@
 import pytest
 
 from launcher.config.compose import recompose
-from launcher.errors import UsageError
+from launcher.util.errors import UsageError
 
 SITE = "conf/launcher/site.yaml"
 LIMIT = "1,000,000 characters and 100,000 values"

@@ -5,11 +5,12 @@ import sys
 
 import pytest
 
+from launcher import command
 from launcher.cli import recipes
-from launcher.config import command, preflight
-from launcher.config.placeholders import PLACEHOLDER
-from launcher.errors import UsageError
-from launcher.supervisor.messages import Orders
+from launcher.command.attempt_spec import AttemptSpec
+from launcher.command.placeholders import PLACEHOLDER
+from launcher.config import preflight
+from launcher.util.errors import UsageError
 
 PROGRESS = {
     "dinov2_vitl": "Training  [  20/1250]  eta: 1:00  lr: 0.1 (0.1)  total_loss: 9.5 (inf)  x: 1",
@@ -84,7 +85,7 @@ def test_a_bare_dinov2_lists_everything_and_points_to_the_toy(shell, monkeypatch
 def test_a_bundled_recipe_fills_every_placeholder_and_reads_its_progress(shell, name):
     required = shell.plan(f"+recipe={name}").recipe.needs.values
     plan = shell.plan(f"+recipe={name} run_dir='\"a[1]\"'", *(f"vars.{key}=x" for key in required))
-    invocation = command.render(plan, Orders(1, "head", 1), 0)
+    invocation = command.render(plan, AttemptSpec(1, "head", 1), 0)
     assert not any(map(PLACEHOLDER.search, [*invocation.argv, *invocation.env.values(), invocation.cwd]))
     assert all(pattern.startswith(f"{shell.cwd}/a[[]1]/out/") for pattern in plan.recipe.checkpoints.patterns)
     match = re.search(plan.recipe.progress, PROGRESS[name])

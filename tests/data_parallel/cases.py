@@ -24,9 +24,9 @@ import torch._dynamo
 import torch.distributed as dist
 from torch import nn
 
-from launcher.layout import AttemptFolder
 from launcher.probe import data_parallel
 from launcher.probe.state import Probe
+from launcher.shared.paths import AttemptFolder
 
 CASES = {}
 rank = 0

@@ -12,12 +12,13 @@ from harness import ROOT
 from ledgers import failed, recovered, write
 from logs import OOM, PEER, slurm, steps, traceback
 
-from launcher import yamlfile
 from launcher.cli.diagnose import main
-from launcher.diagnosis.model import CLASSES, Diagnosis
-from launcher.layout import RunFolder
-from launcher.ledger.file import Ledger
-from launcher.ledger.records import Began, Ended, Finished, Opened
+from launcher.diagnosis.classes import CLASSES
+from launcher.diagnosis.result import Diagnosis
+from launcher.run.ledger import Ledger
+from launcher.run.records import Began, Ended, Finished, Opened
+from launcher.shared.paths import RunFolder
+from launcher.util import yamlfile
 
 
 @pytest.fixture

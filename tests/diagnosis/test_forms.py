@@ -21,7 +21,7 @@ from logs import (
 )
 
 from launcher.diagnosis import catalogue, excerpt, text
-from launcher.diagnosis.model import CLASSES
+from launcher.diagnosis.classes import CLASSES
 
 few = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 

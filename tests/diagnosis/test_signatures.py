@@ -5,8 +5,8 @@ from logs import OOM, SITE, diagnose, torchrun_report, traceback
 
 from launcher.diagnosis import catalogue
 from launcher.diagnosis.advice import advice
-from launcher.diagnosis.model import CLASSES
-from launcher.errors import UsageError
+from launcher.diagnosis.classes import CLASSES
+from launcher.util.errors import UsageError
 
 # class | the line, raised if it starts with "!" | optionally the innermost frame's file and function
 MESSAGES = """

@@ -5,15 +5,16 @@ import dataclasses
 import pytest
 from policies import default_policy
 
-from launcher.diagnosis.model import CLASSES, Diagnosis
-from launcher.errors import UsageError
+from launcher.diagnosis.classes import CLASSES
+from launcher.diagnosis.result import Diagnosis
 from launcher.policy.check import check
 from launcher.policy.decide import decide
-from launcher.policy.history import Failure
+from launcher.policy.failures import Failure
 from launcher.policy.ladder import Options
-from launcher.policy.model import Rung
 from launcher.policy.onset import find_onset
-from launcher.remedies import spell
+from launcher.policy.remedies import spell
+from launcher.policy.rules import Rung
+from launcher.util.errors import UsageError
 
 CLUSTER = Options(
     scheduler=True, excludable=lambda: True, obstacle=lambda total: "too much" * (total["more_memory"] > 2)

@@ -8,16 +8,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from policies import default_policy
 
-from launcher.checkpoints.model import Checkpoint
-from launcher.diagnosis.model import Diagnosis
-from launcher.layout import RunFolder
-from launcher.ledger.file import Ledger
-from launcher.ledger.records import Began, Decided, Finished, Opened
+from launcher.checkpoints.schema import Checkpoint
+from launcher.diagnosis.result import Diagnosis
 from launcher.policy.decide import decide
-from launcher.policy.history import since_progress
+from launcher.policy.failures import since_progress
 from launcher.policy.ladder import Options
-from launcher.policy.model import FACTS
-from launcher.remedies import CATALOGUE, numerical
+from launcher.policy.remedies import CATALOGUE, numerical
+from launcher.policy.rules import FACTS
+from launcher.run.ledger import Ledger
+from launcher.run.records import Began, Decided, Finished, Opened
+from launcher.shared.paths import RunFolder
 
 REMEDIABLE = sorted(cls for cls, ladder in default_policy().ladders.items() if ladder)
 diagnoses = st.builds(

@@ -2,14 +2,14 @@ import errno
 
 import pytest
 
-from launcher import jsonlines
-from launcher.diagnosis.model import Diagnosis
-from launcher.errors import UsageError
-from launcher.layout import RunFolder
-from launcher.ledger.file import Ledger, read_run
-from launcher.ledger.lock import locked
-from launcher.ledger.records import Began, Decided, Ended, Finished, Noted, Opened
-from launcher.policy.model import Decision
+from launcher.diagnosis.result import Diagnosis
+from launcher.policy.rules import Decision
+from launcher.run.ledger import Ledger, read_run
+from launcher.run.lock import locked
+from launcher.run.records import Began, Decided, Ended, Finished, Noted, Opened
+from launcher.shared import jsonlines
+from launcher.shared.paths import RunFolder
+from launcher.util.errors import UsageError
 
 
 @pytest.fixture

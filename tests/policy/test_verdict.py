@@ -4,7 +4,7 @@ from signal import SIGINT, SIGTERM
 
 import pytest
 
-from launcher.diagnosis.model import Diagnosis
+from launcher.diagnosis.result import Diagnosis
 from launcher.policy.collapse import Collapse
 from launcher.policy.verdict import Diverged, Earlier, Evidence, SharedFile, Signalled, judge
 

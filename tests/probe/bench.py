@@ -7,8 +7,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-from launcher import jsonlines, traces
-from launcher.layout import PACKAGE, AttemptFolder
+from launcher.shared import heartbeat, jsonlines, loss_curve, variables
+from launcher.shared.paths import PACKAGE, AttemptFolder
 
 PYTHON = os.environ.get("LAUNCHER_TEST_PYTHON") or sys.executable
 BOOT = PACKAGE / "probe" / "boot"
@@ -74,7 +74,7 @@ class Attempt:
         self.folder.settings.write_text(json.dumps(settings))
         self.script = root / "train.py"
         self.script.write_text(prelude + textwrap.dedent(source))
-        self.env = {traces.ATTEMPT_VARIABLE: str(self.folder.path), traces.NODE_VARIABLE: "0"}
+        self.env = {variables.ATTEMPT_VARIABLE: str(self.folder.path), variables.NODE_VARIABLE: "0"}
         self.codes = []
 
     def start(self, *launcher, **env):
@@ -96,11 +96,11 @@ class Attempt:
         return names - {"old_allocator"}  # a fact about torch, not about the script
 
     def beat(self, rank=0):
-        return traces.read_beat(self.folder.rank(rank, "beat"))
+        return heartbeat.read_beat(self.folder.rank(rank, "beat"))
 
     @property
     def losses(self):
-        return traces.read_losses(self.folder.losses)
+        return loss_curve.read_losses(self.folder.losses)
 
     @property
     def answer(self):

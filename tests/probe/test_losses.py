@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from launcher.traces import read_losses
+from launcher.shared.loss_curve import read_losses
 
 
 def test_steps_and_losses_through_autograd_backward(probed):

@@ -9,7 +9,7 @@ import pytest
 from harness import wait_for
 from probe.bench import BOOT, PYTHON, Attempt, environment
 
-from launcher.traces import STACK_SIGNAL
+from launcher.shared.variables import STACK_SIGNAL
 
 RANK = {"RANK": "3", "LOCAL_RANK": "1", "WORLD_SIZE": "4"}
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from launcher import jsonlines
-from launcher.supervisor.replicas import differing_ranks
+from launcher.shared import jsonlines
+from launcher.supervisor.cross_rank import differing_ranks
 
 SCRIPT = """
     def main():

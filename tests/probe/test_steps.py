@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.traces import last_stage
+from launcher.shared.loss_curve import last_stage
 
 
 def test_steps_and_losses_are_recorded(probed):

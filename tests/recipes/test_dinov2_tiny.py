@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 
-from launcher.layout import bundled
+from launcher.shared.paths import bundled
 
 
 def test_overflows_is_rolled_back_and_learns(launch):

@@ -2,10 +2,10 @@ import pytest
 from ledgers import fold, opening, write
 
 from launcher.cli.main import main
-from launcher.diagnosis.model import Diagnosis
-from launcher.ledger.records import Began, Decided, Ended, Finished
-from launcher.policy.model import Decision
-from launcher.report.advice import parting_advice
+from launcher.diagnosis.result import Diagnosis
+from launcher.policy.rules import Decision
+from launcher.report.final_advice import parting_advice
+from launcher.run.records import Began, Decided, Ended, Finished
 
 NAN = Diagnosis("nan_loss", "loss is nan", advice="Halve the rate.")
 LADDER = [{}, {"lr_scale": 0.5}, {"lr_scale": 0.5, "fp32": True}]

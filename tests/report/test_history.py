@@ -4,11 +4,11 @@ import subprocess
 import pytest
 from ledgers import failed, fold, opening, recovered, saved
 
-from launcher.diagnosis.model import Diagnosis
-from launcher.layout import RunFolder
-from launcher.ledger.records import Began, Decided, Ended, Finished, Opened, Progress, Started
-from launcher.policy.model import Decision
-from launcher.report import history, narration, wording
+from launcher.diagnosis.result import Diagnosis
+from launcher.policy.rules import Decision
+from launcher.report import narration, timeline, wording
+from launcher.run.records import Began, Decided, Ended, Finished, Opened, Progress, Started
+from launcher.shared.paths import RunFolder
 
 NAN = Diagnosis("nan_loss")
 
@@ -19,11 +19,11 @@ def closing(records):
 
 def test_a_rollback_abandons_steps_and_their_time():
     run = fold(recovered())
-    assert [(each.start, each.kept, each.end) for each in history.stretches(run)] == [
+    assert [(each.start, each.kept, each.end) for each in timeline.stretches(run)] == [
         (0, 60, 80),
         (60, 100, 100),
     ]
-    spent = history.time_spent(run, {})
+    spent = timeline.time_spent(run, {})
     assert spent == {"training": 100, "lost work": 20, "start-up and restarts": 15, "queue": 100}
 
 
@@ -37,7 +37,7 @@ def test_the_night_between_a_lost_supervisor_and_its_successor_is_not_counted():
         Began(2, {}, saved(40), time=9000),
         Finished(2, None, 60, first_step_time=9005, resumed=True, time=9025),
     ]
-    spent = history.time_spent(fold(records), {1: 160})
+    spent = timeline.time_spent(fold(records), {1: 160})
     assert spent == {"training": 60, "lost work": 10, "start-up and restarts": 15, "queue": 100}
 
 

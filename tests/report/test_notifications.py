@@ -9,11 +9,11 @@ import pytest
 from harness import wait_for
 from ledgers import failed, fold, recovered
 
-from launcher.ledger.records import Began, Decided, Ended
-from launcher.plan import Plan
-from launcher.policy.model import Decision
+from launcher.policy.rules import Decision
 from launcher.report import notifications, page
-from launcher.report.audience import Audience
+from launcher.report.live_reporter import LiveReporter
+from launcher.run.plan import Plan
+from launcher.run.records import Began, Decided, Ended
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_a_webhook_receives_the_events_whatever_its_neighbours_do(plan, webhook,
     url, received = webhook
     plan.notify = [f"{url}/silent?rto=0.5", f"{url}/broken", "nonsense://hush-hush", f"{url}/ok"]
     plan.env = {"HF_TOKEN": "correct-horse"}
-    audience = Audience(plan)
+    audience = LiveReporter(plan)
     replay(audience, failed(text="401 for correct-horse, @everyone"))
     audience.close()
     [message] = [body for path, body in received if path == "/ok"]
@@ -84,7 +84,7 @@ def test_a_webhook_receives_the_events_whatever_its_neighbours_do(plan, webhook,
 def test_a_hook_receives_each_event_as_json(plan, tmp_path, monkeypatch):
     monkeypatch.setattr(notifications, "PATIENCE", 200)
     plan.hook = ["sh", "-c", "cat >event-$$.json"]
-    audience = Audience(plan)
+    audience = LiveReporter(plan)
     replay(audience, recovered())
     audience.close()
     got = sorted((json.loads(path.read_text()) for path in tmp_path.glob("event-*")), key=lambda e: e["time"])
@@ -99,7 +99,7 @@ def test_a_hook_that_hangs_holds_up_no_record(plan, tmp_path, monkeypatch):
     monkeypatch.setattr(notifications, "PATIENCE", 1000)
     os.mkfifo(tmp_path / "gate")
     plan.hook = ["cat", "gate"]
-    audience = Audience(plan)
+    audience = LiveReporter(plan)
     replay(audience, failed())
     (tmp_path / "gate").write_text("reached only if the records did not wait for the hook")
     audience.close()
@@ -109,7 +109,7 @@ def test_a_hook_that_hangs_holds_up_no_record(plan, tmp_path, monkeypatch):
 def test_a_hook_that_hangs_is_ended_in_time(plan, tmp_path, capfd, monkeypatch):
     monkeypatch.setattr(notifications, "PATIENCE", 0.5)
     plan.hook = ["sh", "-c", "sleep 1000; :", str(tmp_path)]
-    audience = Audience(plan)
+    audience = LiveReporter(plan)
     replay(audience, failed())
     audience.close()
     assert "was given up after 0.5 s" in capfd.readouterr().err
@@ -118,7 +118,7 @@ def test_a_hook_that_hangs_is_ended_in_time(plan, tmp_path, capfd, monkeypatch):
 
 def test_a_broken_report_is_a_warning(plan, capfd, monkeypatch):
     monkeypatch.setattr(page, "write_run", lambda status: 1 / 0)
-    audience = Audience(plan)
+    audience = LiveReporter(plan)
     replay(audience, recovered())
     audience.close()
     said = capfd.readouterr().err

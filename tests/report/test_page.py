@@ -8,9 +8,9 @@ import pytest
 from ledgers import failed, opening, recovered, write
 
 from launcher.cli.main import main
-from launcher.ledger.records import Began, Ended, Finished, Noted, Opened
-from launcher.report import chart, history
-from launcher.report.state import survey_under
+from launcher.report import chart, timeline
+from launcher.run.records import Began, Ended, Finished, Noted, Opened
+from launcher.run.status_check import survey_under
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 MARKUP = "</pre><script>document.title = 'ran'</script><img src=x> \x1b[31mred\x07"
@@ -64,7 +64,7 @@ def test_in_a_browser_markup_and_escapes_from_a_log_are_text(tmp_path):
 
 def test_the_curve_is_split_where_the_run_went_back(tmp_path):
     folder = write(tmp_path, recovered(), LOSSES)
-    first, second = chart.curves(folder, history.stretches(survey_under(tmp_path)[0].run))
+    first, second = chart.curves(folder, timeline.stretches(survey_under(tmp_path)[0].run))
     assert (first.kept[-1][0], first.abandoned[0][0], first.abandoned[-1][0]) == (60, 60, 79)
     assert (second.kept[0][0], second.abandoned) == (61, [])
 
@@ -72,7 +72,7 @@ def test_the_curve_is_split_where_the_run_went_back(tmp_path):
 def test_a_long_curve_is_thinned_and_keeps_its_spike(tmp_path):
     losses = [(step, 50.0 if step == 31_337 else 1.0) for step in range(1, 50_001)]
     folder = write(tmp_path, [*opening(), Began(1), Finished(1, step=50_000)], {1: losses})
-    [curve] = chart.curves(folder, history.stretches(survey_under(tmp_path)[0].run))
+    [curve] = chart.curves(folder, timeline.stretches(survey_under(tmp_path)[0].run))
     assert (31_337, 50.0) in curve.kept and len(curve.kept) <= 2 * chart.BUCKETS + 2
 
 

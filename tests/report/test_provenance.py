@@ -8,10 +8,10 @@ from importlib.metadata import version
 import pytest
 from ledgers import failed, fold, recovered
 
-from launcher import provenance
-from launcher.errors import UsageError
-from launcher.plan import Plan
+from launcher.run import provenance
+from launcher.run.plan import Plan
 from launcher.supervisor import trackers
+from launcher.util.errors import UsageError
 
 
 @pytest.fixture

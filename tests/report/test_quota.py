@@ -1,7 +1,7 @@
 import pytest
 
-from launcher.plan import Limits, Plan
-from launcher.report.logfiles import earlier_part, log_bytes, size_of
+from launcher.run.logfiles import earlier_part, log_bytes, size_of
+from launcher.run.plan import Limits, Plan
 from launcher.supervisor import quota
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from launcher.plan import Plan
-from launcher.redaction import Redactor
+from launcher.run.plan import Plan
+from launcher.run.redaction import Redactor
 
 SECRET = "correct-horse"
 

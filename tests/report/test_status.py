@@ -11,10 +11,11 @@ import pytest
 from ledgers import failed, recovered, write
 
 from launcher.cli.main import main
-from launcher.diagnosis.model import Diagnosis
-from launcher.ledger.records import Began, Detached, Finished, Opened, Progress, Started, Submitted
-from launcher.report import recent, screen
-from launcher.report.state import survey_under
+from launcher.diagnosis.result import Diagnosis
+from launcher.report import screen
+from launcher.run import recent
+from launcher.run.records import Began, Detached, Finished, Opened, Progress, Started, Submitted
+from launcher.run.status_check import survey_under
 
 HERE = socket.gethostname()
 ME = (os.getpid(), psutil.Process().create_time())

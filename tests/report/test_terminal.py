@@ -8,8 +8,8 @@ import pytest
 
 PRELUDE = """
 import fcntl, os, termios, time
-from launcher.report import terminal
-from launcher.report.terminal import Terminal, say
+from launcher.util import terminal
+from launcher.util.terminal import Terminal, say
 if os.isatty(2):
     fcntl.ioctl(2, termios.TIOCSCTTY, 0)
 screen = Terminal()

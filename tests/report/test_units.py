@@ -1,7 +1,7 @@
 import pytest
 
-from launcher.errors import UsageError
-from launcher.units import format_bytes, format_duration, parse_bytes, parse_duration
+from launcher.util.errors import UsageError
+from launcher.util.units import format_bytes, format_duration, parse_bytes, parse_duration
 
 
 @pytest.mark.parametrize(

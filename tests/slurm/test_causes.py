@@ -4,7 +4,7 @@ from signal import SIGTERM, SIGUSR2
 
 import pytest
 
-from launcher.slurm import causes
+from launcher.executors.slurm import causes
 from launcher.slurm.job import Condition
 
 NOW = 1000.0

@@ -12,7 +12,7 @@ import pytest
 from cluster import Job
 from harness import TOY, wait_for
 
-from launcher.ledger.records import Requeued, Started
+from launcher.run.records import Requeued, Started
 
 pytestmark = pytest.mark.xdist_group("slurm")
 

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from launcher.config import slurm_checks
 from launcher.config.launch import Launch
-from launcher.executors.slurm import batches, describe
-from launcher.plan import Plan
-from launcher.slurm import allocation, checks, request, sbatch
-from launcher.slurm.settings import Slurm, megabytes, seconds
+from launcher.executors.slurm import request, sbatch
+from launcher.executors.slurm.submission import batches, describe
+from launcher.run.plan import Plan
+from launcher.slurm import allocation
+from launcher.slurm.job_settings import Slurm, megabytes, seconds
 
 
 def plan(run_dir="/runs/a", name="a", nodes=1, **slurm):
@@ -106,7 +108,7 @@ def test_sizes_and_times_are_read_as_slurm_reads_them():
     ],
 )
 def test_a_wrong_setting_is_named(settings, named):
-    (problem,) = checks.missing(plan(**settings), dry_run=True)
+    (problem,) = slurm_checks.missing(plan(**settings), dry_run=True)
 
     assert named in problem
 
@@ -114,7 +116,7 @@ def test_a_wrong_setting_is_named(settings, named):
 def test_no_sbatch_is_one_problem(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
 
-    (problem,) = checks.missing(plan())
+    (problem,) = slurm_checks.missing(plan())
     assert "no sbatch" in problem
 
 
@@ -130,7 +132,7 @@ def test_inside_an_array_element(monkeypatch):
     too_large.executor = "local"
 
     assert allocation.job_id() == "7_2"
-    assert checks.missing(too_large) == ["nodes=2, but job 7_2 has 1."]
+    assert slurm_checks.missing(too_large) == ["nodes=2, but job 7_2 has 1."]
     submission = sbatch.command({}, Path("job.sh"))
     assert "--unset=SLURM_ARRAY_TASK_ID" in submission
     assert "SLURM_CONF" not in submission

@@ -9,7 +9,7 @@ import pytest
 from cluster import Job
 from harness import PYTHON, TOY
 
-from launcher.ledger.records import Started
+from launcher.run.records import Started
 
 pytestmark = [pytest.mark.xdist_group("slurm"), pytest.mark.timeout(600)]
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from harness import wait_for
 
-from launcher import remedies
-from launcher.config.command import render
+from launcher.command import render
+from launcher.command.attempt_spec import AttemptSpec
 from launcher.config.compose import compose
-from launcher.supervisor.messages import Orders
+from launcher.policy import remedies
 
 
 def kill_the_trainer_after_a_checkpoint(launch, process):
@@ -113,7 +113,7 @@ def test_odise_accepts_its_command_with_each_remedy(upstream, tmp_path):
     (plan,) = compose([*trainer.keys("odise"), *keys, "nodes=2", "nproc=4", "--", "optimizer.lr=0.003"]).plans
     kinds = {bool: "", float: ":0.5", str: ":1-2"}
     words = [name + kinds[remedy.kind] for name, remedy in remedies.CATALOGUE.items() if name != "ddp"]
-    invocations = [render(plan, Orders(1, "head", 1234, remedies.parse([word])), 1) for word in words]
+    invocations = [render(plan, AttemptSpec(1, "head", 1234, remedies.parse([word])), 1) for word in words]
     arguments = json.dumps([invocation.argv[2:] for invocation in invocations])
     printed = subprocess.run(
         [plan.python, Path(__file__).with_name("odise_config.py"), arguments],

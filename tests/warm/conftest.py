@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import pytest
 from harness import wait_for
 
-from launcher.config.command import enclose, render
-from launcher.plan import Plan
-from launcher.supervisor.messages import Orders
-from launcher.supervisor.tree import Tree
-from launcher.supervisor.warmth import Warmth
+from launcher.command import enclose, render
+from launcher.command.attempt_spec import AttemptSpec
+from launcher.run.plan import Plan
+from launcher.supervisor.node.process_tree import ProcessTree
+from launcher.supervisor.node.warm_start import WarmStart
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Attempts:
         self.packages = folder / "site-packages"
         self.plan = Plan("test", str(folder / "run"), str(folder), command, sys.executable, **fields)
         self.plan.env["PYTHONPATH"] = str(self.packages)
-        self.warmth = Warmth(self.plan, 0)
+        self.warm_start = WarmStart(self.plan, 0)
         self.number = 0
         self.tree = None
 
@@ -44,15 +44,17 @@ class Attempts:
         self.attempt.path.mkdir(parents=True)
         self.attempt.settings.write_text(json.dumps({"number": self.number, "run_dir": self.plan.run_dir}))
         with socket.create_server(("127.0.0.1", 0)) as spare:
-            orders = Orders(self.number, "127.0.0.1", spare.getsockname()[1], env=env)
-        self.invocation = render(self.plan, orders, 0)
+            spec = AttemptSpec(self.number, "127.0.0.1", spare.getsockname()[1], env=env)
+        self.invocation = render(self.plan, spec, 0)
         self.invocation.argv.extend(arguments)
-        self.start_from(self.warmth.start(self.invocation))
+        self.start_from(self.warm_start.start(self.invocation))
 
     def start_from(self, warm):
         self.reason = warm if isinstance(warm, str) else None
         argv, env = enclose(self.plan, self.invocation) if self.reason else warm
-        self.tree = Tree(argv, env, self.folder, self.attempt.node(0, "out"), self.attempt.node(0, "err"))
+        self.tree = ProcessTree(
+            argv, env, self.folder, self.attempt.node(0, "out"), self.attempt.node(0, "err")
+        )
 
     def printed(self, kind):
         return "".join(path.read_text() for path in sorted(self.attempt.path.glob(f"*.{kind}")))
@@ -61,14 +63,14 @@ class Attempts:
         wait_for(lambda: self.tree.exit_code is not None)
         ended = Ended(
             self.tree.exit_code,
-            self.reason or self.warmth.why_cold(),
+            self.reason or self.warm_start.why_cold(),
             self.printed("out"),
             self.printed("err"),
         )
-        self.warmth.prepare(self.invocation)
+        self.warm_start.prepare(self.invocation)
         self.tree.end()
         self.tree = None
-        self.warmth.end()
+        self.warm_start.end()
         return ended
 
     def run(self, *arguments, **env):
@@ -78,7 +80,7 @@ class Attempts:
     def close(self):
         if self.tree:
             self.tree.end()
-        self.warmth.close()
+        self.warm_start.close()
 
 
 @pytest.fixture

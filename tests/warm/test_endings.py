@@ -6,7 +6,7 @@ import sys
 
 from harness import wait_for
 
-from launcher.supervisor.tree import send
+from launcher.supervisor.node.process_tree import send
 
 # Only the first attempt imports torch, which keeps the cold runs that serve for comparison cheap.
 SCRIPT = """

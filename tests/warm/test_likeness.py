@@ -95,7 +95,7 @@ def test_a_warm_rank_is_like_a_cold_one(attempts):
     numbers = [number for rank in cold + warm + later for number in rank["random"]]
     assert len(set(numbers)) == len(numbers)
 
-    server = psutil.Process(job.warmth._server._notes.first("pid"))
+    server = psutil.Process(job.warm_start._server._notes.first("pid"))
     family = [server, *server.children(recursive=True)]
-    job.warmth.close()
+    job.warm_start.close()
     assert not any(process.is_running() and process.status() != "zombie" for process in family)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from harness import wait_for
 
-from launcher.supervisor.tree import is_alive, send
+from launcher.supervisor.node.process_tree import is_alive, send
 from launcher.warm import client
 
 TORCH = """
@@ -43,15 +43,15 @@ def job(attempts):
 
 
 def server_of(job):
-    wait_for(lambda: job.warmth._server._notes.first("pid"))
-    return psutil.Process(job.warmth._server._notes.first("pid"))
+    wait_for(lambda: job.warm_start._server._notes.first("pid"))
+    return psutil.Process(job.warm_start._server._notes.first("pid"))
 
 
 def start_staying(job, *arguments):
     job.run()
     job.start("stay", *arguments)
     wait_for(lambda: "waiting" in job.printed("out"))
-    forks = job.warmth.processes()
+    forks = job.warm_start.processes()
     assert len(forks) == 2
     return forks
 
@@ -70,7 +70,7 @@ def test_torch_may_be_imported_by_another_library(job):
 
 @pytest.mark.parametrize("part", ["Notes", "from_notes"])
 def test_a_fault_of_our_own_means_a_cold_start(job, monkeypatch, part):
-    monkeypatch.setattr(f"launcher.supervisor.warmth.{part}", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(f"launcher.supervisor.node.warm_start.{part}", lambda *arguments: 1 / 0)
     job.run()
     ended = job.run()
     assert ended.code == 0 and "ZeroDivisionError" in ended.why_cold
@@ -141,7 +141,7 @@ def test_a_server_that_is_unfit_to_fork_says_why(job, code, reason):
 def test_what_always_starts_cold(job, change, reason):
     vars(job.plan).update(change)
     job.run()
-    assert reason in job.run().why_cold and job.warmth._server is None
+    assert reason in job.run().why_cold and job.warm_start._server is None
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
@@ -197,7 +197,7 @@ def test_another_user_is_not_served(job):
     with socket.socket(socket.AF_UNIX) as connection:
         os.seteuid(65534)
         try:
-            connection.connect(client.socket_name(job.warmth._server.address, 0))
+            connection.connect(client.socket_name(job.warm_start._server.address, 0))
         finally:
             os.seteuid(0)
         assert connection.recv(1) == b""

@@ -6,7 +6,7 @@ import os
 import re
 from typing import NamedTuple
 
-from ...layout import is_under
+from ...shared.paths import is_under
 from .. import journal
 from ..catalog import Catalog, Generation, Segment
 from ..inventory import Inventory

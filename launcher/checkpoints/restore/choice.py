@@ -6,7 +6,7 @@ import os
 from pathlib import PurePath
 from typing import Iterator, NamedTuple
 
-from ...layout import is_under
+from ...shared.paths import is_under
 from ..catalog import Catalog, Generation, Segment, Version
 from ..journal import LIKENESS, Holds
 

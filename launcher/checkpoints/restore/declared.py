@@ -8,10 +8,10 @@ import os
 import re
 from pathlib import Path
 
-from ...layout import is_under
+from ...shared.paths import is_under
 from .. import files, formats, journal
 from ..catalog import Catalog, Generation
-from ..model import Layout
+from ..schema import Layout
 from .choice import declared
 from .undo import finish
 

@@ -7,7 +7,8 @@ import os
 from collections import Counter
 from contextlib import suppress
 
-from ...layout import is_under, write_atomically
+from ...shared.fileio import write_atomically
+from ...shared.paths import is_under
 from .. import files, formats, journal
 from ..catalog import Catalog, Generation, Version
 from .choice import bundles

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, Callable
 
 from ...checkpoints.files import files_under
-from ...layout import is_under
+from ...shared.paths import is_under
 from .keeping import EDITED, TRUNCATED, UNLINKED
 from .recorder import Recorder
 

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from ...checkpoints.journal import Holds
-from ...layout import is_under
+from ...shared.paths import is_under
 
 if TYPE_CHECKING:
     from ..stage import Stage

@@ -14,7 +14,7 @@ from ...checkpoints.files import SMALL, Stamp
 from ...checkpoints.formats import dcp
 from ...checkpoints.journal import LIKENESS, Holds
 from ...checkpoints.restore.choice import declared
-from ...layout import is_under
+from ...shared.paths import is_under
 from .. import fingerprints, position, ranks
 from ..nan_watch import BAD_WEIGHTS
 from ..stage import Stage

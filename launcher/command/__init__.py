@@ -1,0 +1,21 @@
+"""Renders a plan and the remedies in force as a trainer's arguments and environment.
+
+This runs at every restart, so it must not import Hydra.
+"""
+
+from launcher.command.description import banner, describe
+from launcher.command.invocation import Invocation, for_probe, render, resume_words
+from launcher.command.probe_copy import copy_probe, package
+from launcher.command.shell import enclose
+
+__all__ = [
+    "Invocation",
+    "banner",
+    "copy_probe",
+    "describe",
+    "enclose",
+    "for_probe",
+    "package",
+    "render",
+    "resume_words",
+]

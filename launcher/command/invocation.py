@@ -1,0 +1,114 @@
+"""Builds the command line and the environment variables of one attempt on one node."""
+
+import math
+import os
+from dataclasses import dataclass, field
+
+from launcher.checkpoints.schema import Checkpoint
+from launcher.command import switches, torchrun
+from launcher.command.attempt_spec import AttemptSpec
+from launcher.command.placeholders import fill
+from launcher.policy.remedies import CATALOGUE, Remedies
+from launcher.run.plan import Plan
+from launcher.shared.variables import ATTEMPT_VARIABLE, NODE_VARIABLE
+
+# SLURM runs one task per node, the supervisor. Trainers that see these take that task for one of their ranks,
+# and Lightning then requeues by itself too.
+_TASK_VARIABLES = [f"SLURM_{name}" for name in ("NTASKS", "NPROCS", "NTASKS_PER_NODE", "PROCID", "LOCALID")]
+# Those of an outer run.
+_RANK_VARIABLES = [
+    "RANK",
+    "LOCAL_RANK",
+    "PMI_RANK",
+    "PMI_SIZE",
+    "PMIX_RANK",
+    "LAUNCHER_OWNER",
+    "LAUNCHER_SCRIPT",
+]
+# DINOv2 and its kin prefer SLURM's ranks to torchrun's as soon as there is a job id.
+_JOB_VARIABLES = ["SLURM_JOB_ID", "SLURM_JOBID"]
+# torchrun reads its options from these too, and they would win over our rendezvous.
+_RENDEZVOUS_VARIABLES = ["PET_STANDALONE", "PET_RDZV_ENDPOINT"]
+# torch reads only the first of these that is set.
+_ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_SHUTDOWN, _SHUTDOWN_DEFAULT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30
+
+
+@dataclass
+class Invocation:
+    """A process to start, before `setup` and `prefix` are put around it."""
+
+    argv: list[str]
+    env: dict[str, str] = field(default_factory=dict)  # additions only
+    unset: list[str] = field(default_factory=list)
+    cwd: str = "."
+
+
+def for_probe(plan: Plan, remedies: Remedies) -> Remedies:
+    return {
+        name: value
+        for name, value in remedies.items()
+        if CATALOGUE[name].by == "probe" and not switches.find(plan, name, value)
+    }
+
+
+def render(plan: Plan, spec: AttemptSpec, node: int) -> Invocation:
+    place = {"node_rank": str(node), "master_addr": spec.master_addr, "port": str(spec.port)}
+    argv, own_env, under_torchrun = trainer_command(plan, spec.remedies, place, spec.checkpoint)
+    env = {"PYTHONUNBUFFERED": "1"} | spec.env
+    if job := os.environ.get("SLURM_JOB_ID"):
+        env["LAUNCHER_JOB_ID"] = job
+    if plan.nodes > 1 and not under_torchrun:
+        # Not on one node: some trainers refuse an environment in which only a part of torchrun's is set.
+        env |= {"MASTER_ADDR": spec.master_addr, "MASTER_PORT": str(spec.port), "NODE_RANK": str(node)}
+    if under_torchrun and plan.grace > _SHUTDOWN_DEFAULT and _SHUTDOWN not in os.environ:
+        env[_SHUTDOWN] = str(math.ceil(plan.grace))  # or one rank's exit cuts short another's last save
+    env |= own_env
+    for name, value in spec.remedies.items():
+        if not switches.find(plan, name, value):
+            env |= {key: _beside_users(key, text, env) for key, text in CATALOGUE[name].env.items()}
+    env |= {ATTEMPT_VARIABLE: str(plan.folder.attempt(spec.number).path), NODE_VARIABLE: str(node)}
+    hidden = _TASK_VARIABLES + _RANK_VARIABLES + plan.unset
+    hidden += _JOB_VARIABLES + _RENDEZVOUS_VARIABLES if under_torchrun else []
+    return Invocation(argv, env, [name for name in hidden if name not in env], plan.cwd)
+
+
+def _beside_users(name: str, value: str, env: dict[str, str]) -> str:
+    """The allocator's variable is a list, of which the user may have set other items."""
+    theirs = next(filter(None, map((os.environ | env).get, _ALLOCATOR)), None) if name in _ALLOCATOR else None
+    return f"{theirs},{value}" if theirs else value
+
+
+def resume_words(plan: Plan, checkpoint: Checkpoint | None, place: dict[str, str] | None = None) -> list[str]:
+    values = plan.vars | {"run_dir": plan.run_dir, "checkpoint": checkpoint.path} if checkpoint else {}
+    return [fill(word, values | (place or {})) for word in plan.resume_args if checkpoint]
+
+
+def trainer_command(
+    plan: Plan, remedies: Remedies, place: dict[str, str], checkpoint: Checkpoint | None
+) -> tuple[list[str], dict[str, str], bool]:
+    """The words, the plan's variables, and whether torchrun starts the ranks."""
+    values = plan.vars | {"run_dir": plan.run_dir} | place
+    words, switched = switches.apply(plan, remedies, values)
+    if checkpoint:
+        values |= {"checkpoint": checkpoint.path}
+        words += resume_words(plan, checkpoint, place)
+    env = {name: fill(value, values) for name, value in plan.env.items()} | switched
+    options = plan.torchrun
+    if options is None and "ddp" in for_probe(plan, remedies) and not remedies.get("one_device"):
+        options, words = torchrun.from_python(words) or (None, words)
+    if options is None:
+        return words, env, False
+    ours = {
+        "nnodes": plan.nodes,
+        "nproc_per_node": plan.nproc,
+        "rdzv_backend": "static",  # keeps the ranks in order, and has no random sleep
+        "node_rank": place["node_rank"],
+        "master_addr": place["master_addr"],
+        "master_port": place["port"],
+        "max_restarts": 0,
+        "monitor_interval": 0.02,
+    }
+    options = [f"--{name}={value}" for name, value in ours.items()] + [fill(word, values) for word in options]
+    # Without the `--`, torchrun's parser rejects a script's `--n` as an ambiguous option of its own.
+    return [plan.python, "-m", plan.torchrun_module, *options, "--", *words], env, True

@@ -1,0 +1,58 @@
+"""What this machine offers a trainer, found without importing torch."""
+
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from launcher.command.torchrun import PYTHON
+
+_CONTAINERS = {"apptainer", "singularity", "docker", "podman", "enroot", "shifter", "ch-run"}
+
+
+@cache
+def _installed_gpus() -> int:
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return 0
+    return sum(line.startswith(b"GPU ") for line in listing.splitlines())
+
+
+def gpus(env: dict[str, str]) -> int:
+    """How many a trainer with these further variables would see."""
+    visible = env.get("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if visible is None or not _installed_gpus():
+        return _installed_gpus()
+    return sum(device.strip() not in ("", "-1") for device in visible.split(","))
+
+
+def interpreter(program: str | None, prefix: list[str], cwd: str) -> str:
+    """The Python that a command's `torchrun` or `python` stands for; ours where it names none."""
+    in_container = bool(_CONTAINERS & {Path(word).name for word in prefix})
+    if program and PYTHON.fullmatch(Path(program).name):
+        if "/" in program:
+            return os.path.abspath(os.path.join(cwd, program))
+        return program if in_container else os.path.abspath(shutil.which(program) or sys.executable)
+    if program and "/" in program:
+        return _interpreter_of(Path(cwd, program))
+    if in_container:
+        return "python3"
+    found = program and shutil.which(program)
+    return _interpreter_of(Path(found).absolute()) if found else sys.executable
+
+
+def _interpreter_of(script: Path) -> str:
+    try:
+        with script.open("rb") as file:
+            named = os.fsdecode(file.readline(500)).removeprefix("#!").strip()
+    except OSError:
+        named = ""
+    # Where the path is too long for a first line, installers write a shell stub beside the interpreter.
+    return (
+        named
+        if os.path.isabs(named) and PYTHON.fullmatch(Path(named).name)
+        else str(script.with_name("python"))
+    )

@@ -1,0 +1,43 @@
+"""Wraps a trainer's command in the plan's `setup` lines and `prefix`, and puts the probe on its path."""
+
+import os
+import shlex
+import shutil
+
+from launcher.command.invocation import Invocation
+from launcher.command.placeholders import fill
+from launcher.command.probe_copy import package
+from launcher.run.plan import Plan
+
+_SETUP = 'eval {line} || {{ s=$?; echo "launch: setup line {n} failed with status $s" >&2; exit $s; }}'
+_FOLLOW_PYTHON = 'found=$(command -v python) && [ "$found" != {before} ] && program=$found'
+
+
+def enclose(plan: Plan, invocation: Invocation) -> tuple[list[str], dict[str, str]]:
+    """Arguments and the whole environment for Popen, inside the plan's setup lines and prefix."""
+    env = dict(invocation.env)
+    path = _search_path(str(package(plan) / "probe" / "boot"), env.pop("PYTHONPATH", None))
+    if not plan.setup and not plan.prefix:
+        inherited = {name: value for name, value in os.environ.items() if name not in invocation.unset}
+        env["PYTHONPATH"] = _search_path(path, inherited.get("PYTHONPATH"))
+        return invocation.argv, inherited | env
+    # Setup lines and containers may reset the environment, so ours is set by a shell that runs after them.
+    lines = [f"unset {' '.join(invocation.unset)}"] if invocation.unset else []
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
+    lines.append(f"export PYTHONPATH={shlex.quote(path)}" + '"${PYTHONPATH:+:$PYTHONPATH}"')
+    program, *words = invocation.argv
+    lines.append(f"program={shlex.quote(program)}")
+    if plan.follow_python and program == plan.python:
+        lines.append(_FOLLOW_PYTHON.format(before=shlex.quote(shutil.which("python") or "")))
+    lines.append('exec "$program" "$@"')
+    values = plan.vars | {"run_dir": plan.run_dir}
+    argv = [*(fill(word, values) for word in plan.prefix), "sh", "-c", "\n".join(lines), "launch", *words]
+    if plan.setup:
+        # The command is quoted into the script, since `source activate` would take "$@" for its own.
+        script = [_SETUP.format(line=shlex.quote(line), n=n) for n, line in enumerate(plan.setup, 1)]
+        argv = ["bash", "-c", "\n".join([*script, f"exec {shlex.join(argv)}"])]
+    return argv, dict(os.environ)
+
+
+def _search_path(*folders: str | None) -> str:
+    return os.pathsep.join(filter(None, folders))

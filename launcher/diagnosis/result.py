@@ -1,0 +1,45 @@
+"""The result of a diagnosis: the class of failure, where it happened, and the evidence."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from launcher.diagnosis.classes import FailureClass
+
+
+class Tier(IntEnum):
+    """How near a piece of evidence is to the root cause. The lowest wins."""
+
+    CAUSE = 0  # an error that is known to have ended a process
+    VERDICT = 1  # the word of a scheduler or a person
+    LIKELY = 2  # an error that may have been caught
+    SYMPTOM = 3  # a time-out or a signal: the answer unless something explains it
+    DOUBTFUL = 4  # an error that was probably caught
+    ECHO = 5  # what a process says when another one dies
+    SIGNAL = 6  # an exit status that names a signal which follows most failures
+    STATUS = 7  # a bare exit status
+    AFTERMATH = 8  # a verdict on a run that had already failed
+    HINT = 9  # a warning, which can only explain something else
+
+
+@dataclass
+class Line:
+    text: str
+    number: int | None = None
+    file: str | None = None
+
+
+@dataclass
+class Diagnosis:
+    cls: FailureClass
+    summary: str = ""  # the error itself, in one line
+    rank: int | None = None
+    host: str | None = None
+    where: str | None = None  # the user's own line: "train.py:84: loss.backward()"
+    path: str | None = None  # the file that the error is about, such as a corrupt checkpoint
+    related: list[str] = field(default_factory=list)
+    evidence: list[Line] = field(default_factory=list)
+    echoes: list[str] = field(default_factory=list)
+    advice: str = ""
+    facts: list[str] = field(default_factory=list)  # what a ladder's `when` can ask about
+    time: float | None = None  # when it happened, where the probe saw it
+    tier: Tier = Tier.CAUSE

@@ -1,0 +1,1 @@
+"""The SLURM executor: submits a run as a job, and runs its supervisors inside the allocation."""

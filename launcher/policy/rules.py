@@ -1,0 +1,71 @@
+"""Ladders and budgets as `conf/policy/` states them, and the decision that they lead to."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from launcher.policy.actions import Action
+from launcher.policy.remedies import CATALOGUE, Remedies
+
+FACTS = {
+    "half_precision": "the script asks for fp16 or bf16",
+    "sudden": "the loss went from normal to non-finite without climbing",
+    "recurring": "this class has failed before, and the run has made progress since",
+    "checkpointing": "reentrant activation checkpointing is in use",
+    "accumulates": "gradients accumulate over several backward passes",
+    "static_graph": "DDP's static graph is on",
+    "find_unused_parameters": "DDP's search for unused parameters is on",
+    "loader_workers": "a data loader has worker processes",
+    "old_allocator": "torch is older than 2.1, and rejects expandable segments",
+    "cudnn": "the error names cuDNN",
+    "in_backward": "ranks wait in a backward pass",
+    "before_first_step": "the attempt made no step",
+    "same_host": "this class has failed on this node before, with no progress since",
+    "scheduler": "the job can be requeued",
+}
+
+
+@dataclass
+class Rung:
+    action: str = "restart"
+    remedies: list[str] = field(default_factory=list)  # the whole set, spelt as in `apply=`
+    when: list[str] = field(default_factory=list)  # facts that must all hold
+    unless: list[str] = field(default_factory=list)
+    times: int = 1
+    depth: int = 1  # of a rollback: 2 goes one kept checkpoint further back
+
+
+@dataclass
+class Policy:
+    ladders: dict[str, list[Rung]] = field(default_factory=dict)
+    restart: bool = True
+    numerics: bool = True  # whether remedies may change them
+    forbid: list[str] = field(default_factory=list)
+    allow: list[str] = field(default_factory=list)  # what is off unless asked for: see docs/failures.md
+    collapse: Literal["warn", "rollback"] = "warn"  # in a run that has not diverged before
+    nan_grace: int = 2  # steps in which the script may mend non-finite weights by itself
+    failures: int = 10  # without progress, all classes together
+    backoff: float = 2.0  # seconds before the second repeat; doubled for each further one
+    max_backoff: float = 300.0
+    min_lr_scale: float = 0.01
+    space_wait: float = 3600.0  # seconds to wait for room on a full disk
+
+    def forbidden(self) -> list[str]:
+        return [
+            name
+            for name, remedy in CATALOGUE.items()
+            if name in self.forbid or (remedy.numerics and not self.numerics)
+        ]
+
+
+@dataclass
+class Decision:
+    action: Action
+    reason: str
+    remedies: Remedies = field(default_factory=dict)  # all that are in force for the next attempt
+    rungs: dict[str, int] = field(default_factory=dict)  # the rung taken, by class
+    added: dict[str, Remedies] = field(default_factory=dict)  # what that rung brought, by class
+    skipped: list[str] = field(default_factory=list)  # rungs passed over, each with its reason
+    delay: float = 0.0
+    before: int | None = None  # a rollback goes to a checkpoint at or before this step
+    depth: int = 1
+    exclude: str | None = None  # a host

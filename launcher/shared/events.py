@@ -1,0 +1,267 @@
+"""The probe's interface: the settings that the supervisor gives it, and the events that it reports.
+
+Settings are the attempt's `probe.json`, and events are the lines of `rank-N.events`. A supervisor may read
+the events of an older release, so a `kind` or a field is never renamed, and a new field needs a default.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Iterable, TypeVar
+
+
+@dataclass
+class ProbeSettings:
+    """What the probe needs to know about one attempt."""
+
+    number: int  # of the attempt
+    run_dir: str
+    keep: int  # older checkpoints to keep
+    remedies: dict[str, Any] = field(default_factory=dict)  # those that the probe applies, in every stage
+    staged: dict[str, dict[str, Any]] = field(default_factory=dict)  # further ones, by the number of a stage
+    resume_words: list[str] = field(default_factory=list)  # the arguments that `resume_args` has added
+    nan_grace: int = 0  # steps in which the script may mend non-finite weights by itself
+    replace: bool = True  # whether a save may be written elsewhere and renamed into place
+    patterns: list[str] = field(default_factory=list)  # a recipe's globs of checkpoints
+
+
+class Event:
+    """Something that the probe saw. It fills in the time, the rank and the pid when it reports one."""
+
+    kind: ClassVar[str]
+    time: float = 0.0  # seconds since the epoch
+    rank: int = 0
+    pid: int = 0
+
+    @property
+    def process(self) -> tuple[int, int]:
+        """Tells apart the processes that have had one rank in turn, as in a shell script's loop."""
+        return self.rank, self.pid
+
+
+@dataclass
+class RankStarted(Event):
+    """A process has become a rank."""
+
+    kind = "start"
+    world: int = 1
+    worker: bool = False  # `multiprocessing` has started it
+    daemon: bool = False  # as a daemon, like the workers of a pool
+
+
+@dataclass
+class JoinedGroup(Event):
+    """The rank has called `init_process_group`."""
+
+    kind = "joined"
+    world: int
+
+
+@dataclass
+class Trains(Event):
+    """The process trains something, with or without an optimizer."""
+
+    kind = "trains"
+
+
+@dataclass
+class StageBegan(Event):
+    """A stage is about to take its first update, from this verified step."""
+
+    kind = "stage"
+    number: int
+    step: int
+
+
+@dataclass
+class ModelBegan(Event):
+    """A new optimizer has begun to train."""
+
+    kind = "model"
+    number: int
+    step: int
+    maximizes: bool
+
+
+@dataclass
+class Abilities(Event):
+    """Which of the NaN watch, the learning-rate cut and fp32 work for this trainer."""
+
+    kind = "abilities"
+    available: list[str]
+    unavailable: dict[str, str]  # with the reasons
+
+
+@dataclass
+class RemedyApplied(Event):
+    """A remedy has taken effect."""
+
+    kind = "applied"
+    remedy: str
+
+
+@dataclass
+class RemedyUnavailable(Event):
+    """A remedy that is in force cannot work for this trainer."""
+
+    kind = "unavailable"
+    remedy: str
+    reason: str
+
+
+@dataclass
+class Fact(Event):
+    """Something about the trainer that a ladder's `when` can ask for, such as `half_precision`."""
+
+    kind = "fact"
+    name: str
+
+
+@dataclass
+class ProbeWarning(Event):
+    """A warning for the user. It has a traceback if the probe itself has failed."""
+
+    kind = "warning"
+    text: str
+    traceback: str | None = None
+
+
+@dataclass
+class Doubt(Event):
+    """A warning that stays with the run's result."""
+
+    kind = "doubt"
+    text: str
+
+
+@dataclass
+class CheckpointSaved(Event):
+    """A checkpoint file is complete. The checkpoint journal has the details."""
+
+    kind = "saved"
+    path: str
+    step: int
+
+
+@dataclass
+class LoneSave(Event):
+    """A process that is in no process group has saved its model."""
+
+    kind = "lone_save"
+    path: str
+    step: int
+    weights: list[Any]  # fingerprints; none where processes share the weights in memory
+
+
+@dataclass
+class ReplicaSample(Event):
+    """Checksums of a rank's weights, to be compared with the other ranks' at the same step."""
+
+    kind = "replica"
+    segment: str
+    shapes: int  # a checksum of the parameters' shapes
+    group: int | None  # a checksum of the ranks in DDP's process group; None without DDP
+    step: int | None  # None at the end of training
+    weights: list[Any]
+    untouched: bool | None = None  # at the end: nothing has been loaded into them since the last step
+
+
+@dataclass
+class NonFinite(Event):
+    """The probe is ending the rank, because its model is not finite or no longer updated."""
+
+    kind = "nonfinite"
+    step: int
+    what: str
+    since: int | None = None  # the last update, where a loss scaler has skipped all later ones
+
+
+@dataclass
+class ModelDiverged(Event):
+    """A model is not finite, but the script was left to go on, as it may be one trial of several."""
+
+    kind = "diverged"
+    number: int
+    step: int
+    trial: bool
+    range_test: bool  # it was a test of learning rates
+    saved: bool
+
+
+@dataclass
+class ModelRecovered(Event):
+    """A model that had diverged is finite again."""
+
+    kind = "recovered"
+    number: int
+
+
+@dataclass
+class SignalHandled(Event):
+    """The script's own handler has received a signal."""
+
+    kind = "signal"
+    number: int
+    step: int
+
+
+@dataclass
+class ExceptionRaised(Event):
+    """An exception, or an exit with a failure status, is leaving the script."""
+
+    kind = "exception"
+    type: str
+    message: str
+    traceback: str
+    fatal: bool  # False while the script could still catch it
+
+
+@dataclass
+class ExceptionCaught(Event):
+    """The script caught an error, and then ended without another step."""
+
+    kind = "caught"
+    error: str
+    step: int | None
+
+
+@dataclass
+class LaterScript(Event):
+    """A script that did not train has ended well, after another one that had this rank."""
+
+    kind = "sequel"
+
+
+@dataclass
+class RankExited(Event):
+    """The rank's script has ended without an error."""
+
+    kind = "exit"
+    step: int = 0
+    finite: bool | None = None  # whether the weights were; None if they could not be read
+    total: int = 0  # the last step, where the trainer has made it known
+    trial: bool = False  # its last model was one trial of a search
+
+
+_BY_KIND: dict[str, Any] = {cls.kind: cls for cls in Event.__subclasses__()}
+_Some = TypeVar("_Some", bound=Event)
+
+
+def of_type(events: Iterable[Event], cls: type[_Some]) -> list[_Some]:
+    return [event for event in events if isinstance(event, cls)]
+
+
+def encode(event: Event) -> dict[str, Any]:
+    return {"kind": event.kind, "time": event.time, "rank": event.rank, "pid": event.pid, **vars(event)}
+
+
+def decode(line: dict[str, Any]) -> Event:
+    cls = _BY_KIND[line["kind"]]
+    event: Event = cls(**{each.name: line[each.name] for each in fields(cls) if each.name in line})
+    event.time, event.rank, event.pid = line["time"], line["rank"], line["pid"]
+    return event
+
+
+def decode_all(lines: Iterable[dict[str, Any]]) -> list[Event]:
+    """Leaves out the kinds that only another release knows."""
+    return [decode(line) for line in lines if line.get("kind") in _BY_KIND]

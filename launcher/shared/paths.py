@@ -1,0 +1,101 @@
+"""Where things are: in a run's folder, in the package and in the user's settings."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Callable
+
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def bundled(name: str) -> Path:
+    """`conf` or `recipes`: inside the package in a wheel, beside it in a checkout."""
+    return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
+
+
+def user_folders() -> list[Path]:
+    """The folders of the user's own recipes, policies and settings, the more specific first."""
+    home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    return [Path.cwd() / "conf" / "launcher", home / "launcher"]
+
+
+def state_folder() -> Path:
+    """What the user's runs know of each other."""
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "launcher")
+
+
+def is_under(path: str, folder: str) -> bool:
+    return (path + os.sep).startswith(folder + os.sep)
+
+
+def is_installed(file: str) -> bool:
+    """Whether a source file is Python's own or part of an installed package, and so not the user's."""
+    is_standard = is_under(file, os.path.dirname(os.__file__)) or file.startswith("<frozen")
+    return is_standard or "/site-packages/" in file or "/dist-packages/" in file
+
+
+def is_copy(old: str, new: str) -> bool:
+    """Whether the run folder `new`, which was made as `old`, is still there too."""
+    return os.path.realpath(old) != os.path.realpath(new) and os.path.exists(RunFolder(old).ledger)
+
+
+def relocation(old: str, new: str) -> Callable[[str], str | None]:
+    """Where the paths of a run are, now that its folder is `new`. A copy owns nothing outside itself."""
+    moves = [(old, new), (new, new)]
+    copied = is_copy(old, new)
+    while not copied and not os.path.exists(os.path.dirname(old)):  # a folder above it was moved
+        (old, was), (new, name) = os.path.split(old), os.path.split(new)
+        if was != name:
+            break
+        moves.append((old, new))
+
+    def place(path: str) -> str | None:
+        for before, after in moves:
+            if is_under(path, before):
+                return after + path[len(before) :]
+        return None if copied else path
+
+    return place
+
+
+class AttemptFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings = path / "probe.json"
+        self.inventory = path / "checkpoints.json"
+        self.losses = path / "losses.bin"
+        self.last_losses = path / "last-rank-losses.bin"
+
+    @property
+    def curve(self) -> Path:
+        """The first rank's losses or, as in a pipeline it has none, the last rank's."""
+        return self.last_losses if not self.losses.exists() and self.last_losses.exists() else self.losses
+
+    def rank(self, rank: int, kind: str) -> Path:
+        """`kind` is out, err, events, beat or stack."""
+        return self.path / f"rank-{rank}.{kind}"
+
+    def node(self, node: int, kind: str) -> Path:
+        """What is printed outside the ranks, by torchrun for one. `kind` is out or err."""
+        return self.path / f"node-{node}.{kind}"
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self.plan = self.path / "plan.json"
+        self.ledger = self.path / "ledger.jsonl"
+        self.lock = self.path / "lock"
+        self.progress = self.path / "progress.json"
+        self.stop = self.path / "stop"
+        self.reserve = self.path / "reserve"
+        self.report = self.path / "report.html"
+        self.log = self.path / "supervisor.log"
+        self.errors = self.path / "launcher-errors.log"
+        self.attempts = self.path / "attempts"
+        self.kept = self.path / "kept"
+        self.slurm = self.path / "slurm"
+
+    def attempt(self, number: int) -> AttemptFolder:
+        return AttemptFolder(self.attempts / f"{number:03d}")

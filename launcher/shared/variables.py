@@ -1,0 +1,9 @@
+"""The environment variables and the signal through which the supervisor reaches the probe."""
+
+import signal
+
+ATTEMPT_VARIABLE = "LAUNCHER_ATTEMPT"
+NODE_VARIABLE = "LAUNCHER_NODE"
+BEATS_VARIABLE = "LAUNCHER_BEATS"  # a folder of the node's own
+# Ignored by default, so it is safe to send to a process that the probe never reached.
+STACK_SIGNAL = signal.SIGURG

@@ -1,0 +1,79 @@
+"""The messages between the leader and a follower, as JSON."""
+
+import json
+
+import msgspec
+from msgspec import Struct
+
+from launcher.command.attempt_spec import AttemptSpec
+from launcher.supervisor.node.interface import NodeState, Outcome
+
+
+class _Message(Struct, tag=True):
+    pass
+
+
+class Hello(_Message):
+    """The first message each way. The leader is node 0."""
+
+    node: int
+
+
+class Alive(_Message):
+    """Sent when there is nothing else to say, as a machine without power closes no connections."""
+
+
+class Start(_Message):
+    spec: AttemptSpec
+
+
+class Signal(_Message):
+    """From the leader: pass this to the trainer. From a follower: I have received this."""
+
+    number: int
+
+
+class Dump(_Message):
+    pass
+
+
+class End(_Message):
+    pass
+
+
+class Dismiss(_Message):
+    pass
+
+
+class Polled(_Message):
+    state: NodeState
+
+
+class Dumped(_Message):
+    stacks: dict[int, str]
+
+
+class Ended(_Message):
+    outcome: Outcome
+
+
+Message = Hello | Alive | Start | Signal | Dump | End | Dismiss | Polled | Dumped | Ended
+
+
+def gist(state: NodeState) -> tuple[int | None, bool, bool]:
+    """A change in this is news that the leader must have at once."""
+    return state.exit_code, state.failing, any(rank.saving for rank in state.ranks)
+
+
+def encode(message: Message) -> bytes:
+    # The standard codec, as msgspec's refuses the lone surrogates that a file name in an event may hold.
+    return json.dumps(msgspec.to_builtins(message, str_keys=True)).encode()
+
+
+def decode(data: bytes) -> Message:
+    """Raises ValueError for anything else."""
+    try:
+        message: Message = msgspec.convert(json.loads(data), Message, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from error
+    return message

@@ -1,0 +1,120 @@
+"""The leader's side: another machine's supervisor, as a `Node`."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from launcher.command.attempt_spec import AttemptSpec
+from launcher.supervisor.multinode.link import Link
+from launcher.supervisor.multinode.protocol import (
+    Dismiss,
+    Dump,
+    Dumped,
+    End,
+    Ended,
+    Message,
+    Polled,
+    Signal,
+    Start,
+    gist,
+)
+from launcher.supervisor.node.interface import NodeState, Outcome
+from launcher.supervisor.wakeup import Wakeup
+
+ANSWER = 180.0  # seconds; a node whose ranks cannot be killed in that time is as good as lost
+FAREWELL = 10.0
+
+
+class RemoteNode:
+    def __init__(self, host: str, link: Link | None, wakeup: Wakeup) -> None:
+        self.host = host
+        self._link = link
+        self._wakeup = wakeup
+        self._news = threading.Condition()
+        self._lost = link is None
+        self._state = NodeState()
+        self._stacks: dict[int, str] | None = None
+        self._outcome: Outcome | None = Outcome()
+        self._ending = True
+        self._asked = 0.0
+        if link:
+            link.listen(self._hear)
+
+    def start(self, spec: AttemptSpec) -> None:
+        # The previous outcome was the follower's last word on that attempt, so no stale pulse can follow.
+        self._state, self._outcome, self._ending = NodeState(), None, False
+        self._send(Start(spec))
+
+    def poll(self) -> NodeState:
+        return NodeState(lost=True) if self._lost else self._state
+
+    def signal(self, number: int) -> None:
+        self._send(Signal(number))
+
+    def dump(self) -> None:
+        self._stacks = None
+        self._send(Dump())
+
+    def stacks(self) -> dict[int, str]:
+        self._wait(lambda: self._stacks is not None, ANSWER)
+        return self._stacks or {}
+
+    def end(self) -> None:
+        if not self._ending:
+            self._ending = True
+            self._send(End())
+
+    def outcome(self) -> Outcome:
+        self.end()
+        self._wait(lambda: self._outcome is not None, ANSWER)
+        return self._outcome or Outcome()
+
+    def dismiss(self) -> None:
+        self._send(Dismiss())
+
+    def await_departure(self) -> None:
+        self._wait(lambda: False, FAREWELL)
+
+    def _send(self, message: Message) -> None:
+        self._asked = time.monotonic()
+        if self._link and not self._lost:
+            self._link.send(message)
+
+    def _wait(self, answered: Callable[[], bool], seconds: float) -> None:
+        """Counted from the question, so that many silent nodes cost no more time than one."""
+        with self._news:
+            left = self._asked + seconds - time.monotonic()
+            if not self._news.wait_for(lambda: self._lost or answered(), left) and self._link:
+                self._lost = True
+                self._link.close()
+
+    def _hear(self, message: Message | None) -> None:
+        with self._news:
+            match message:
+                case Polled(state):
+                    before, self._state = self._state, state
+                    if gist(state) == gist(before):
+                        return
+                case Dumped(stacks):
+                    self._stacks = stacks
+                case Ended(outcome):
+                    self._outcome = outcome
+                case Signal(number):
+                    self._wakeup.signals.append(number)
+                case None:
+                    self._lost = True
+            self._news.notify_all()
+        self._wakeup.set()
+
+
+def connect_all(hosts: list[str], links: Iterable[Link], wakeup: Wakeup) -> list[RemoteNode]:
+    """A node for each of the followers' hosts, in order. One whose link never comes is lost."""
+    came = {link.peer: RemoteNode(hosts[link.peer - 1], link, wakeup) for link in links}
+    return [came.get(node) or RemoteNode(host, None, wakeup) for node, host in enumerate(hosts, 1)]
+
+
+def dismiss(crew: list[RemoteNode]) -> None:
+    for remote in crew:
+        remote.dismiss()
+    for remote in crew:
+        remote.await_departure()

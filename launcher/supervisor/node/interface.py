@@ -1,0 +1,77 @@
+"""What the leader and a node tell each other. Plain data, as it may cross the network."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from launcher.command.attempt_spec import AttemptSpec
+from launcher.diagnosis.result import Diagnosis
+
+Event = dict[str, Any]
+
+
+def of_kind(events: list[Event], *kinds: str) -> list[Event]:
+    return [event for event in events if event.get("kind") in kinds]
+
+
+@dataclass
+class RankState:
+    rank: int
+    step: int
+    ticks: int
+    saving: bool = False
+    training: bool = False  # between its first step and the end of its script
+    loss: float | None = None
+    total: int | None = None
+    work: float = 0.0  # grows with the CPU time and the I/O of the rank and its children
+
+
+@dataclass
+class NodeState:
+    """A node during an attempt."""
+
+    exit_code: int | None = None  # of its command; None while that runs
+    failing: bool = False  # a rank has died or given up, whether or not the command has ended
+    lost: bool = False  # the node does not answer
+    stopped: bool = False  # a process is suspended, by SIGSTOP for one
+    checkpoint_time: float | None = None
+    news: int = 0  # how many stages its ranks have begun, and files they have saved
+    notices: list[Event] = field(default_factory=list)  # the first rank's abilities and warnings
+    lone_saves: list[Event] = field(
+        default_factory=list
+    )  # outside a process group, with their writers' starts
+    ranks: list[RankState] = field(default_factory=list)
+
+
+@dataclass
+class Outcome:
+    """A node after an attempt."""
+
+    exit_code: int | None = None  # None: it was ended by the supervisor
+    diagnosis: Diagnosis | None = None
+    events: list[Event] = field(default_factory=list)
+    step: int | None = None
+    first_step_time: float | None = None
+    why_cold: str | None = None  # None: it started warm
+
+
+class Node(Protocol):
+    """This machine or another. Only `stacks` and `outcome` wait, so that all nodes work at once."""
+
+    host: str
+
+    def start(self, spec: AttemptSpec) -> None: ...
+
+    def poll(self) -> NodeState: ...
+
+    def signal(self, number: int) -> None:
+        """Pass a signal to the trainer."""
+
+    def dump(self) -> None:
+        """Have every rank write down its stack."""
+
+    def stacks(self) -> dict[int, str]: ...
+
+    def end(self) -> None:
+        """End whatever is left of the attempt."""
+
+    def outcome(self) -> Outcome: ...

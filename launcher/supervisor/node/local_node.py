@@ -1,0 +1,256 @@
+"""This machine as a `Node`: starts its part of an attempt, watches it, and gathers the evidence."""
+
+import math
+import os
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+
+import msgspec
+import psutil
+
+from launcher import command
+from launcher.command.attempt_spec import AttemptSpec
+from launcher.diagnosis import catalogue
+from launcher.diagnosis.classes import FailureClass
+from launcher.diagnosis.live import Scene, advice, examine
+from launcher.diagnosis.result import Diagnosis
+from launcher.run.plan import Plan
+from launcher.shared.fileio import write_atomically
+from launcher.shared.variables import BEATS_VARIABLE, STACK_SIGNAL
+from launcher.supervisor.node import process_tree
+from launcher.supervisor.node.interface import Event, NodeState, Outcome, of_kind
+from launcher.supervisor.node.oom import OomWatch
+from launcher.supervisor.node.output import Echo, OutputRelay, Stream
+from launcher.supervisor.node.rank_monitor import RankMonitor, gather_beats, ranks_in
+from launcher.supervisor.node.warm_start import WarmStart
+from launcher.supervisor.wakeup import Wakeup
+from launcher.util.disk import FULL, fits, is_on_nfs
+from launcher.util.errors import UsageError
+
+KINDS = ("out", "err")
+ECHOES = ("none", "unknown", "network", "rendezvous", "native_crash")
+DEADLOCK = 20.0  # seconds that a failed rank may take to exit
+STILL = 2.0  # seconds without progress after which the processes themselves are looked at
+
+
+class LocalNode:
+    def __init__(self, plan: Plan, node: int, host: str, wakeup: Wakeup, echo: Echo) -> None:
+        self.plan, self.node, self.host, self.wakeup, self.echo = plan, node, host, wakeup, echo
+        self.warm_start = WarmStart(plan, node)
+        self.tree: process_tree.ProcessTree | None = None
+        self.relay: OutputRelay | None = None
+        self.beats: str | None = None
+
+    def start(self, spec: AttemptSpec) -> None:
+        self.folder = self.plan.folder.attempt(spec.number)
+        self.invocation = command.render(self.plan, spec, self.node)
+        with suppress(OSError):
+            self.beats = tempfile.mkdtemp(
+                prefix="launcher-", dir="/dev/shm" if os.path.isdir("/dev/shm") else None
+            )
+            self.invocation.env[BEATS_VARIABLE] = self.beats
+        for folder in spec.changed:
+            with suppress(OSError):  # or NFS goes on showing this node the old file for half a minute
+                os.listdir(folder)
+        self.memory = OomWatch()
+        self.ranks: dict[int, RankMonitor] = {}
+        self.tree, self.relay = None, OutputRelay(self.echo)
+        self.exit_code: int | None = None
+        self.refusal: Diagnosis | None = None
+        self.sampled, self.stopped, self.warming = time.monotonic(), False, False
+
+        warm = self.warm_start.start(self.invocation)
+        self.why_cold = warm if isinstance(warm, str) else None
+        argv, env = command.enclose(self.plan, self.invocation) if isinstance(warm, str) else warm
+        out, err = (self.folder.node(self.node, kind) for kind in KINDS)
+        try:
+            self._brief_probe(spec)
+            self.tree = process_tree.ProcessTree(argv, env, self.invocation.cwd, out, err, self.wakeup.set)
+        except OSError as error:
+            cls: FailureClass = "disk_full" if error.errno in FULL else "environment"
+            self.refusal = Diagnosis(cls, f"Cannot start: {error}", host=self.host, advice=advice(cls))
+            self.exit_code = 1
+        self._refresh()
+
+    def _brief_probe(self, spec: AttemptSpec) -> None:
+        settings = {
+            "number": spec.number,
+            "run_dir": self.plan.run_dir,
+            "remedies": command.for_probe(self.plan, spec.remedies if spec.common is None else spec.common),
+            "staged": spec.staged,
+            "resume_words": command.resume_words(self.plan, spec.checkpoint),
+            "nan_grace": self.plan.policy.nan_grace,
+            "keep": self.plan.rollback.keep,
+            # For half a minute after a rename, NFS shows other nodes the file that had the name before.
+            "replace": self.plan.nodes == 1 or not is_on_nfs(self.plan.folder.path),
+            "layout": self.plan.recipe.checkpoints,
+            "nproc": self.plan.nproc,
+        }
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        if not self.folder.settings.exists():  # every node has the same to say
+            write_atomically(self.folder.settings, msgspec.json.encode(settings))
+
+    def poll(self) -> NodeState:
+        if self.tree:
+            self.exit_code = self.tree.exit_code
+        self._refresh()
+        ranks = [rank for rank in self.ranks.values() if rank.beat]
+        if any(rank.beat and rank.beat.first_step_time for rank in ranks):
+            self._warm_up()
+        now = time.monotonic()
+        if now - self.sampled > STILL:
+            self.sampled = now
+            self._sample(still=all(now - rank.moved > STILL for rank in ranks))
+        return NodeState(
+            exit_code=self.exit_code,
+            failing=bool(self.exit_code) or any(map(self._is_deadlocked, ranks)),
+            stopped=self.stopped,
+            checkpoint_time=max((rank.checkpoint_time or 0.0 for rank in ranks), default=0.0) or None,
+            news=sum(rank.news for rank in self.ranks.values()),
+            notices=list(ranks[0].notices) if ranks else [],
+            lone_saves=[
+                event
+                for rank in ranks
+                if of_kind([*rank.lone_saves], "lone_save")
+                for event in rank.lone_saves
+            ],
+            ranks=[rank.poll() for rank in ranks],
+        )
+
+    def _refresh(self) -> None:
+        first = self.node * self.plan.nproc
+        # Listing the folder finds the workers that a script spawns, but is too slow on many nodes.
+        for number in (
+            ranks_in(self.folder) if self.plan.nodes == 1 else range(first, first + self.plan.nproc)
+        ):
+            if number not in self.ranks:
+                self.ranks[number] = RankMonitor(number, self.folder)
+            self.ranks[number].refresh()
+        if self.relay:
+            self.relay.streams = self._streams()
+
+    def _streams(self) -> list[Stream]:
+        own: list[Stream] = [(None, kind, self.folder.node(self.node, kind)) for kind in KINDS]
+        return [*((rank, kind, self.folder.rank(rank, kind)) for rank in self.ranks for kind in KINDS), *own]
+
+    def _sample(self, still: bool) -> None:
+        self.memory.sample()
+        self.stopped = False
+        if still:
+            processes = self._processes()
+            for rank in self.ranks.values():
+                rank.measure(processes)
+            with suppress(psutil.Error):
+                self.stopped = any(process.status() == psutil.STATUS_STOPPED for process in processes)
+
+    def _is_deadlocked(self, rank: RankMonitor) -> bool:
+        """A rank that has failed can hang for ever in its process group's destructor."""
+        patience = DEADLOCK if rank.ending == "failure" else 6 * DEADLOCK if rank.is_unwinding else math.inf
+        if rank.poll().saving or time.monotonic() - rank.moved < patience:
+            return False
+        return self.plan.torchrun is not None or rank.process(self._processes()) is not None
+
+    def _warm_up(self) -> None:
+        if not self.warming:
+            self.warming = True
+            self._processes()  # so that the tree knows its ranks, should it lose its warden
+            self.warm_start.prepare(self.invocation)
+            with suppress(UsageError):  # compiled now, and not between a failure and the restart
+                catalogue.load(self.plan.signatures)
+
+    def _processes(self) -> list[psutil.Process]:
+        return [*(self.tree.processes() if self.tree else []), *self.warm_start.processes()]
+
+    def signal(self, number: int) -> None:
+        # Straight to the ranks: torchrun dies of some signals, and gives the ranks little time on others.
+        self._refresh()
+        processes = self._processes()
+        ranks = [process for rank in self.ranks.values() if (process := rank.process(processes))]
+        process_tree.send(ranks or processes[:1], number)
+
+    def dump(self) -> None:
+        for number in self.ranks:
+            with suppress(OSError), self.folder.rank(number, "stack").open("r+b") as file:
+                file.truncate()
+        process_tree.send(self._processes(), STACK_SIGNAL)
+
+    def stacks(self) -> dict[int, str]:
+        """Empty for a rank that does not answer, as a suspended one cannot."""
+        stacks: dict[int, str] = {}
+        for _ in range(20):
+            time.sleep(0.1)
+            previous, stacks = stacks, {n: self._stack(n) for n, rank in self.ranks.items() if rank.beat}
+            if stacks == previous and all(stacks.values()):
+                break
+        return stacks
+
+    def _stack(self, rank: int) -> str:
+        try:
+            return self.folder.rank(rank, "stack").read_text(errors="replace").strip("\0")
+        except OSError:
+            return ""
+
+    def end(self) -> None:
+        if self.tree:
+            self.exit_code = self.tree.exit_code
+            if self.exit_code != 0:
+                self._warm_up()
+                process_tree.kill(self._processes())
+            self.tree.end()
+            self.why_cold = self.why_cold or self.warm_start.why_cold()
+            self.warm_start.end()
+            self.tree = None
+
+    def outcome(self) -> Outcome:
+        self._refresh()
+        events = sorted((e for rank in self.ranks.values() for e in rank.events), key=lambda e: e["time"])
+        beats = [rank.beat for rank in self.ranks.values() if rank.beat]
+        diagnosis = self.refusal
+        unfinished = any(rank.beat and rank.ending != "exit" for rank in self.ranks.values())
+        unwatched = not any(beat.first_step_time for beat in beats)  # only its log can show a NaN then
+        if diagnosis is None and (self.exit_code != 0 or unfinished or unwatched):
+            diagnosis = self._examine(events)
+        if diagnosis and self.exit_code != 0 and diagnosis.cls in ECHOES and not fits(self.plan.folder.path):
+            # The rank that met the full disk could not say so, as its log is on that disk.
+            summary = f"The disk of {self.plan.run_dir} is full."
+            diagnosis = Diagnosis("disk_full", summary, host=self.host, advice=advice("disk_full"))
+        self._drop_beats()
+        if self.relay:
+            self.relay.finish(2.0)
+        return Outcome(
+            exit_code=self.exit_code,
+            diagnosis=diagnosis,
+            events=events,
+            step=max((beat.step for beat in beats if beat.first_step_time), default=None),
+            first_step_time=min((b.first_step_time for b in beats if b.first_step_time), default=None),
+            why_cold=self.why_cold,
+        )
+
+    def _examine(self, events: list[Event]) -> Diagnosis | None:
+        streams = [(rank, path) for rank, _, path in self._streams() if os.path.exists(path)]
+        try:
+            return examine(
+                Scene(self.host, self.exit_code, streams, events, self.memory.struck(), self.plan.signatures)
+            )
+        except Exception as error:  # a bug of ours must not cost the run its restart
+            summary = f"The launcher failed at reading the logs: {type(error).__name__}: {error}"
+            failure = Diagnosis("unknown", summary, host=self.host, advice=advice("unknown"))
+            return failure if self.exit_code else None
+
+    def _drop_beats(self) -> None:
+        if self.beats:
+            for rank in self.ranks.values():
+                rank.close()
+            gather_beats(self.folder, self.ranks)
+            shutil.rmtree(self.beats, ignore_errors=True)
+            self.beats = None
+
+    def close(self) -> None:
+        self.warming = True  # too late for that
+        self.end()
+        self._drop_beats()
+        self.warm_start.close()
+        if self.relay:
+            self.relay.finish(30.0)

@@ -1,0 +1,48 @@
+"""Tells the kernel's out-of-memory killer from any other SIGKILL."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+CGROUPS = Path("/sys/fs/cgroup")
+SCARCE = 0.02  # of the machine's memory
+
+
+class OomWatch:
+    def __init__(self) -> None:
+        self._counters = _counter_files()
+        self._before = self._kills()
+        self._scarce = False
+
+    def sample(self) -> None:
+        memory = psutil.virtual_memory()
+        self._scarce = memory.available < SCARCE * memory.total
+
+    def struck(self) -> bool:
+        """By the cgroup's counter where there is one, else by how little memory was left last."""
+        return self._kills() > self._before if self._counters else self._scarce
+
+    def _kills(self) -> int:
+        kills = 0
+        for path in self._counters:
+            with suppress(OSError):
+                kills += int(dict(line.split() for line in path.read_text().splitlines()).get("oom_kill", 0))
+        return kills
+
+
+def _counter_files() -> list[Path]:
+    """Ranks inherit our cgroup, and a kill is counted in its victim's, whichever limit was hit."""
+    files = []
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if "memory" in controllers.split(","):
+                root, name = CGROUPS / "memory", "memory.oom_control"
+            elif not controllers:
+                root, name = CGROUPS, "memory.events"
+            else:
+                continue
+            # In a container the mount's root may be our own group.
+            files += [path for path in (root / group.lstrip("/") / name, root / name) if path.exists()][:1]
+    return files

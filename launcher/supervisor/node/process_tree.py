@@ -1,0 +1,122 @@
+"""A command and all its descendants, none of which outlives the supervisor."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+REAPER = Path(__file__).with_name("reaper.py")
+KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+DYING = 30.0  # seconds; a process in the GPU driver or on a dead mount takes its time to die
+
+
+class ProcessTree:
+    def __init__(
+        self,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: Path | str,
+        stdout: Path,
+        stderr: Path,
+        on_exit: Callable[[], None] | None = None,
+    ) -> None:
+        self.exit_code: int | None = None
+        self._line, theirs = socket.socketpair()
+        reaper = [sys.executable, "-I", "-S", REAPER, str(theirs.fileno()), Path(psutil.__file__).parents[1]]
+        with theirs, stdout.open("ab") as out, stderr.open("ab") as err:
+            # In its own session, Ctrl-C reaches only the supervisor, which decides what it means.
+            self._reaper = subprocess.Popen(
+                [*map(str, reaper), *argv],
+                env=env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._root = psutil.Process(self._reaper.pid)
+        self._seen: list[psutil.Process] = []
+        self._listener = threading.Thread(target=self._listen, args=[on_exit], daemon=True)
+        self._listener.start()
+
+    def _listen(self, on_exit: Callable[[], None] | None) -> None:
+        self.exit_code = int(self._line.recv(32) or -signal.SIGKILL)
+        if on_exit:
+            on_exit()
+
+    def processes(self) -> list[psutil.Process]:
+        """The command first. Those seen before are remembered, in case the warden itself is killed."""
+        found = descendants(self._root)
+        self._seen = found + [process for process in self._seen if process not in found and is_alive(process)]
+        return self._seen
+
+    def end(self) -> None:
+        if self.exit_code != 0:
+            kill(self.processes())
+        with suppress(OSError):
+            self._line.shutdown(socket.SHUT_WR)
+        send([self._root], signal.SIGCONT)
+        # The warden's end closes the line, which is noticed sooner than by polling for it.
+        self._listener.join(DYING)
+        with suppress(OSError):
+            self._line.settimeout(DYING)
+            self._line.recv(1)
+            # For what a killed warden left behind. Until it is reaped, its pid can name no other group.
+            os.killpg(self._reaper.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            self._reaper.wait(1)
+        self._line.close()
+
+
+def descendants(root: psutil.Process) -> list[psutil.Process]:
+    """Parents before their children."""
+    family = [root] if root.is_running() else []
+    for parent in family:  # grows as it goes
+        with suppress(OSError, psutil.Error):
+            family += _children(parent)
+    return family[1:]
+
+
+def _children(parent: psutil.Process) -> list[psutil.Process]:
+    # psutil reads the whole process table for this, which on a busy node is slower than a warm restart.
+    if not KERNEL_LISTS_CHILDREN:
+        return parent.children()
+    children = []
+    for task in os.listdir(f"/proc/{parent.pid}/task"):
+        with suppress(OSError), open(f"/proc/{parent.pid}/task/{task}/children") as file:
+            for pid in file.read().split():
+                with suppress(psutil.Error):
+                    children.append(psutil.Process(int(pid)))
+    return children
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):  # psutil refuses a pid that has gone to another process
+            process.send_signal(number)
+
+
+def kill(processes: list[psutil.Process]) -> None:
+    """Returns when they are gone, so that the next attempt finds their memory and devices free."""
+    # Frozen first, or the survivors would report the deaths of the others as failures of their own.
+    send(processes, signal.SIGSTOP)
+    send(processes, signal.SIGKILL)
+    deadline = time.monotonic() + DYING
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.002)

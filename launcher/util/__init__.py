@@ -1,0 +1,1 @@
+"""Helpers that know nothing about training: errors, units, YAML, disks, the terminal."""

@@ -1,0 +1,29 @@
+"""Whether a disk has room, and what kind it is."""
+
+import errno
+import os
+import tempfile
+from pathlib import Path
+
+import psutil
+
+FULL = (errno.ENOSPC, errno.EDQUOT)
+MARGIN = 1 << 20
+
+
+def fits(folder: Path, size: int = MARGIN) -> bool:
+    # Really asking for the space is the only way to meet a quota, which statvfs does not show.
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            os.posix_fallocate(file.fileno(), 0, size)
+    except OSError as error:
+        return error.errno not in FULL
+    return True
+
+
+def is_on_nfs(folder: Path) -> bool:
+    real = folder.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    return any(
+        mount.fstype.startswith("nfs") for mount in sorted(mounts, key=lambda m: len(m.mountpoint))[-1:]
+    )
