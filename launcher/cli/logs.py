@@ -2,21 +2,20 @@
 
 import argparse
 import os
-import shutil
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from launcher.report import wording
 from launcher.report.narration import short
 from launcher.run.ledger import read_run
-from launcher.run.logfiles import earlier_part
+from launcher.run.quota import earlier_part
 from launcher.run.replay import Attempt, Run
 from launcher.run.states import ACTIVE
 from launcher.run.status_check import find_runs, state_of
 from launcher.shared.paths import AttemptFolder, RunFolder
 from launcher.util.errors import UsageError
+from launcher.util.tail import Tail
 from launcher.util.terminal import say
 
 POLL = 0.25
@@ -93,24 +92,24 @@ class Printer:
     """Copies to stdout whatever is new in some logs."""
 
     def __init__(self) -> None:
-        self._offsets: dict[Path, int] = {}
+        self._tails: dict[Path, Tail] = {}
 
     def catch_up(self, logs: list[Path]) -> None:
         for log in logs:
-            if log not in self._offsets and os.path.exists(earlier_part(log)):
+            if log not in self._tails and os.path.exists(earlier_part(log)):
                 say(f"The byte cap has cut the beginning of {log.name}.")
                 self._copy(earlier_part(log))
             self._copy(log)
 
     def _copy(self, log: Path) -> None:
-        with suppress(FileNotFoundError, PermissionError), log.open("rb") as file:
-            offset, size = self._offsets.get(log, 0), file.seek(0, os.SEEK_END)
-            if size and not offset:
+        tail = self._tails.setdefault(log, Tail(log))
+        is_new = not tail.offset
+        for data in tail.catch_up():
+            if is_new:
                 say(short(log), "dim")
-            file.seek(offset if offset <= size else 0)
-            shutil.copyfileobj(file, sys.stdout.buffer)
+                is_new = False
+            sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()
-            self._offsets[log] = file.tell()
 
 
 def _follow(folder: RunFolder, only: int | None, rank: str | None) -> None:

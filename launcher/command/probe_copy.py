@@ -21,8 +21,10 @@ def copy_probe(plan: Plan) -> None:
     if not plan.prefix:
         return
     sources = [source for name in TRAINER_SIDE for source in (PACKAGE / name).rglob("*.py")]
-    for source in (PACKAGE / "__init__.py", *sources):
-        target = package(plan) / source.relative_to(PACKAGE)
+    copies = {package(plan) / each.relative_to(PACKAGE): each for each in (PACKAGE / "__init__.py", *sources)}
+    for stale in set(package(plan).rglob("*.py")) - copies.keys():  # it could hide a module that has moved
+        stale.unlink(missing_ok=True)
+    for target, source in copies.items():
         if not target.exists() or target.read_bytes() != source.read_bytes():
             target.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(target, source.read_bytes())

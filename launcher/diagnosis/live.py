@@ -5,7 +5,6 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from launcher.diagnosis import log_files, transcript
 from launcher.diagnosis.advice import BEHIND_NAN, advice
@@ -19,11 +18,11 @@ from launcher.diagnosis.runs import Ending, ending
 from launcher.diagnosis.stacks import blame
 from launcher.diagnosis.text import NotText
 from launcher.diagnosis.transcript import Transcript
+from launcher.shared.events import Event, ExceptionRaised, Fact, NonFinite, RankExited, RankStarted, of_type
 from launcher.util.errors import UsageError
 
 __all__ = ["Scene", "advice", "blame", "combine", "examine"]
 
-Event = dict[str, Any]
 
 NON_FINITE = Signature("probe-non-finite", "launcher", "nan_loss")
 OUT_OF_MEMORY = Signature("oom-counter", "Linux", "host_oom", explains=("killed", "unknown", "worker-died"))
@@ -50,12 +49,12 @@ def examine(scene: Scene) -> Diagnosis:
         catalogue = load(scene.signatures)
     except UsageError:  # preflight passed it, so it was edited since, and that must not cost the run
         catalogue = load()
-    witnessed = [finding for event in _last_words(scene.events) for finding in _raised(event, catalogue)]
-    witnessed += [_non_finite(event) for event in scene.events if event["kind"] == "nonfinite"]
+    witnessed = [finding for event in _last_exceptions(scene.events) for finding in _raised(event, catalogue)]
+    witnessed += [_non_finite(event) for event in of_type(scene.events, NonFinite)]
     endings = [_stream(rank, path, scene, witnessed, catalogue) for rank, path in scene.streams]
     endings.append(Ending(Transcript(), [*witnessed, *_exit(scene, catalogue)]))
 
-    facts = [event["name"] for event in scene.events if event["kind"] == "fact"]
+    facts = [event.name for event in of_type(scene.events, Fact)]
     answer = judge(endings, nan_seen="nonfinite_loss" in facts)
     if scene.exit_code is None and not any(f.tier < Tier.HINT for e in endings for f in e.findings):
         answer = judge([])  # a NaN in the text alone is no failure of this node's
@@ -87,27 +86,27 @@ def combine(diagnoses: list[Diagnosis]) -> Diagnosis:
     )
 
 
-def _last_words(events: list[Event]) -> list[Event]:
+def _last_exceptions(events: list[Event]) -> list[ExceptionRaised]:
     """Each rank's fatal exception or, if it was ended before that was clear, the one it was handling."""
-    words: dict[int, Event] = {}
+    last: dict[int, ExceptionRaised] = {}
     for event in events:
-        if words.get(event["rank"], {}).get("fatal"):
+        if event.rank in last and last[event.rank].fatal:
             continue
-        if event["kind"] == "exception":
-            words[event["rank"]] = event
-        elif event["kind"] == "exit":
-            words.pop(event["rank"], None)
-    return list(words.values())
+        if isinstance(event, ExceptionRaised):
+            last[event.rank] = event
+        elif isinstance(event, RankExited):
+            last.pop(event.rank, None)
+    return list(last.values())
 
 
-def _raised(event: Event, catalogue: Catalogue) -> list[Finding]:
-    text = event.get("traceback") or f"{event['type']}: {event.get('message', '')}"
-    found = transcript.read([Passage(text, 1, 0)], catalogue, rank=event["rank"]).findings
+def _raised(event: ExceptionRaised, catalogue: Catalogue) -> list[Finding]:
+    text = event.traceback or f"{event.type}: {event.message}"
+    found = transcript.read([Passage(text, 1, 0)], catalogue, rank=event.rank).findings
     exceptions = [finding for finding in found if finding.raised]
     for finding in exceptions[-1:]:
-        finding.uncaught, finding.time = event["fatal"], event["time"]
+        finding.uncaught, finding.time = event.fatal, event.time
         if finding.tier in (Tier.CAUSE, Tier.LIKELY):
-            finding.tier = Tier.CAUSE if event["fatal"] else Tier.DOUBTFUL
+            finding.tier = Tier.CAUSE if event.fatal else Tier.DOUBTFUL
         _unnumber(finding)
     return exceptions[-1:]
 
@@ -120,9 +119,9 @@ def _unnumber(finding: Finding) -> None:
         frame.printed = frame.printed._replace(number=0)
 
 
-def _non_finite(event: Event) -> Finding:
-    finding = _known(NON_FINITE, f"Non-finite at step {event['step']}: {event['what']}", Tier.CAUSE)
-    finding.rank, finding.time = event["rank"], event["time"]
+def _non_finite(event: NonFinite) -> Finding:
+    finding = _known(NON_FINITE, f"Non-finite at step {event.step}: {event.what}", Tier.CAUSE)
+    finding.rank, finding.time = event.rank, event.time
     return finding
 
 
@@ -157,9 +156,9 @@ def _stream(
         ]
     elif scene.exit_code == 0:  # a wrapper script may have swallowed its trainer's status
         findings = [f for f in findings if f.is_exit or f.uncaught]
-    events = [event for event in scene.events if rank is None or event["rank"] == rank]
-    watched = any(event["kind"] == "start" for event in events)
-    gave_up = any(event["kind"] == "exception" and event["type"].endswith("SystemExit") for event in events)
+    events = [event for event in scene.events if rank is None or event.rank == rank]
+    watched = bool(of_type(events, RankStarted))
+    gave_up = any(event.type.endswith("SystemExit") for event in of_type(events, ExceptionRaised))
     known = {finding.text for finding in witnessed}
     kept = []
     for finding in findings:

@@ -12,7 +12,7 @@ from launcher.checkpoints.thinning import spare_bytes
 from launcher.policy import remedies
 from launcher.report import narration, overview
 from launcher.report.summary import checkpoint_time
-from launcher.run.logfiles import log_bytes
+from launcher.run.quota import log_bytes
 from launcher.run.states import ACTIVE
 from launcher.run.status_check import Status
 from launcher.util.terminal import STDOUT, paint, visible

@@ -12,8 +12,9 @@ from launcher.diagnosis.classes import CLASSES
 from launcher.diagnosis.live import advice, blame
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy.verdict import overwriting
+from launcher.run import quota
 from launcher.run.plan import Plan
-from launcher.supervisor import cross_rank, quota
+from launcher.supervisor import cross_rank
 from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.collapse_watch import CollapseWatch
 from launcher.supervisor.hang_detector import HangDetector

@@ -21,16 +21,16 @@ from launcher.checkpoints.thinning import thin
 from launcher.diagnosis.live import advice
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy.rules import Decision
+from launcher.run import quota
 from launcher.run.plan import Plan
 from launcher.run.records import Began, Finished, Resumed
 from launcher.run.replay import Attempt
 from launcher.shared.fileio import write_atomically
 from launcher.supervisor.other_runs import OWN_FOLDER, OtherRuns
 from launcher.supervisor.run_log import RunLog
-from launcher.util.disk import fits
+from launcher.util.disk import has_room
 from launcher.util.errors import GiveUp
 
-SHARE = 0.9  # of limits.bytes; the logs have the rest
 ROUTINE = 5.0  # seconds between looks at the journals while the ranks have no news
 EFFORT = 0.05  # the most of the supervisor's time that those looks may take
 SCRIPTS_OWN = ("user_error", "checkpoint_corrupt", "data_error", "unknown")
@@ -79,7 +79,7 @@ class Checkpoints:
             each for each in first if is_named and (each is first[0] or each.kind != first[0].kind)
         ]
         # The user may change any file between two launches, and a full disk loses the records of our own.
-        is_strict = last and last.launch == self.log.run.launch and fits(self.plan.folder.path, 1)
+        is_strict = last and last.launch == self.log.run.launch and has_room(self.plan.folder.path, 1)
         foreign = [path for path in changed if is_strict or self.other_runs.writers(path)]
         self._inventory = restart.inventory(self.catalog, first, ahead, is_named, foreign)
 
@@ -219,7 +219,7 @@ class Checkpoints:
 
     def _thin(self, idle: bool) -> None:
         onset = self.log.run.collapse.onset if self.log.run.collapse else None
-        thin(self.catalog, self.plan.rollback.keep, self.plan.limits.bytes * SHARE, idle, onset)
+        thin(self.catalog, self.plan.rollback.keep, quota.checkpoint_bytes(self.plan), idle, onset)
 
     def review(self, began: Began, finished: Finished) -> None:
         """Mend a torn save, and fill in what the checkpoints add to the record of the attempt."""

@@ -12,7 +12,16 @@ from launcher.policy.verdict import Evidence, judge
 from launcher.run.plan import Plan
 from launcher.run.records import Began, Finished
 from launcher.run.replay import Run
-from launcher.supervisor.node.interface import Event, Outcome, of_kind
+from launcher.shared.events import (
+    Abilities,
+    Event,
+    Fact,
+    NonFinite,
+    RemedyApplied,
+    RemedyUnavailable,
+    of_type,
+)
+from launcher.supervisor.node.interface import Outcome
 
 
 def conclude(
@@ -26,15 +35,15 @@ def conclude(
     finished.collapse_onset = seen.collapse.onset if seen.collapse else None
     finished.unavailable = _unavailable(plan, events)
     finished.applied = [name for name in began.remedies if _took_effect(plan, name, events)]
-    if seen.step is not None or (seen.exited_0 and not seen.origin):  # or it has had no chance
+    if seen.step is not None or (seen.exited_0 and not seen.origin):  # or no remedy could have shown yet
         finished.idle = [name for name in began.remedies if not _is_confirmed(run, finished, name)]
     idle = {name: began.remedies[name] for name in finished.idle}
     diagnosis, finished.doubts = judge(dataclasses.replace(seen, idle=idle))
     if diagnosis is None:
         return finished
 
-    facts = {*diagnosis.facts, *(event["name"] for event in of_kind(events, "fact"))}
-    if "fp32" in plan.recipe.remedies:  # it would have no such switch otherwise
+    facts = {*diagnosis.facts, *(event.name for event in of_type(events, Fact))}
+    if "fp32" in plan.recipe.remedies:  # a trainer with an fp32 switch trains in half precision
         facts.add("half_precision")
     if _date_divergence(finished, diagnosis, seen, events, losses):
         facts.add("sudden")
@@ -67,7 +76,7 @@ def _date_divergence(
     if "nan_loss" in classes and (onset := find_onset(losses)):
         onsets, is_sudden = [onset.step], onset.sudden
     # A loss scaler that skips every update keeps the weights finite, and the checkpoints worthless.
-    if stalls := [event["since"] for event in of_kind(events, "nonfinite") if event.get("since") is not None]:
+    if stalls := [event.since for event in of_type(events, NonFinite) if event.since is not None]:
         onsets, is_sudden = [*onsets, *stalls], True
     # A climb to NaN looks like a collapse too, and is dated more finely than in blocks of steps.
     is_earlier = seen.collapse and seen.collapse.onset < min(onsets, default=math.inf) - 3 * BLOCK
@@ -80,8 +89,8 @@ def _date_divergence(
 def _took_effect(plan: Plan, name: str, events: list[Event]) -> bool:
     if CATALOGUE[name].by != "probe" or name in plan.recipe.remedies:
         return True  # on the command line, or in the environment
-    said = {event["kind"] for event in of_kind(events, "applied", "unavailable") if event["remedy"] == name}
-    return said == {"applied"}
+    applied = {event.remedy for event in of_type(events, RemedyApplied)}
+    return name in applied - {event.remedy for event in of_type(events, RemedyUnavailable)}
 
 
 def _is_confirmed(run: Run, finished: Finished, name: str) -> bool:
@@ -98,7 +107,7 @@ def _unavailable(plan: Plan, events: list[Event]) -> dict[str, str]:
     if not events:
         silent = "the probe did not reach the trainer"
         reasons |= {name: silent for name, remedy in CATALOGUE.items() if remedy.by == "probe"}
-    for event in of_kind(events, "abilities"):
-        reasons |= event["unavailable"]
-    reasons |= {event["remedy"]: event["reason"] for event in of_kind(events, "unavailable")}
+    for event in of_type(events, Abilities):
+        reasons |= event.unavailable
+    reasons |= {event.remedy: event.reason for event in of_type(events, RemedyUnavailable)}
     return {name: reason for name, reason in reasons.items() if name not in plan.recipe.remedies}

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from launcher.policy.collapse import Collapse, CollapseDetector
 from launcher.run.replay import Run
 from launcher.shared import jsonlines
+from launcher.shared.events import CheckpointSaved, Event, ModelBegan, ReplicaSample, decode_all, of_type
 from launcher.shared.loss_curve import read_losses
 from launcher.shared.paths import AttemptFolder, RunFolder
-from launcher.supervisor.node.interface import Event, of_kind
 
 CHUNK = 20_000  # losses at a time, so that a long history holds up nothing
 PARKED = 8  # models that the script may come back to
@@ -28,12 +28,12 @@ class LossFile:
         self._losses_read += len(losses)
         with suppress(OSError):  # afterwards, so that they cover those losses
             new, self._events_read = jsonlines.read_on(self.folder.rank(0, "events"), self._events_read)
-            self.events += [event for event in new if event["kind"] not in ("saved", "replica")]
+            self.events += [e for e in decode_all(new) if not isinstance(e, CheckpointSaved | ReplicaSample)]
         return losses
 
     def new_optimizers(self) -> set[int]:
         """The steps after which one began. Its loss may be another quantity."""
-        return {event["step"] for event in of_kind(self.events, "model")[1:]}
+        return {event.step for event in of_type(self.events, ModelBegan)[1:]}
 
 
 class Curves:
@@ -73,7 +73,7 @@ class Curves:
         return [*self._left, *parked] if self._is_a_loss() else []
 
     def _is_a_loss(self) -> bool:
-        return not any(event["maximizes"] for event in of_kind(self.own.events, "model"))
+        return not any(event.maximizes for event in of_type(self.own.events, ModelBegan))
 
     def _history(self, last_step: int) -> Iterator[LossFile]:
         """The newest first."""

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from launcher.run import quota
 from launcher.run.plan import Plan
-from launcher.supervisor import quota
 from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.interruptions import Interruptions
 from launcher.supervisor.run_log import RunLog
-from launcher.util.disk import FULL, MARGIN, fits
+from launcher.util.disk import FULL, MARGIN, has_room, size_of_tree
 from launcher.util.errors import GiveUp
 
 T = TypeVar("T")
@@ -62,14 +62,7 @@ class DiskSpace:
 
     def _has_room(self, failed_path: str | None) -> bool:
         newest = next((a.finished.checkpoint for a in reversed(self.log.run.attempts) if a.finished), None)
-        size = MARGIN + (_size(Path(newest.path)) if newest else 0)
+        size = MARGIN + (size_of_tree(Path(newest.path)) if newest else 0)
         paths = [path for path in (newest.path if newest else None, failed_path) if path]
         folders = {Path(self.plan.cwd, path).parent for path in paths} or {Path(self.plan.cwd)}
-        return fits(Path(self.plan.run_dir)) and all(fits(folder, size) for folder in folders)
-
-
-def _size(path: Path) -> int:
-    try:
-        return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
-    except OSError:
-        return 0
+        return has_room(Path(self.plan.run_dir)) and all(has_room(folder, size) for folder in folders)

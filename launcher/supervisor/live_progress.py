@@ -9,8 +9,9 @@ import msgspec
 
 from launcher.run.plan import Plan
 from launcher.run.records import Progress
+from launcher.shared.events import Abilities, Doubt, ProbeWarning, RemedyUnavailable
 from launcher.shared.fileio import write_atomically
-from launcher.supervisor.node.interface import Event, NodeState
+from launcher.supervisor.node.interface import NodeState
 from launcher.supervisor.run_log import RunLog
 
 ABILITIES = {"nan_watch": "NaN watch", "lr_scale": "LR cut", "fp32": "fp32"}
@@ -39,10 +40,15 @@ class LiveProgress:
             self._attempt, self._printed = attempt, b""
             self._steps.clear()
         for event in state.notices:
-            if event["kind"] == "doubt":
-                self.log.doubt(event["text"])
-            else:
-                self.log.note(self._notice(event), warning=event["kind"] != "abilities")
+            match event:
+                case Doubt():
+                    self.log.doubt(event.text)
+                case ProbeWarning():
+                    self.log.note(event.text, warning=True)
+                case RemedyUnavailable():
+                    self.log.note(f"{event.remedy} cannot be applied: {event.reason}", warning=True)
+                case Abilities():
+                    self.log.note(self._abilities(event))
         if state.checkpoint_time:
             self._checkpoint_time = state.checkpoint_time
             self.log.note("rollback is available: the script saves checkpoints that the launcher can see")
@@ -89,14 +95,8 @@ class LiveProgress:
                     numbers[key] = number
         return numbers
 
-    def _notice(self, event: Event) -> str:
-        if event["kind"] == "warning":
-            return str(event["text"])
-        if event["kind"] == "unavailable":
-            return f"{event['remedy']} cannot be applied: {event['reason']}"
-        lacking = {
-            key: why for key, why in event["unavailable"].items() if key not in self.plan.recipe.remedies
-        }
+    def _abilities(self, event: Abilities) -> str:
+        lacking = {key: why for key, why in event.unavailable.items() if key not in self.plan.recipe.remedies}
         available = [name for key, name in ABILITIES.items() if key not in lacking]
         text = f"available for this trainer: {', '.join([*available, 'rollback once it saves a checkpoint'])}"
         return "".join([text, *(f"; no {ABILITIES.get(key, key)}: {why}" for key, why in lacking.items())])

@@ -29,7 +29,8 @@ from launcher.supervisor.interruptions import Interruptions
 from launcher.supervisor.listener import Listener
 from launcher.supervisor.live_progress import LiveProgress
 from launcher.supervisor.node.local_node import LocalNode
-from launcher.supervisor.review import Reviewer, remains
+from launcher.supervisor.node.rank_monitor import outcome_on_disk
+from launcher.supervisor.review import Reviewer
 from launcher.supervisor.run_log import RunLog
 from launcher.supervisor.scheduler import Interruption, Scheduler
 from launcher.supervisor.wakeup import Wakeup
@@ -134,7 +135,7 @@ class Supervisor:
         self.log.write(Started(hosts, os.getpid(), psutil.Process().create_time(), self.scheduler.job_id))
         self.log.ledger.reserve()
         if last and end:
-            self.reviewer.close(last.began, [remains(self.plan.folder.attempt(last.number))], end)
+            self.reviewer.close(last.began, [outcome_on_disk(self.plan.folder.attempt(last.number))], end)
 
     def _attempt(self, last: Attempt | None) -> None:
         number = last.number + 1 if last else 1

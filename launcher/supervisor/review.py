@@ -12,10 +12,7 @@ from launcher.diagnosis.result import Diagnosis
 from launcher.policy import remedies
 from launcher.run.plan import Plan
 from launcher.run.records import Began, Finished
-from launcher.shared import jsonlines
-from launcher.shared.heartbeat import read_beat
 from launcher.shared.loss_curve import last_stage, read_losses
-from launcher.shared.paths import AttemptFolder
 from launcher.supervisor import evidence
 from launcher.supervisor.attempt import interrupted
 from launcher.supervisor.checkpoints import Checkpoints
@@ -25,7 +22,6 @@ from launcher.supervisor.disk_space import DiskSpace
 from launcher.supervisor.interruptions import Interruptions
 from launcher.supervisor.live_progress import LiveProgress
 from launcher.supervisor.node.interface import Outcome
-from launcher.supervisor.node.rank_monitor import gather_beats, ranks_in
 from launcher.supervisor.run_log import RunLog
 from launcher.util.errors import GiveUp
 
@@ -124,24 +120,3 @@ def _unjudged(began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -
     else:
         finished.doubts = [UNJUDGED]
     return finished
-
-
-def remains(folder: AttemptFolder) -> Outcome:
-    """What an attempt left on disk when its supervisor vanished."""
-    ranks = ranks_in(folder)
-    events = [event for rank in ranks for event in jsonlines.read(folder.rank(rank, "events"))]
-    beats = [
-        beat for rank in ranks if (beat := read_beat(folder.rank(rank, "beat"))) and beat.first_step_time
-    ]
-    gather_beats(folder, ranks)
-    # A node's heartbeats are lost with it.
-    steps = [beat.step for beat in beats] or [step for step, _ in read_losses(folder.curve, slice(-1, None))]
-    times = [beat.first_step_time for beat in beats] or [
-        e["time"] for e in events if e["kind"] == "abilities"
-    ]
-    return Outcome(
-        events=events,
-        step=max(steps, default=None),
-        first_step_time=min(times, default=None),
-        why_cold="not recorded",
-    )

@@ -11,7 +11,7 @@ FULL = (errno.ENOSPC, errno.EDQUOT)
 MARGIN = 1 << 20
 
 
-def fits(folder: Path, size: int = MARGIN) -> bool:
+def has_room(folder: Path, size: int = MARGIN) -> bool:
     # Really asking for the space is the only way to meet a quota, which statvfs does not show.
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
@@ -27,3 +27,11 @@ def is_on_nfs(folder: Path) -> bool:
     return any(
         mount.fstype.startswith("nfs") for mount in sorted(mounts, key=lambda m: len(m.mountpoint))[-1:]
     )
+
+
+def size_of_tree(path: Path) -> int:
+    """The bytes in a file, or in all files under a folder. 0 if it cannot be read."""
+    try:
+        return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+    except OSError:
+        return 0

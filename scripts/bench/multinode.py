@@ -20,6 +20,7 @@ from launcher.report.live_reporter import LiveReporter
 from launcher.run.ledger import Ledger, read_run
 from launcher.run.plan import Plan
 from launcher.run.records import Decided, Opened
+from launcher.shared.events import decode_all
 from launcher.supervisor.loop import supervise
 from launcher.supervisor.multinode import remote_node
 from launcher.supervisor.multinode.discovery import Discovery
@@ -66,7 +67,7 @@ class Machine:
                 "traceback": "\n".join(FRAMES),
                 "fatal": True,
             }
-            events += [{"kind": "start", **common}, {"kind": "exception", **common, **failure}]
+            events += decode_all([{"kind": "start", **common}, {"kind": "exception", **common, **failure}])
         evidence = [Line(text, number) for number, text in enumerate([*FRAMES[-10:], error])]
         tier = Tier.CAUSE if self.guilty else Tier.ECHO
         diagnosis = Diagnosis(cls, error, self.ranks[0], self.host, evidence=evidence, time=now, tier=tier)
@@ -79,19 +80,19 @@ def discovery(folder):
 
 def simulate(folder, count):
     failure = threading.Event()
-    crew = [(node, Machine(node, node == count, failure), Wakeup()) for node in range(1, count + 1)]
+    followers = [(node, Machine(node, node == count, failure), Wakeup()) for node in range(1, count + 1)]
 
     def serve(node, machine, wakeup):
         follow(discovery(folder).join(node, []), machine, wakeup)
 
-    for member in crew:
+    for member in followers:
         threading.Thread(target=serve, args=member).start()
-    for _, machine, _ in crew:
+    for _, machine, _ in followers:
         machine.started.wait()
     time.sleep(1)
     print(time.time(), flush=True)
     failure.set()
-    for _, _, wakeup in crew:
+    for _, _, wakeup in followers:
         wakeup.set()
 
 
@@ -102,17 +103,17 @@ class Loopback(Scheduler):
 
     def followers(self, wakeup):
         links = discovery(self.folder).host(self.master_addr, len(self.hosts), [], interface=self.master_addr)
-        self.crew = remote_node.connect_all(self.hosts, links, wakeup)
-        return self.crew
+        self.nodes = remote_node.connect_all(self.hosts, links, wakeup)
+        return self.nodes
 
     def close(self, exit_code):
-        remote_node.dismiss(self.crew)
+        remote_node.dismiss(self.nodes)
 
 
 def lead(folder, count):
     # The leader's own command does not fail, so the figure includes its wait for further failures.
     plan = Plan(
-        "crew", str(folder), str(folder), ["sleep", "600"], sys.executable, nodes=count + 1, warm=False
+        "multinode", str(folder), str(folder), ["sleep", "600"], sys.executable, nodes=count + 1, warm=False
     )
     plan.policy.ladders["user_error"] = []
     Ledger(plan.folder).write(Opened(plan.name, []))

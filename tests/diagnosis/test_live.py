@@ -4,12 +4,13 @@ import pytest
 from logs import OOM, PEER, SITE, slurm, steps, torchrun_report, traceback
 
 from launcher.diagnosis.live import Scene, blame, combine, examine
+from launcher.shared.events import decode
 
 BUG = "KeyError: 'label'"
 
 
 def event(kind, rank, time=1.0, **fields):
-    return {"kind": kind, "rank": rank, "time": time, "pid": 1, **fields}
+    return decode({"kind": kind, "rank": rank, "time": time, "pid": 1, **fields})
 
 
 def raised(rank, error, time=1.0, fatal=True, inner=()):

@@ -3,6 +3,7 @@
 import pytest
 
 from launcher.shared import jsonlines
+from launcher.shared.events import decode_all
 from launcher.supervisor.cross_rank import differing_ranks
 
 SCRIPT = """
@@ -43,5 +44,7 @@ LOAD_BEST = "rank or plain.load_state_dict({k: v * 0 for k, v in plain.state_dic
 def test_replicas(probed, changes, differ):
     plain = {"wraps": True, "bypasses": False, "reduces": False, "skips": False, "after": ""}
     attempt = probed(SCRIPT.format(**plain | changes), world=2)
-    events = [event for rank in range(2) for event in jsonlines.read(attempt.folder.rank(rank, "events"))]
+    events = decode_all(
+        line for rank in range(2) for line in jsonlines.read(attempt.folder.rank(rank, "events"))
+    )
     assert differing_ranks(events) == ((0, 1) if differ else None)

@@ -1,8 +1,8 @@
 import pytest
 
-from launcher.run.logfiles import earlier_part, log_bytes, size_of
+from launcher.run import quota
 from launcher.run.plan import Limits, Plan
-from launcher.supervisor import quota
+from launcher.run.quota import earlier_part, log_bytes, size_of
 
 
 @pytest.fixture

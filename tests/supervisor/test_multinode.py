@@ -15,6 +15,7 @@ from harness import wait_for
 from launcher.checkpoints.schema import Checkpoint
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.diagnosis.result import Diagnosis
+from launcher.shared.events import LoneSave
 from launcher.supervisor.multinode import protocol, remote_node
 from launcher.supervisor.multinode.discovery import Discovery, LeaderAddress
 from launcher.supervisor.multinode.follower import follow
@@ -199,7 +200,8 @@ def test_a_message_that_was_not_signed_ends_the_link(pool):
 
 def test_odd_file_names_and_numbers_cross_the_wire():
     outcome = Outcome(
-        events=[{"path": "caf\udce9.pt", "loss": math.inf}], diagnosis=Diagnosis("io_error", "\udce9")
+        events=[LoneSave("caf\udce9.pt", step=1, weights=[math.inf])],
+        diagnosis=Diagnosis("io_error", "\udce9"),
     )
 
     assert protocol.decode(protocol.encode(protocol.Ended(outcome))).outcome == outcome

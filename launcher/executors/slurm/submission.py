@@ -19,6 +19,7 @@ from launcher.slurm import allocation
 from launcher.supervisor.loop import supervise
 from launcher.supervisor.wakeup import Wakeup
 from launcher.util.errors import UsageError
+from launcher.util.tail import Tail
 from launcher.util.terminal import say
 
 
@@ -76,13 +77,13 @@ def _submit(batch: Batch, array: bool) -> list[waiting.Watch]:
         batch.script.write_text(sbatch.text(batch.options, batch.body))
     except OSError as error:
         raise UsageError(f"Cannot write {error.filename or batch.script}: {error.strerror}.") from error
-    logged = [plan.folder.log.stat().st_size for plan in batch.plans]
+    logs = [Tail(plan.folder.log, plan.folder.log.stat().st_size) for plan in batch.plans]
     job_id = sbatch.submit(batch.options, batch.body)
     watches = []
     for index, plan in enumerate(batch.plans):
         element = f"{job_id}_{index}" if array else job_id
         Ledger(plan.folder).write(Submitted(element))
-        watches.append(waiting.Watch(plan, element, logged[index]))
+        watches.append(waiting.Watch(plan, element, logs[index]))
     say(f"Submitted job {job_id}" + (f", an array of {len(batch.plans)}." if array else "."))
     return watches
 

@@ -11,6 +11,7 @@ from launcher.run.plan import Plan
 from launcher.run.records import Ended
 from launcher.slurm import queue
 from launcher.supervisor.wakeup import Wakeup
+from launcher.util.tail import Tail
 from launcher.util.terminal import say
 
 _TICK = 0.25
@@ -23,7 +24,7 @@ _LINGER = 120.0  # seconds that a job may stay in the queue after its run has en
 class Watch:
     plan: Plan
     job_id: str
-    shown: int  # bytes of the job's log
+    log: Tail  # the job's own output
     ended: Ended | None = None
     gone: float | None = None  # since when the queue has not listed it
     seen: int = 0  # bytes of the ledger
@@ -35,12 +36,8 @@ class Watch:
                 self.seen, self.ended = size, read_run(self.plan.folder).ended
 
     def relay(self) -> None:
-        with suppress(OSError), self.plan.folder.log.open("rb") as file:
-            if file.seek(0, 2) < self.shown:  # cut down to fit its cap
-                self.shown = 0
-            file.seek(self.shown)
-            while data := file.read(2**20):
-                self.shown += len(data)
+        with suppress(OSError):  # the waiting outlasts a closed pipe
+            for data in self.log.catch_up():
                 sys.stdout.buffer.write(data)
                 sys.stdout.buffer.flush()
 

@@ -1,11 +1,13 @@
 """The messages between the leader and a follower, as JSON."""
 
 import json
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from launcher.command.attempt_spec import AttemptSpec
+from launcher.shared import events
 from launcher.supervisor.node.interface import NodeState, Outcome
 
 
@@ -67,13 +69,21 @@ def gist(state: NodeState) -> tuple[int | None, bool, bool]:
 
 def encode(message: Message) -> bytes:
     # The standard codec, as msgspec's refuses the lone surrogates that a file name in an event may hold.
-    return json.dumps(msgspec.to_builtins(message, str_keys=True)).encode()
+    return json.dumps(message, default=_fields).encode()
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if isinstance(value, Struct):
+        return {"type": type(value).__name__, **msgspec.structs.asdict(value)}
+    return events.encode(value) if isinstance(value, events.Event) else vars(value)
 
 
 def decode(data: bytes) -> Message:
     """Raises ValueError for anything else."""
     try:
-        message: Message = msgspec.convert(json.loads(data), Message, str_keys=True)
-    except msgspec.ValidationError as error:
+        message: Message = msgspec.convert(
+            json.loads(data), Message, str_keys=True, dec_hook=lambda _, line: events.decode(line)
+        )
+    except (msgspec.ValidationError, KeyError) as error:
         raise ValueError(str(error)) from error
     return message

@@ -113,8 +113,8 @@ def connect_all(hosts: list[str], links: Iterable[Link], wakeup: Wakeup) -> list
     return [came.get(node) or RemoteNode(host, None, wakeup) for node, host in enumerate(hosts, 1)]
 
 
-def dismiss(crew: list[RemoteNode]) -> None:
-    for remote in crew:
+def dismiss(followers: list[RemoteNode]) -> None:
+    for remote in followers:
         remote.dismiss()
-    for remote in crew:
+    for remote in followers:
         remote.await_departure()

@@ -1,16 +1,11 @@
 """What the leader and a node tell each other. Plain data, as it may cross the network."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.diagnosis.result import Diagnosis
-
-Event = dict[str, Any]
-
-
-def of_kind(events: list[Event], *kinds: str) -> list[Event]:
-    return [event for event in events if event.get("kind") in kinds]
+from launcher.shared.events import Event
 
 
 @dataclass

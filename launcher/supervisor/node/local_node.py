@@ -17,16 +17,17 @@ from launcher.diagnosis.classes import FailureClass
 from launcher.diagnosis.live import Scene, advice, examine
 from launcher.diagnosis.result import Diagnosis
 from launcher.run.plan import Plan
+from launcher.shared.events import Event, LoneSave, ProbeSettings, of_type
 from launcher.shared.fileio import write_atomically
 from launcher.shared.variables import BEATS_VARIABLE, STACK_SIGNAL
 from launcher.supervisor.node import process_tree
-from launcher.supervisor.node.interface import Event, NodeState, Outcome, of_kind
+from launcher.supervisor.node.interface import NodeState, Outcome
 from launcher.supervisor.node.oom import OomWatch
 from launcher.supervisor.node.output import Echo, OutputRelay, Stream
 from launcher.supervisor.node.rank_monitor import RankMonitor, gather_beats, ranks_in
 from launcher.supervisor.node.warm_start import WarmStart
 from launcher.supervisor.wakeup import Wakeup
-from launcher.util.disk import FULL, fits, is_on_nfs
+from launcher.util.disk import FULL, has_room, is_on_nfs
 from launcher.util.errors import UsageError
 
 KINDS = ("out", "err")
@@ -66,7 +67,7 @@ class LocalNode:
         argv, env = command.enclose(self.plan, self.invocation) if isinstance(warm, str) else warm
         out, err = (self.folder.node(self.node, kind) for kind in KINDS)
         try:
-            self._brief_probe(spec)
+            self._write_probe_settings(spec)
             self.tree = process_tree.ProcessTree(argv, env, self.invocation.cwd, out, err, self.wakeup.set)
         except OSError as error:
             cls: FailureClass = "disk_full" if error.errno in FULL else "environment"
@@ -74,22 +75,22 @@ class LocalNode:
             self.exit_code = 1
         self._refresh()
 
-    def _brief_probe(self, spec: AttemptSpec) -> None:
-        settings = {
-            "number": spec.number,
-            "run_dir": self.plan.run_dir,
-            "remedies": command.for_probe(self.plan, spec.remedies if spec.common is None else spec.common),
-            "staged": spec.staged,
-            "resume_words": command.resume_words(self.plan, spec.checkpoint),
-            "nan_grace": self.plan.policy.nan_grace,
-            "keep": self.plan.rollback.keep,
+    def _write_probe_settings(self, spec: AttemptSpec) -> None:
+        plan = self.plan
+        settings = ProbeSettings(
+            number=spec.number,
+            run_dir=plan.run_dir,
+            keep=plan.rollback.keep,
+            remedies=command.for_probe(plan, spec.remedies if spec.common is None else spec.common),
+            staged={str(stage): remedies for stage, remedies in spec.staged.items()},
+            resume_words=command.resume_words(plan, spec.checkpoint),
+            nan_grace=plan.policy.nan_grace,
             # For half a minute after a rename, NFS shows other nodes the file that had the name before.
-            "replace": self.plan.nodes == 1 or not is_on_nfs(self.plan.folder.path),
-            "layout": self.plan.recipe.checkpoints,
-            "nproc": self.plan.nproc,
-        }
+            replace=plan.nodes == 1 or not is_on_nfs(plan.folder.path),
+            patterns=plan.recipe.checkpoints.patterns,
+        )
         self.folder.path.mkdir(parents=True, exist_ok=True)
-        if not self.folder.settings.exists():  # every node has the same to say
+        if not self.folder.settings.exists():  # every node would write the same
             write_atomically(self.folder.settings, msgspec.json.encode(settings))
 
     def poll(self) -> NodeState:
@@ -111,10 +112,7 @@ class LocalNode:
             news=sum(rank.news for rank in self.ranks.values()),
             notices=list(ranks[0].notices) if ranks else [],
             lone_saves=[
-                event
-                for rank in ranks
-                if of_kind([*rank.lone_saves], "lone_save")
-                for event in rank.lone_saves
+                event for rank in ranks if of_type(rank.lone_saves, LoneSave) for event in rank.lone_saves
             ],
             ranks=[rank.poll() for rank in ranks],
         )
@@ -205,14 +203,19 @@ class LocalNode:
 
     def outcome(self) -> Outcome:
         self._refresh()
-        events = sorted((e for rank in self.ranks.values() for e in rank.events), key=lambda e: e["time"])
+        events = sorted((e for rank in self.ranks.values() for e in rank.events), key=lambda e: e.time)
         beats = [rank.beat for rank in self.ranks.values() if rank.beat]
         diagnosis = self.refusal
         unfinished = any(rank.beat and rank.ending != "exit" for rank in self.ranks.values())
         unwatched = not any(beat.first_step_time for beat in beats)  # only its log can show a NaN then
         if diagnosis is None and (self.exit_code != 0 or unfinished or unwatched):
             diagnosis = self._examine(events)
-        if diagnosis and self.exit_code != 0 and diagnosis.cls in ECHOES and not fits(self.plan.folder.path):
+        if (
+            diagnosis
+            and self.exit_code != 0
+            and diagnosis.cls in ECHOES
+            and not has_room(self.plan.folder.path)
+        ):
             # The rank that met the full disk could not say so, as its log is on that disk.
             summary = f"The disk of {self.plan.run_dir} is full."
             diagnosis = Diagnosis("disk_full", summary, host=self.host, advice=advice("disk_full"))

@@ -9,15 +9,32 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import psutil
 
 from launcher.shared import jsonlines
+from launcher.shared.events import (
+    Abilities,
+    CheckpointSaved,
+    Doubt,
+    Event,
+    ExceptionRaised,
+    LoneSave,
+    NonFinite,
+    ProbeWarning,
+    RankExited,
+    RankStarted,
+    RemedyUnavailable,
+    StageBegan,
+    decode_all,
+    of_type,
+)
 from launcher.shared.fileio import write_atomically
-from launcher.shared.heartbeat import BEAT, Beat
+from launcher.shared.heartbeat import BEAT, Beat, read_beat
+from launcher.shared.loss_curve import read_losses
 from launcher.shared.paths import AttemptFolder
-from launcher.supervisor.node.interface import Event, RankState
+from launcher.supervisor.node.interface import Outcome, RankState
 from launcher.supervisor.node.process_tree import descendants, is_alive
 
 RANK_FILE = re.compile(r"rank-(\d+)\.")
@@ -32,7 +49,7 @@ class RankMonitor:
     beat: Beat | None = None
     moved: float = field(default_factory=time.monotonic)  # when it last showed anything new
     pid: int | None = None
-    ending: str | None = None  # "exit" or "failure", once its script is over
+    ending: Literal["exit", "failure"] | None = None  # once its script is over
     checkpoint_time: float | None = None
     notices: list[Event] = field(default_factory=list)
     lone_saves: deque[Event] = field(default_factory=lambda: deque(maxlen=100))  # and their writers' starts
@@ -51,31 +68,31 @@ class RankMonitor:
             self.moved = time.monotonic()
         self.beat = beat or self.beat
         with suppress(OSError):
-            events, self._read = jsonlines.read_on(self.folder.rank(self.number, "events"), self._read)
-            for event in events:
+            lines, self._read = jsonlines.read_on(self.folder.rank(self.number, "events"), self._read)
+            for event in decode_all(lines):
                 self._note(event)
 
     def _note(self, event: Event) -> None:
-        kind = event.get("kind")
-        if kind != "saved":
+        if not isinstance(event, CheckpointSaved):
             self.events.append(event)
         self.moved = time.monotonic()
-        self._ticks_at_exception = self.poll().ticks if kind == "exception" else None
-        if kind in ("start", "lone_save"):
-            self.lone_saves.append(event)
-        if kind == "start":
-            self.pid, self.ending = event["pid"], None
-        elif kind in ("saved", "stage"):
-            self.news += 1
-            self.checkpoint_time = event["time"] if kind == "saved" else self.checkpoint_time
-        elif kind in ("abilities", "warning", "unavailable", "doubt"):
-            self.notices.append(event)
-        elif event.get("pid") != self.pid:
-            return
-        elif kind == "nonfinite" or (kind == "exception" and event.get("fatal")):
-            self.ending = "failure"
-        elif kind == "exit":
-            self.ending = self.ending or "exit"
+        self._ticks_at_exception = self.poll().ticks if isinstance(event, ExceptionRaised) else None
+        match event:
+            case RankStarted():
+                self.lone_saves.append(event)
+                self.pid, self.ending = event.pid, None
+            case LoneSave():
+                self.lone_saves.append(event)
+            case CheckpointSaved():
+                self.news, self.checkpoint_time = self.news + 1, event.time
+            case StageBegan():
+                self.news += 1
+            case Abilities() | ProbeWarning() | RemedyUnavailable() | Doubt():
+                self.notices.append(event)
+            case NonFinite() | ExceptionRaised(fatal=True) if event.pid == self.pid:
+                self.ending = "failure"
+            case RankExited() if event.pid == self.pid:
+                self.ending = self.ending or "exit"
 
     def close(self) -> None:
         if self._beat_file:
@@ -136,3 +153,22 @@ def ranks_in(folder: AttemptFolder) -> list[int]:
     except OSError:
         return []
     return sorted({int(match[1]) for name in names if (match := RANK_FILE.match(name))})
+
+
+def outcome_on_disk(folder: AttemptFolder) -> Outcome:
+    """What an attempt left on disk when its supervisor vanished."""
+    ranks = ranks_in(folder)
+    events = decode_all(line for rank in ranks for line in jsonlines.read(folder.rank(rank, "events")))
+    beats = [
+        beat for rank in ranks if (beat := read_beat(folder.rank(rank, "beat"))) and beat.first_step_time
+    ]
+    gather_beats(folder, ranks)
+    # A node's heartbeats are lost with it.
+    steps = [beat.step for beat in beats] or [step for step, _ in read_losses(folder.curve, slice(-1, None))]
+    times = [beat.first_step_time for beat in beats] or [e.time for e in of_type(events, Abilities)]
+    return Outcome(
+        events=events,
+        step=max(steps, default=None),
+        first_step_time=min(times, default=None),
+        why_cold="not recorded",
+    )

@@ -1,0 +1,45 @@
+"""Following a growing file, as `tail -f` does."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+CHUNK = 1 << 20
+
+
+class Tail:
+    """Reads what has been appended to a file since the last read.
+
+    The file stays open between reads. A reader on another machine should `close` it each time, as only
+    opening a file makes NFS look at it again; the position is kept.
+    """
+
+    def __init__(self, path: Path, offset: int = 0) -> None:
+        self.path, self.offset = path, offset
+        self._descriptor: int | None = None
+
+    def read(self) -> bytes:
+        """Up to `CHUNK` new bytes. Nothing while the file is missing or unreadable."""
+        try:
+            if self._descriptor is None:
+                self._descriptor = os.open(self.path, os.O_RDONLY)
+            size = os.fstat(self._descriptor).st_size
+            if size < self.offset:  # it has been emptied, to fit the cap on logs
+                self.offset = 0
+            data = os.pread(self._descriptor, min(CHUNK, size - self.offset), self.offset)
+        except OSError:
+            return b""
+        self.offset += len(data)
+        return data
+
+    def catch_up(self) -> Iterator[bytes]:
+        """All that is new, in chunks. Closes the file afterwards."""
+        try:
+            yield from iter(self.read, b"")
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
