@@ -8,7 +8,7 @@ from launcher.policy.remedies import Remedies
 
 @dataclass
 class AttemptSpec:
-    """One attempt, the same for every node."""
+    """The description of one attempt, which is the same for every node."""
 
     number: int
     master_addr: str

@@ -7,7 +7,7 @@ from launcher.shared.fileio import write_atomically
 from launcher.shared.paths import PACKAGE
 
 # These packages are imported, as `_launcher`, by an interpreter that need not have the launcher installed.
-# So they keep to Python 3.8, the standard library, each other and relative imports.
+# So they keep to Python 3.8, the standard library, the trainer's torch, and relative imports of each other.
 TRAINER_SIDE = ("shared", "checkpoints", "probe", "warm")
 
 

@@ -18,7 +18,10 @@ from launcher.util.terminal import say
 
 
 def run(plans: list[Plan]) -> int:
-    """The worst exit status. A signal stops the whole sweep; `launch stop` only the runs that it names."""
+    """Run the plans in turn, and return the worst exit status.
+
+    A signal stops the whole sweep, while `launch stop` stops only the runs that it names.
+    """
     worst, wakeup = 0, Wakeup()
     for index, plan in enumerate(plans):
         code = _supervise(plan, wakeup)

@@ -1,1 +1,1 @@
-"""The append-only, versioned record of a run. All state is a fold over it."""
+"""A run as its folder stores it: the frozen plan, the ledger, and the state that follows from them."""

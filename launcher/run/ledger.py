@@ -1,4 +1,4 @@
-"""Reading and appending to a ledger on disk."""
+"""The ledger: a run's append-only file of records, one JSON object per line."""
 
 import os
 from contextlib import suppress
@@ -16,6 +16,7 @@ _DECODER: msgspec.json.Decoder[AnyRecord] = msgspec.json.Decoder(AnyRecord)
 
 
 def read_run(folder: RunFolder) -> Run:
+    """Replay a run's ledger. A folder without one gives an empty `Run`."""
     run = Run()
     try:
         lines = folder.ledger.read_bytes().splitlines()
@@ -43,7 +44,7 @@ class Ledger:
         self._unwritten: list[bytes] = []
 
     def write(self, record: AnyRecord) -> None:
-        """While the disk is full or failing, the record waits in memory and goes out before the next."""
+        """Append a record. While the disk is full or failing, it waits in memory for the next one."""
         self.run.add(record)
         self._unwritten.append(msgspec.json.encode(record))
         if not self.flush():
@@ -51,6 +52,7 @@ class Ledger:
             self.flush()
 
     def flush(self) -> bool:
+        """Write the waiting records. Returns whether none is left."""
         with suppress(OSError):
             while self._unwritten:
                 jsonlines.append(self.folder.ledger, self._unwritten[0], sync=True)

@@ -22,7 +22,11 @@ SIGNING = 0.2  # seconds between taking the lock and writing one's name into it
 
 @contextmanager
 def locked(folder: RunFolder) -> Iterator[None]:
-    """The kernel lets go when the holder dies; but NFS 3 holds a dead node's lock until that node is back."""
+    """Hold the run's lock, or raise UsageError.
+
+    The kernel releases it when the holder dies. NFS 3 keeps a dead node's lock until that node is back, so a
+    lock whose holder is known to be dead is replaced.
+    """
     file = _take(folder)
     if file is None and _is_orphaned(folder):
         folder.lock.unlink(missing_ok=True)  # the lock is on the file, and not on its name
@@ -63,6 +67,6 @@ def _is_orphaned(folder: RunFolder) -> bool:
             return not alive
         if ours["job"] and holder["job"] == ours["job"]:
             return bool(holder["restart"] != ours["restart"])
-    # Its holder is on another machine, or of the first release, which did not sign.
+    # Its holder is on another machine, or of the first release, which wrote no name into the lock.
     is_requeued = ours["restart"] != "0" and not jsonlines.read(folder.lock)
     return is_requeued or (bool(run.records) and state_of(folder, run) != "running")

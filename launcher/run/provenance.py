@@ -31,7 +31,10 @@ DATA_FOLDER_ENTRIES = 1000  # a folder with more is taken for data
 
 
 def collect(plan: Plan) -> dict[str, Any]:
-    """Free of secrets. `opener` is this process: while it lives, a run that waits its turn is not lost."""
+    """The provenance for the ledger, without secrets.
+
+    `opener` is this process: while it lives, a run that waits for its turn is not lost.
+    """
     opener = psutil.Process()
     config = {key: value for key, value in msgspec.to_builtins(plan).items() if key != "source"}
     return {
@@ -44,7 +47,7 @@ def collect(plan: Plan) -> dict[str, Any]:
 
 @cache
 def _versions(python: str) -> dict[str, str]:
-    """Read from the names of installed folders, as starting the trainer's interpreter would take too long."""
+    """The libraries' versions, from their folders' names: starting the interpreter would take too long."""
     prefix = Path(shutil.which(python) or python).parent.parent
     sites = map(Path, sys.path) if python == sys.executable else prefix.glob("lib/python3*/site-packages")
     versions: dict[str, str] = {}
@@ -92,7 +95,7 @@ def _modules(folder: str) -> Iterator[str]:
 
 
 def fingerprint(plan: Plan) -> str | None:
-    """Changes when a file of the user's code is modified. None when no code was found."""
+    """A checksum that changes when the user's code is modified. None when no code was found."""
     paths = {str(path) for path in _named(plan, CODE)}
     folders = {script.parent for script in _named(plan, (".py",))}
     if not (plan.snapshot and folders):

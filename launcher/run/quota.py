@@ -41,7 +41,7 @@ def logs_of(folder: RunFolder) -> list[Path]:
 
 
 def earlier_part(log: Path) -> Path:
-    """What was kept of a log when the byte cap cut it."""
+    """The file that holds the end of a log that was cut."""
     return log.with_name(f"{log.name}.1")
 
 
@@ -50,7 +50,7 @@ def size_of(log: Path) -> int:
 
 
 def log_bytes(folder: RunFolder) -> int:
-    """All of a run's logs together. Works on strings: `Path`s would double the time of a large status."""
+    """The size of all of a run's logs. Works on strings: `Path`s would double the time of a large status."""
     files = (*_files(folder.attempts), *_files(folder.slurm))
     return size_of(folder.log) + sum(
         _size(file) for file in files if file.removesuffix(".1").endswith(STREAMS)

@@ -1,4 +1,4 @@
-"""The lines of a ledger. A field may be added, with a default; none is removed or changes meaning."""
+"""The records of the ledger. A field may be added, with a default; none is removed or changes meaning."""
 
 from time import time as now
 from typing import Any
@@ -21,7 +21,7 @@ class Record(Struct, tag_field="kind", kw_only=True):
 
 
 class Opened(Record, tag="opened"):
-    """The run was launched, or launched again with a fresh budget. Holds no secrets."""
+    """The run was launched or resumed, which resets its limits on attempts. Holds no secrets."""
 
     name: str
     arguments: list[str]
@@ -35,6 +35,8 @@ class Opened(Record, tag="opened"):
 
 
 class Submitted(Record, tag="submitted"):
+    """SLURM has accepted the job."""
+
     job_id: str
 
 
@@ -103,7 +105,7 @@ class Finished(Record, tag="finished"):
     origin: int | None = None  # the step at which it entered that stage
     further: bool | None = False  # it began beyond every earlier attempt; None: it may have, unseen
     doubts: list[str] = []  # about its result
-    idle: list[str] = []  # the remedies that had their chance, and did not take effect
+    idle: list[str] = []  # the remedies that should have taken effect, and did not
     collapse_onset: int | None = None  # the step after which its loss rose, and stayed up
 
 
@@ -115,6 +117,8 @@ class Collapsed(Record, tag="collapsed"):
 
 
 class Decided(Record, tag="decided"):
+    """The policy has answered a failure."""
+
     decision: Decision
 
 
@@ -125,12 +129,16 @@ class Requeued(Record, tag="requeued"):
 
 
 class Noted(Record, tag="noted"):
+    """Something to tell the user."""
+
     text: str
     warning: bool = False
     doubt: bool = False  # about the result, whatever later attempts do
 
 
 class Ended(Record, tag="ended"):
+    """The run is over."""
+
     state: State  # succeeded, failed or cancelled
     reason: str
     exit_code: int

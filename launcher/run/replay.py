@@ -1,4 +1,4 @@
-"""The state of a run: a fold over its records."""
+"""The state of a run, which is rebuilt by replaying its ledger's records in order."""
 
 from dataclasses import dataclass, field
 
@@ -26,8 +26,10 @@ from launcher.run.states import State
 
 @dataclass
 class Attempt:
+    """One start of the trainer, with the records that belong to it."""
+
     began: Began
-    launch: int  # counts the run's launches; each has its own budget
+    launch: int  # counts the run's launches; the limits on attempts start anew with each
     finished: Finished | None = None
     decision: Decision | None = None
     resumed: dict[int, Resumed] = field(default_factory=dict)  # by stage
@@ -46,7 +48,7 @@ class Attempt:
 
     @property
     def remedies(self) -> Remedies:
-        """Those that it began with, less any that did not take effect."""
+        """The remedies that it began with, less any that did not take effect."""
         idle = self.finished.idle if self.finished else ()
         return {name: value for name, value in self.began.remedies.items() if name not in idle}
 
@@ -57,6 +59,8 @@ class Attempt:
 
 @dataclass
 class Run:
+    """All that the ledger says about a run. `add` folds in one record."""
+
     records: list[AnyRecord] = field(default_factory=list)
     opened: Opened | None = None  # the latest, as are the next two
     started: Started | None = None
@@ -80,7 +84,7 @@ class Run:
 
     @property
     def experiment(self) -> list[Attempt]:
-        """The attempts of the present one."""
+        """The attempts since the folder was last launched with another command or other settings."""
         return self.attempts[max(0, self.first_attempt - 1) :]
 
     @property
@@ -91,7 +95,7 @@ class Run:
 
     @property
     def doubts(self) -> list[str]:
-        """About the result as it stands."""
+        """The doubts about the result as it stands."""
         finished = self.experiment[-1].finished if self.experiment else None
         live = filter(None, [self.collapse and self.collapse.text])
         latest = finished.doubts if finished and finished.step else live
@@ -110,7 +114,7 @@ class Run:
         return any(remedies.numerical(attempt.remedies) for attempt in behind)
 
     def failures(self) -> list[Failure]:
-        """Those that share the last attempt's budget."""
+        """The failures since the last launch or resume, which are those that count against its limits."""
         failures = []
         loads = True
         for attempt in self.attempts:
@@ -195,7 +199,7 @@ class Run:
             self._overrule()
 
     def _overrule(self) -> None:
-        """The latest launch has the last word."""
+        """Put the latest launch's `apply=` and `policy.forbid` above what the policy decided before."""
 
         def left(some: Remedies) -> Remedies:
             return {name: value for name, value in some.items() if name not in {*self.lifted, *self.applied}}

@@ -28,6 +28,8 @@ ON_ITS_NODES = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT")
 
 @dataclass
 class Status:
+    """A run with its checked state. Unlike the ledger's own, that can be `lost`."""
+
     folder: RunFolder
     run: Run
     state: State
@@ -35,7 +37,7 @@ class Status:
 
     @cached_property
     def progress(self) -> Progress | None:
-        """Of the latest attempt."""
+        """The progress of the latest attempt."""
         try:
             progress = msgspec.json.decode(self.folder.progress.read_bytes(), type=Progress)
         except (OSError, msgspec.DecodeError):
@@ -64,7 +66,7 @@ def find_runs(root: Path | str) -> list[RunFolder]:
 
 
 def survey(folders: Iterable[RunFolder]) -> list[Status]:
-    """One query of the scheduler serves all of them; more follow only for jobs that have vanished."""
+    """The status of each run. One query of the scheduler serves all; more follow only for vanished jobs."""
     return _checked([(folder, run) for folder in folders if (run := read_run(folder)).records])
 
 
@@ -129,7 +131,7 @@ def _check_active(status: Status, jobs: dict[str, queue.Job] | None) -> tuple[St
 
 
 def _opener(run: Run) -> tuple[str, int, float] | None:
-    """The process that will get round to a run that waits on this side of any scheduler."""
+    """The process that is to start a local run that waits for its turn."""
     if not run.opened or "opener" not in run.opened.provenance:
         return None
     host, pid, start = run.opened.provenance["opener"]
@@ -139,7 +141,7 @@ def _opener(run: Run) -> tuple[str, int, float] | None:
 
 
 def is_alive(host: str, pid: int, start: float) -> bool | None:
-    """None for a process on another machine."""
+    """Whether the process still runs. None for one on another machine."""
     if host != socket.gethostname():
         return None
     import psutil  # here, as the status of ended runs can do without its start-up time

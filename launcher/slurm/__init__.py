@@ -1,1 +1,1 @@
-"""Everything that knows SLURM."""
+"""A client for SLURM's commands and environment variables. It knows nothing about runs."""

@@ -4,7 +4,7 @@ import os
 
 
 def job_id() -> str | None:
-    """`123_4` in an array: the last element's own id is the array's, and would address all of them."""
+    """The job's id, or None. `123_4` in an array, as the last element's own id would address all of them."""
     array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
     return f"{array}_{index}" if array and index else os.environ.get("SLURM_JOB_ID") or None
 
@@ -19,12 +19,12 @@ def node_count() -> int:
 
 
 def node_name() -> str | None:
-    """None in the shell that `salloc` opens on the login node."""
+    """This node's name. None in the shell that `salloc` opens on the login node."""
     return os.environ.get("SLURMD_NODENAME")
 
 
 def variables() -> list[str]:
-    """Those that describe this allocation, and would mislead a job that is submitted from it."""
+    """The variables that describe this allocation, and would mislead a job that is submitted from it."""
     ours = (name for name in os.environ if name.startswith(("SLURM_", "SLURMD_")))
     return (
         sorted(name for name in ours if not name.startswith(("SLURM_CONF", "SLURM_JWT"))) if job_id() else []

@@ -1,4 +1,4 @@
-"""Running SLURM's own commands."""
+"""Runs SLURM's commands and splits their output."""
 
 import os
 import subprocess
@@ -13,6 +13,7 @@ class SlurmError(Exception):
 
 
 def ask(*argv: str, timeout: float = TIMEOUT) -> str:
+    """Run a command and return its output. Raises SlurmError."""
     # Some clusters signal every process of a job, and more than once: our question about it included.
     for _ in range(3):
         if (done := _run(argv, timeout)).returncode >= 0:

@@ -1,4 +1,10 @@
-"""Our own job, from inside: what the controller has done to it, and what we may ask for."""
+"""Questions and requests about the job that this process is in, and about the cluster's nodes.
+
+The source of SLURM 22.05 to 26.05 has all that we rely on: `requeue Incomplete`; squeue's PreemptTime,
+RestartCnt and EndTime; the reasons TimeLimit and NodeDown; updates of ExcNodeList and MinMemoryNode; and
+`srun --whole`. What a requeue does to a job's state, the signals of a grace time, and that srun kills its
+tasks on SIGTERM were read in 26.05 or later.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +18,8 @@ _UNUSABLE = (*_DOWN, "drain", "inval", "future")
 
 @dataclass
 class Condition:
+    """A job's state as squeue shows it."""
+
     state: str
     restarts: int
     preempted: bool
@@ -49,6 +57,8 @@ def past_state(job_id: str, when: float) -> str | None:
 
 @dataclass
 class Machine:
+    """A node's state and memory as sinfo shows them."""
+
     state: str
     megabytes: int
 
@@ -67,13 +77,13 @@ def machines() -> dict[str, Machine]:
 
 
 def excluded(job_id: str) -> list[str]:
-    """Host lists, to be joined with commas."""
+    """The nodes that the job excludes, as host lists to be joined with commas."""
     listed = ask("squeue", "-ahr", "--states=all", f"--jobs={job_id}", "--format=%x").split()
     return [hosts for hosts in listed if hosts != "(null)"]
 
 
 def requeue(job_id: str, even_if_ended: bool) -> None:
-    """A plain `scontrol requeue` would also bring back a job that was cancelled a moment ago."""
+    """Requeue the job. Without `Incomplete`, scontrol would also bring back one that was just cancelled."""
     ask("scontrol", "requeue", *([] if even_if_ended else ["Incomplete"]), job_id)
 
 

@@ -10,6 +10,8 @@ GPU_FLAGS = ("gres", "gpus-per-node")
 
 @dataclass
 class Slurm:
+    """What a run asks of the cluster."""
+
     partition: str | None = None
     account: str | None = None
     qos: str | None = None

@@ -21,7 +21,7 @@ class Job:
 
 
 def jobs(job_ids: Iterable[str]) -> dict[str, Job] | None:
-    """Those that have not finished. None when the scheduler cannot be asked."""
+    """Those of the jobs that have not finished. None when the scheduler cannot be asked."""
     try:
         return {job_id: job for job_id, job in _remembered(set(job_ids)).items() if job.state not in FINAL}
     except SlurmError:
@@ -29,7 +29,7 @@ def jobs(job_ids: Iterable[str]) -> dict[str, Job] | None:
 
 
 def ends(job_ids: Iterable[str]) -> dict[str, str]:
-    """The final state of those that have one on record. Only SLURM knows of a waiting job's `scancel`."""
+    """The final state of each job that has one. Only SLURM knows that a waiting job was cancelled."""
     wanted = set(job_ids)
     states: dict[str, str] = {}
     with suppress(SlurmError):
@@ -52,7 +52,7 @@ def _arrays(job_ids: set[str]) -> str:
 
 
 def _remembered(job_ids: set[str]) -> dict[str, Job]:
-    """The controller keeps a finished job for some minutes."""
+    """The jobs that squeue lists. It keeps a finished job for some minutes."""
     if not job_ids:
         return {}
     argv = ("squeue", "-ahr", "--states=all", "--format=%i|%T|%r", f"--jobs={_arrays(job_ids)}")
@@ -70,6 +70,7 @@ def _remembered(job_ids: set[str]) -> dict[str, Job]:
 
 
 def _accounted(job_ids: set[str]) -> dict[str, str]:
+    """The jobs' states according to sacct."""
     argv = ("sacct", "-nXP", "--format=JobID,State", f"--jobs={_arrays(job_ids)}")
     # Elements that never started share one row, `123_[4-9]`. A state may read `CANCELLED by 1000`.
     rows = {

@@ -1,4 +1,4 @@
-"""One attempt on all nodes, from its start to the last of its processes."""
+"""Runs one attempt on all nodes, from its start until the last of its processes is gone."""
 
 import signal
 import socket
@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from launcher.command.attempt_spec import AttemptSpec
-from launcher.diagnosis.classes import CLASSES
 from launcher.diagnosis.live import advice, blame
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy.verdict import overwriting
@@ -24,13 +23,15 @@ from launcher.supervisor.node.interface import Node, NodeState, Outcome
 from launcher.supervisor.run_log import RunLog
 from launcher.supervisor.scheduler import Interruption
 
-POLL_INTERVAL = 0.5
+POLL_INTERVAL = 0.5  # seconds
 SETTLE = 0.5  # seconds for the other nodes to report a failure of their own, which may be the cause
-CHORES = 30.0
+HOUSEKEEPING = 30.0  # seconds between checks of the logs' size, and between stack dumps in a stall
 
 
 @dataclass
 class AttemptRunner:
+    """Starts an attempt on every node, and polls the nodes until it ends or has to be ended."""
+
     plan: Plan
     nodes: list[Node]
     interruptions: Interruptions
@@ -39,7 +40,7 @@ class AttemptRunner:
     hang_detector: HangDetector
     checkpoints: Checkpoints
     collapse_watch: CollapseWatch
-    _chores: float = field(default_factory=time.monotonic)
+    _last_housekeeping: float = field(default_factory=time.monotonic)
 
     def attempt(self, spec: AttemptSpec) -> tuple[list[Outcome], Diagnosis | None]:
         """Each node's outcome, and the reason if it was the supervisor that ended the attempt."""
@@ -61,16 +62,16 @@ class AttemptRunner:
                 self.live_progress.publish(number, states[0])
             if all(state.exit_code is not None for state in states):
                 return None
-            if interruption := self.interruptions.interruption():
-                return self._wind_down(interruption)
+            if interruption := self.interruptions.check():
+                return self._stop_gracefully(interruption)
             if lost := [node.host for node, state in zip(self.nodes, states, strict=True) if state.lost]:
                 summary = f"{lost[0]} does not answer."
                 return Diagnosis("node_failure", summary, host=lost[0], advice=advice("node_failure"))
             if any(state.failing for state in states):
                 self._wait(SETTLE, self.plan.grace)
                 return None
-            if objection := self._objection(states):
-                return objection
+            if reason := self._reason_to_stop(states):
+                return reason
 
             self.hang_detector.observe(now, states)
             if self.hang_detector.worried:
@@ -79,9 +80,9 @@ class AttemptRunner:
             if self.hang_detector.overdue and now > next_look:
                 if hang := self._hang():
                     return hang
-                next_look = now + CHORES
-            if now - self._chores > CHORES:
-                self._chores = now
+                next_look = now + HOUSEKEEPING
+            if now - self._last_housekeeping > HOUSEKEEPING:
+                self._last_housekeeping = now
                 with self.log.contained("cutting the logs"):
                     quota.enforce(self.plan, number)
                 self.log.ledger.flush()
@@ -90,19 +91,20 @@ class AttemptRunner:
     def _poll(self) -> list[NodeState]:
         return [node.poll() for node in self.nodes]
 
-    def _objection(self, states: list[NodeState]) -> Diagnosis | None:
-        """A reason to end an attempt that is running well, as far as the ranks can tell."""
+    def _reason_to_stop(self, states: list[NodeState]) -> Diagnosis | None:
+        """Why to end an attempt whose ranks have not failed: a shared file, a wrong start or a collapse."""
         with self.log.contained("following the checkpoints"):
             file = cross_rank.shared_file([event for state in states for event in state.lone_saves])
             if file and file.weights_differ:
                 return overwriting(file)
-            if wrong_start := self.checkpoints.watch(sum(state.news for state in states)):
+            if wrong_start := self.checkpoints.watch(sum(state.checkpoint_events for state in states)):
                 return wrong_start
         with self.log.contained("reading the loss curve"):
             return self.collapse_watch.look()
         return None
 
     def _hang(self) -> Diagnosis | None:
+        """Take every rank's stack, and return a diagnosis if they confirm a hang."""
         for node in self.nodes:
             node.dump()
         stacks = [node.stacks() for node in self.nodes]
@@ -117,19 +119,22 @@ class AttemptRunner:
         )
         return hang
 
-    def _wind_down(self, interruption: Interruption) -> Diagnosis:
+    def _stop_gracefully(self, interruption: Interruption) -> Diagnosis:
         """Ask the trainer to save and end. Ctrl-C reaches it as Ctrl-C."""
         number = signal.Signals[self.plan.stop_signal]
         for node in self.nodes:
             node.signal(signal.SIGINT if interruption.signal == signal.SIGINT else number)
         grace = self.plan.grace if interruption.grace is None else min(self.plan.grace, interruption.grace)
         self._wait(grace, self.plan.grace if interruption.grace is None else interruption.grace)
-        return interrupted(self.interruptions.interruption() or interruption)  # `scancel` may have come since
+        return (self.interruptions.check() or interruption).diagnosis()  # `scancel` may have come since
 
     def _wait(self, seconds: float, for_saves: float) -> None:
-        """Until the commands have ended, the time is up, or the user presses Ctrl-C twice."""
+        """Wait until the commands have ended, the time is up, or the user presses Ctrl-C twice.
+
+        While a rank is saving, the time allowed is at least `for_saves`.
+        """
         start = time.monotonic()
-        while not self.interruptions.insisted():
+        while not self.interruptions.ctrl_c_twice():
             running = [state for state in self._poll() if state.exit_code is None and not state.lost]
             saving = any(rank.saving for state in running for rank in state.ranks)
             if not running or time.monotonic() - start > (max(seconds, for_saves) if saving else seconds):
@@ -137,16 +142,9 @@ class AttemptRunner:
             self.interruptions.wakeup.wait(0.05)
 
 
-def interrupted(interruption: Interruption) -> Diagnosis:
-    summary = (
-        interruption.summary or f"{CLASSES[interruption.cls]} ({signal.Signals(interruption.signal).name})"
-    )
-    return Diagnosis(interruption.cls, summary, host=interruption.host, advice=advice(interruption.cls))
-
-
 @contextmanager
 def free_port(hold: bool) -> Iterator[int]:
-    """While it is held the kernel gives the port to no other job, yet torch's store can listen on it."""
+    """A port for the rendezvous. While we hold it no other job gets it, yet torch can listen on it."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("", 0))

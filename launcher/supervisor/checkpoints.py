@@ -1,4 +1,4 @@
-"""The supervisor's dealings with checkpoints: before an attempt, while it runs, and after it."""
+"""The supervisor's work on checkpoints: before an attempt, while it runs, and after it."""
 
 import json
 import os
@@ -31,7 +31,7 @@ from launcher.supervisor.run_log import RunLog
 from launcher.util.disk import has_room
 from launcher.util.errors import GiveUp
 
-ROUTINE = 5.0  # seconds between looks at the journals while the ranks have no news
+ROUTINE = 5.0  # seconds between looks at the journals while no rank saves
 EFFORT = 0.05  # the most of the supervisor's time that those looks may take
 SCRIPTS_OWN = ("user_error", "checkpoint_corrupt", "data_error", "unknown")
 HINT = " If it resumes only when told to, say how: resume_args='--resume {checkpoint}'"
@@ -40,6 +40,8 @@ TRIALS = "`launch -m` gives each trial a run of its own"
 
 @dataclass
 class Restart:
+    """Where the next attempt starts from, and what was moved for that."""
+
     checkpoint: Checkpoint | None  # the one that the script should resume from
     handed: bool  # it fills `{checkpoint}`
     moved: list[str]
@@ -47,7 +49,7 @@ class Restart:
 
 
 class Checkpoints:
-    """Every call may be repeated after a death."""
+    """Applies decisions to the checkpoint store. A supervisor may die in any call, and the next repeat it."""
 
     def __init__(self, plan: Plan, log: RunLog) -> None:
         self.plan, self.log = plan, log
@@ -55,7 +57,7 @@ class Checkpoints:
         self._patterns = _patterns(plan)
         self._inventory = Inventory()
         self._handed: list[Offer] = []  # what fills `{checkpoint}`, then what else could
-        self._news, self._looked, self._rest = 0, 0.0, 0.0
+        self._events_seen, self._looked, self._rest = 0, 0.0, 0.0
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -92,7 +94,7 @@ class Checkpoints:
         return Restart(_checkpoint(first), handed, moved, sorted(touched))
 
     def _restore(self, last: Attempt | None) -> list[str]:
-        """Returns the checkpoints that someone else has written since."""
+        """Mend torn saves and carry out a rollback. Returns the files that someone else has written since."""
         catalog, is_shared = self.catalog, self.other_runs.writers
         decision = last.decision if last and last.decision else Decision("restart", "")
         # A checkpoint from within a climb may still recover, but not one from after a collapse.
@@ -125,7 +127,7 @@ class Checkpoints:
         return changed
 
     def reopen(self) -> None:
-        """The last stage is not finished after all, though the script has ended."""
+        """Mark the last stage as unfinished although the script has ended, so that it can be rolled back."""
         for segment in restart.trained(self.catalog)[-1:]:
             self.catalog.record(saves.Went(segment.id, segment.counters))
 
@@ -137,13 +139,14 @@ class Checkpoints:
                 raise GiveUp(f"going on would lose {lost} steps, and rollback.max_lost is {most}")
 
     def _refused(self) -> set[str]:
+        """The kinds of path that the script has failed to resume from."""
         blamed = (
             note for notes in self.catalog.notes.values() for note in notes if type(note) is saves.Blamed
         )
         return {note.offer for note in blamed if note.offer and note.resume_args == self.plan.resume_args}
 
     def _obstacle(self, segment: Segment) -> str | None:
-        """Why the script is not to be handed that segment's checkpoint."""
+        """Why `resume_args` must not hand the script this segment's checkpoint, if they must not."""
         is_first = EVERY not in self._refused() and restart.is_first_stage(self.catalog, segment)
         if self.plan.names_checkpoint and not is_first:
             return f"another stage would load this one's checkpoint. {TRIALS}"
@@ -158,12 +161,15 @@ class Checkpoints:
             refused = self._refused() if self.plan.names_checkpoint and not self._obstacle(segment) else None
             yield from restart.candidates(self.catalog, segment, self._patterns, refused, rollback)
 
-    def watch(self, news: int) -> Diagnosis | None:
-        """A reason to end the attempt. `news` grows whenever a rank has begun a stage or saved."""
+    def watch(self, checkpoint_events: int) -> Diagnosis | None:
+        """Verify the running attempt's start, and thin the spare copies. Returns a reason to end it.
+
+        `checkpoint_events` grows whenever a rank has begun a stage or saved.
+        """
         now = time.monotonic()
-        if now - self._looked < max(self._rest, ROUTINE * (news == self._news)):
+        if now - self._looked < max(self._rest, ROUTINE * (checkpoint_events == self._events_seen)):
             return None
-        self._news, fault = news, None
+        self._events_seen, fault = checkpoint_events, None
         with suppress(OSError):  # the look after the attempt will meet it again
             fault = self._look()
             self._thin(idle=False)
@@ -184,17 +190,18 @@ class Checkpoints:
         for segment in segments:
             if fault := blame.wrong_start(self.catalog, segment, self._inventory, self._handed):
                 return fault
-            if segment in segments[-4:] and (objection := self.other_runs.objection(segment)):
-                return blame.Fault(objection, segment=segment, is_foreign=True)
+            if segment in segments[-4:] and (reason_to_stop := self.other_runs.reason_to_stop(segment)):
+                return blame.Fault(reason_to_stop, segment=segment, is_foreign=True)
             self._announce(segment, is_first=segment is segments[0])
         return None
 
     def _is_awaited(self, segment: Segment) -> bool:
-        """Whether it is of the stage that had a checkpoint to resume from."""
+        """Whether the segment belongs to the stage that had a checkpoint to resume from."""
         expected = self._inventory.generations.get(self._inventory.expected or "")
         return bool(expected and expected.step and expected.stage == segment.start.stage)
 
     def _announce(self, segment: Segment, is_first: bool) -> None:
+        """Record the step that the trainer really started from, and warn if it did not resume properly."""
         start, attempt, is_awaited = segment.start, self.log.run.last, self._is_awaited(segment)
         if not attempt or 0 not in segment.starts or start.problem or start.stage in attempt.resumed:
             return
@@ -254,12 +261,12 @@ class Checkpoints:
             finished.resumed = segment.start.how not in (saves.FRESH, saves.WEIGHTS_ONLY)
 
     def newest(self) -> Checkpoint | None:
-        """The one that a plain restart would resume from."""
+        """The checkpoint that a plain restart would resume from."""
         self.catalog.refresh()
         return _checkpoint(next(self._candidates(restart.to_resume(self.catalog)), []))
 
     def _blame_error(self, finished: Finished) -> blame.Fault | None:
-        """The same error may come from a checkpoint or from a sample, so only the file can tell."""
+        """Find out whether a checkpoint caused the failure. A bad sample can raise the very same error."""
         diagnosis, catalog = finished.diagnosis, self.catalog
         if diagnosis is None or diagnosis.cls not in SCRIPTS_OWN:
             return None
@@ -276,12 +283,12 @@ class Checkpoints:
         ]
         if unreadable and not own:
             # Before any training it may be pretrained weights, or another run's checkpoint.
-            cls, news = (
+            cls, lead = (
                 "data_error" if restart.trained(catalog) else diagnosis.cls,
                 f"Cannot read {unreadable}.",
             )
         elif any(each.left for each in self._segments()) and (self._inventory.handed or "\0") in error:
-            cls, news, fault = (
+            cls, lead, fault = (
                 "checkpoint_corrupt",
                 "A later stage was handed it too.",
                 blame.Fault("", offer=EVERY),
@@ -292,10 +299,10 @@ class Checkpoints:
                 fault.generation and any(map(self.other_runs.writers, fault.generation.versions))
             ):
                 return None
-            cls, news = "checkpoint_corrupt", fault.summary
+            cls, lead = "checkpoint_corrupt", fault.summary
         else:
             return None
-        summary, path = f"{news} {diagnosis.summary}", unreadable or diagnosis.path
+        summary, path = f"{lead} {diagnosis.summary}", unreadable or diagnosis.path
         finished.diagnosis = replace(diagnosis, cls=cls, summary=summary, path=path, advice=advice(cls))
         return fault
 
@@ -305,7 +312,7 @@ class Checkpoints:
 
 
 def rollback_steps(plan: Plan) -> list[int]:
-    """Those of the checkpoints that the run's last stage could go back to."""
+    """The steps of the checkpoints that the run's last stage could go back to."""
     catalog = Catalog(plan.folder.kept.resolve())
     found = (
         restart.candidates(catalog, segment, _patterns(plan), None, rollback=True)

@@ -19,6 +19,8 @@ from launcher.supervisor.run_log import RunLog
 
 
 class CollapseWatch:
+    """Follows the loss curve of the current attempt."""
+
     def __init__(
         self, plan: Plan, log: RunLog, checkpoints: Checkpoints, decide: Callable[[Run], Decision]
     ) -> None:
@@ -34,7 +36,7 @@ class CollapseWatch:
         return self._followed[1]
 
     def look(self) -> Diagnosis | None:
-        """A reason to end the attempt."""
+        """Read the new losses and record any warning. Returns a diagnosis if the attempt is to be ended."""
         curves = self._curves
         if not (curves.read_on() and curves.step):
             return None
@@ -47,7 +49,7 @@ class CollapseWatch:
         return None
 
     def at_end(self) -> Collapse | None:
-        """That of the last model. An earlier one's is a doubt that no later attempt can lift."""
+        """The last model's collapse. That of an earlier model becomes a doubt, which no restart can lift."""
         curves = self._curves
         while not curves.read_on():
             pass
@@ -56,7 +58,7 @@ class CollapseWatch:
         return curves.current(ended=True)
 
     def rolls_back(self, collapse: Collapse) -> bool:
-        """Only if a remedy is left to try: the run could still finish, and must not fail for our choice."""
+        """Whether to roll back. Never without a remedy to try: the run would fail where it could finish."""
         run, curves = self.run, self._curves
         has_diverged = any(each.diagnosis and each.diagnosis.cls in DIVERGENCES for each in run.experiment)
         if not (has_diverged or self.plan.policy.collapse == "rollback"):

@@ -1,4 +1,4 @@
-"""From the evidence and the verdict on it to the record of how an attempt ended. Pure."""
+"""Builds the ledger's record of how an attempt ended, from the evidence and the verdict on it. Pure."""
 
 import dataclasses
 import math
@@ -27,7 +27,7 @@ from launcher.supervisor.node.interface import Outcome
 def conclude(
     plan: Plan, run: Run, seen: Evidence, outcomes: list[Outcome], losses: list[tuple[int, float]]
 ) -> Finished:
-    """Of the run's last attempt."""
+    """The `Finished` record of the run's last attempt."""
     began, events = run.attempts[-1].began, [event for outcome in outcomes for event in outcome.events]
     finished = bare_record(began, outcomes)
     finished.loss = next((loss for _, loss in reversed(losses) if math.isfinite(loss)), None)
@@ -53,7 +53,7 @@ def conclude(
 
 
 def bare_record(began: Began, outcomes: list[Outcome]) -> Finished:
-    """What needs no judgement."""
+    """The part of the record that needs no judgement."""
     why_cold = next((outcome.why_cold for outcome in outcomes if outcome.why_cold), None)
     return Finished(
         number=began.number,
@@ -71,7 +71,7 @@ def _date_divergence(
     events: list[Event],
     losses: list[tuple[int, float]],
 ) -> bool:
-    """Sets the onset. True if the divergence was sudden."""
+    """Set the step at which the divergence began. Returns whether it was sudden."""
     classes, onsets, is_sudden = {diagnosis.cls, *diagnosis.related}, [], False
     if "nan_loss" in classes and (onset := find_onset(losses)):
         onsets, is_sudden = [onset.step], onset.sudden
@@ -94,13 +94,14 @@ def _took_effect(plan: Plan, name: str, events: list[Event]) -> bool:
 
 
 def _is_confirmed(run: Run, finished: Finished, name: str) -> bool:
-    """Now or earlier: the steps or the stage that a remedy is for may be over."""
+    """Whether a remedy took effect in this attempt or an earlier one, as its steps or stage may be over."""
     value = run.attempts[-1].began.remedies[name]
     alike = (attempt.finished for attempt in run.experiment if attempt.began.remedies.get(name) == value)
     return any(each and name in each.applied for each in (finished, *alike))
 
 
 def _unavailable(plan: Plan, events: list[Event]) -> dict[str, str]:
+    """The remedies that cannot work for this trainer, each with the reason."""
     reasons = {name: "no recipe says how" for name, remedy in CATALOGUE.items() if remedy.by == "nobody"}
     if plan.nodes * plan.nproc == 1:
         reasons["ddp"] = "there is one rank"

@@ -17,6 +17,8 @@ PARKED = 8  # models that the script may come back to
 
 @dataclass
 class LossFile:
+    """The losses of one attempt, read in chunks."""
+
     folder: AttemptFolder
     last_step: float = float("inf")  # later ones were abandoned
     events: list[Event] = field(default_factory=list)  # the first rank's
@@ -32,12 +34,12 @@ class LossFile:
         return losses
 
     def new_optimizers(self) -> set[int]:
-        """The steps after which one began. Its loss may be another quantity."""
+        """The steps after which a new optimizer began. Its loss may be another quantity."""
         return {event.step for event in of_type(self.events, ModelBegan)[1:]}
 
 
 class Curves:
-    """Of the run's last attempt, with the earlier attempts' steps that it goes on from."""
+    """The loss curves of the last attempt's models, including the earlier steps that it resumed from."""
 
     def __init__(self, folder: RunFolder, run: Run) -> None:
         self._folder, self._run = folder, run
@@ -64,11 +66,11 @@ class Curves:
         return True
 
     def current(self, ended: bool = False) -> Collapse | None:
-        """That of the model in training."""
+        """The collapse of the model that is being trained, if it has collapsed."""
         return self._current.collapse(ended) if self._is_a_loss() else None
 
     def left(self) -> list[Collapse]:
-        """Those of the models that the script has turned away from."""
+        """The collapses of the models that the script has stopped training."""
         parked = filter(None, (each.collapse() for each in self._parked.values()))
         return [*self._left, *parked] if self._is_a_loss() else []
 
@@ -76,7 +78,7 @@ class Curves:
         return not any(event.maximizes for event in of_type(self.own.events, ModelBegan))
 
     def _history(self, last_step: int) -> Iterator[LossFile]:
-        """The newest first."""
+        """The files of the earlier attempts whose steps lead up to `last_step`, the newest first."""
         for attempt in reversed(self._run.experiment[:-1]):
             if attempt.finished and attempt.finished.step and (attempt.finished.origin or 0) < last_step:
                 yield LossFile(self._folder.attempt(attempt.number), last_step)

@@ -1,4 +1,4 @@
-"""Getting through a full or failing disk."""
+"""What the supervisor does when a disk is full or failing."""
 
 import errno
 import time
@@ -16,18 +16,21 @@ from launcher.util.disk import FULL, MARGIN, has_room, size_of_tree
 from launcher.util.errors import GiveUp
 
 T = TypeVar("T")
-PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT)
+TRANSIENT = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT)
 RETRIES = (1.0, 2.0, 5.0, 15.0, 40.0)  # seconds
 
 
 @dataclass
 class DiskSpace:
+    """Retries file operations, frees the launcher's own files, and waits for room."""
+
     plan: Plan
     log: RunLog
     checkpoints: Checkpoints
     interruptions: Interruptions
 
-    def persist(self, action: Callable[[], T]) -> T:
+    def retry(self, action: Callable[[], T]) -> T:
+        """Call `action`, and again after a full disk or a transient error. Raises GiveUp in the end."""
         for pause in RETRIES:
             try:
                 return action()
@@ -35,27 +38,27 @@ class DiskSpace:
                 trouble = error
                 if error.errno in FULL:
                     self.wait(error.filename)
-                elif error.errno not in PASSING:
+                elif error.errno not in TRANSIENT:
                     break
                 self.interruptions.pause(pause)
         raise GiveUp(f"the checkpoints cannot be reached: {trouble}")
 
-    def settle_ledger(self) -> None:
-        """Without its last lines, a run that has ended would look lost."""
+    def flush_ledger(self) -> None:
+        """Keep trying to write the ledger's last lines, without which an ended run would look lost."""
         for pause in RETRIES:
             if self.log.ledger.flush():
                 return
             self.interruptions.pause(pause)
 
     def wait(self, failed_path: str | None) -> None:
-        """Until there is room for one more checkpoint, and for our own records."""
+        """Wait until there is room for one more checkpoint, and for our own records."""
         if not self._has_room(failed_path):
             self.checkpoints.free_space()
             quota.free_space(self.plan, len(self.log.run.attempts))
         until = time.monotonic() + self.plan.policy.space_wait
         while not self._has_room(failed_path):
             self.log.note("the disk is full, and our spare copies are dropped: waiting for space", True)
-            if time.monotonic() > until or self.interruptions.interruption():
+            if time.monotonic() > until or self.interruptions.check():
                 raise GiveUp("the disk stayed full")
             self.interruptions.pause(1.0)
         self.log.ledger.reserve()

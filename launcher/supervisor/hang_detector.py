@@ -1,4 +1,4 @@
-"""When a stall becomes a hang. Pure: it is told the time. Killing a healthy run is worse than waiting."""
+"""Decides when a stall is a hang. Killing a healthy run is worse than waiting. Pure: it is told the time."""
 
 from launcher.run.plan import Hang
 from launcher.supervisor.node.interface import NodeState
@@ -10,7 +10,7 @@ MARGIN = 3.0  # times the longest pause that the run has come back from
 
 
 class HangDetector:
-    """One for the whole run, so that it remembers how long the run has paused before."""
+    """Measures how long no rank has made progress. It lasts the whole run, to remember earlier pauses."""
 
     def __init__(self, settings: Hang) -> None:
         self.settings = settings
@@ -62,16 +62,17 @@ class HangDetector:
 
     @property
     def worried(self) -> bool:
+        """Whether the stall is long enough for a warning."""
         return bool(self._ticks) and self.stall > max(self.settings.warn, self.longest)
 
     @property
     def overdue(self) -> bool:
-        """Time to look at the stacks. A silent probe alone is no reason, and a save is left to end."""
+        """Whether to look at the stacks now. Not during a save, nor just because the probe is silent."""
         saving = any(rank.saving for state in self._states for rank in state.ranks)
         return self.stall > self._limit and ((bool(self._ticks) and not saving) or self._stopped)
 
     def confirms(self, suspect: int | None) -> bool:
-        """Only the suspect must be idle, since the ranks that wait for it may spin."""
+        """Whether the stall is a hang. Only the suspected rank must be idle, as those that wait may spin."""
         if self._strict or (self._stopped and self.settings.timeout is not None):
             return True
         ranks = self._ticks if suspect is None else [suspect]

@@ -1,4 +1,4 @@
-"""All that can interrupt a run from outside: signals, `launch stop`, the scheduler and the deadline."""
+"""What can interrupt a run from outside: signals, `launch stop`, the scheduler and the deadline."""
 
 import os
 import signal
@@ -12,12 +12,14 @@ from launcher.supervisor.wakeup import Wakeup
 
 @dataclass
 class Interruptions:
+    """Checks every source of interruptions, and offers a sleep that ends when one comes."""
+
     plan: Plan
     scheduler: Scheduler
     wakeup: Wakeup
 
-    def interruption(self) -> Interruption | None:
-        if os.path.exists(self.plan.folder.stop):  # unlike Path.exists, it bears a hiccup of the storage
+    def check(self) -> Interruption | None:
+        if os.path.exists(self.plan.folder.stop):  # Path.exists would raise on a passing storage error
             return Interruption("cancelled", signal.SIGTERM, summary="stopped by `launch stop`")
         if self.past_deadline():
             return Interruption("cancelled", signal.SIGTERM, summary="stopped at limits.deadline")
@@ -26,12 +28,11 @@ class Interruptions:
     def past_deadline(self) -> bool:
         return self.plan.limits.deadline is not None and time.time() > self.plan.limits.deadline
 
-    def insisted(self) -> bool:
-        """The user has pressed Ctrl-C twice."""
+    def ctrl_c_twice(self) -> bool:
         return self.wakeup.signals.count(signal.SIGINT) > 1
 
     def pause(self, seconds: float) -> None:
         """Sleep, unless there is an interruption."""
         until = time.monotonic() + seconds
-        while (left := until - time.monotonic()) > 0 and not self.interruption():
+        while (left := until - time.monotonic()) > 0 and not self.check():
             self.wakeup.wait(min(left, 0.5))

@@ -1,4 +1,4 @@
-"""What the user hears while an attempt runs: its progress, and what the probe can do for this trainer."""
+"""Reports a running attempt to the user: its step, loss and speed, and the probe's warnings."""
 
 import re
 import time
@@ -20,6 +20,8 @@ LINE_BYTES = 4096
 
 
 class LiveProgress:
+    """Works out the progress from rank 0's heartbeat and, with a recipe, from the lines that it prints."""
+
     def __init__(self, plan: Plan, log: RunLog) -> None:
         self.plan, self.log = plan, log
         self._pattern = re.compile(plan.recipe.progress) if plan.recipe.progress else None
@@ -30,12 +32,13 @@ class LiveProgress:
         self._checkpoint_time: float | None = None
 
     def echo(self, rank: int | None, kind: str, data: bytes) -> None:
+        """Pass on the trainer's output, and keep its end to look for a progress line in."""
         if self._pattern and not rank:
             self._printed = (self._printed + data[-LINE_BYTES:])[-LINE_BYTES:]
         self.log.listener.output(rank, kind, data)
 
     def publish(self, attempt: int, state: NodeState) -> None:
-        """`pulse` is the first node's."""
+        """Pass on what is new. `state` is the first node's."""
         if attempt != self._attempt:
             self._attempt, self._printed = attempt, b""
             self._steps.clear()

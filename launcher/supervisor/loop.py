@@ -1,4 +1,8 @@
-"""The attempt loop. Each turn asks the ledger what is due, so it can begin anywhere after a crash."""
+"""The attempt loop: run an attempt, diagnose its failure, decide, and run the next.
+
+Each turn asks the ledger what is due and keeps no other state, so a new supervisor can carry on after a
+crash between any two records.
+"""
 
 import os
 import signal
@@ -20,7 +24,7 @@ from launcher.run.plan import Plan
 from launcher.run.records import Began, Decided, Ended, Requeued, Started
 from launcher.run.replay import Attempt, Run
 from launcher.supervisor import trackers
-from launcher.supervisor.attempt import AttemptRunner, free_port, interrupted
+from launcher.supervisor.attempt import AttemptRunner, free_port
 from launcher.supervisor.checkpoints import Checkpoints, Restart
 from launcher.supervisor.collapse_watch import CollapseWatch
 from launcher.supervisor.disk_space import DiskSpace
@@ -58,7 +62,7 @@ def supervise(
 
 
 def _lead(plan: Plan, scheduler: Scheduler, wakeup: Wakeup, log: RunLog) -> Ended | Requeued:
-    """Whatever goes wrong in here, the run ends on record."""
+    """Run the loop, and record how the run ended even if the launcher itself fails."""
     ending: Ended | Requeued | None = None
     supervisor = None
     try:
@@ -67,12 +71,12 @@ def _lead(plan: Plan, scheduler: Scheduler, wakeup: Wakeup, log: RunLog) -> Ende
             ending = supervisor.lead()
     except Exception as error:
         reason = f"the launcher itself failed: {log.own_error(error)}"
-        if ending:  # in tidying up
+        if ending:  # the error came while tidying up
             log.note(reason, warning=True)
         ending = ending or Ended("failed", reason, 1)
     log.write(ending)
     if supervisor:
-        supervisor.space.settle_ledger()
+        supervisor.space.flush_ledger()
         if isinstance(ending, Ended):
             with log.contained("releasing its checkpoints"):
                 supervisor.checkpoints.other_runs.release()
@@ -80,6 +84,8 @@ def _lead(plan: Plan, scheduler: Scheduler, wakeup: Wakeup, log: RunLog) -> Ende
 
 
 class Supervisor:
+    """Leads one run. A job has one leader, on its first node."""
+
     def __init__(self, plan: Plan, scheduler: Scheduler, wakeup: Wakeup, log: RunLog) -> None:
         self.plan, self.scheduler, self.log, self.run = plan, scheduler, log, log.run
         self.interruptions = interruptions = Interruptions(plan, scheduler, wakeup)
@@ -104,6 +110,7 @@ class Supervisor:
         )
 
     def lead(self) -> Ended | Requeued:
+        """Run attempts until the run ends or goes back to the queue."""
         self._take_over()
         inherited = len(self.run.attempts)
         try:
@@ -112,19 +119,21 @@ class Supervisor:
                 if last and last.diagnosis and not last.decision:
                     suspect = last.diagnosis.host if last.number > inherited else None
                     self.log.write(Decided(self._decide(self.run, suspect)))
-                # The user has overruled what an earlier launch decided, and an earlier job has had its wait.
+                # A new launch overrules an earlier decision to stop.
                 if last and last.launch == self.run.launch and (ended := self._ending(last)):
                     return ended
+                # An earlier supervisor has already requeued or waited for the attempts that it ran.
                 if last and last.number > inherited and (left := self._prepare(last)):
                     return left
-                if interruption := self.interruptions.interruption():
+                if interruption := self.interruptions.check():
                     return self._leave(interruption)
                 self._attempt(last)
         except GiveUp as reason:
-            interruption = self.interruptions.interruption()
+            interruption = self.interruptions.check()
             return self._leave(interruption) if interruption else Ended("failed", str(reason), 1)
 
     def _take_over(self) -> None:
+        """Record that we lead the run now, and close any attempt that an earlier supervisor left open."""
         for line in banner(self.plan):
             say(line)
         with suppress(OSError):  # the job may have been queued by an older release
@@ -141,7 +150,7 @@ class Supervisor:
         number = last.number + 1 if last else 1
         restart, code = Restart(None, False, [], []), None
         with self.log.contained("preparing the checkpoints"):
-            restart = self.space.persist(lambda: self.checkpoints.prepare(number, last))
+            restart = self.space.retry(lambda: self.checkpoints.prepare(number, last))
         with self.log.contained("looking at the code"):
             code = provenance.fingerprint(self.plan)
         env = trackers.environment(self.plan, self.run)
@@ -158,13 +167,15 @@ class Supervisor:
         self.reviewer.close(began, outcomes, reason)
 
     def _by_stage(self) -> tuple[dict[int, Remedies], Remedies]:
-        """What a recipe turns into a flag holds for the whole command."""
+        """The remedies that hold for single stages, and those of `apply=` that hold for the other stages.
+
+        Only the probe can confine a remedy to a stage. One that a recipe maps to a flag holds throughout.
+        """
         stages = {stage: command.for_probe(self.plan, own) for stage, own in self.run.staged.items()}
         asked = staged(self.run.opened.remedies if self.run.opened else {})
         bound = {name for own in stages.values() for name in own}
-        return {stage: own for stage, own in stages.items() if own}, {
-            n: v for n, v in asked.items() if n in bound
-        }
+        elsewhere = {name: value for name, value in asked.items() if name in bound}
+        return {stage: own for stage, own in stages.items() if own}, elsewhere
 
     def _decide(self, run: Run, suspect: str | None = None) -> Decision:
         options = Options(
@@ -176,6 +187,7 @@ class Supervisor:
         return decide(self.plan.policy, run.failures(), options)
 
     def _obstacle(self, remedies: Remedies) -> str | None:
+        """Why these remedies cannot be applied, if they cannot."""
         memory = remedies.get("more_memory")
         if (
             memory
@@ -186,6 +198,7 @@ class Supervisor:
         return switches.obstacle(self.plan, remedies)
 
     def _ending(self, last: Attempt) -> Ended | None:
+        """The end of the run, if its last attempt finished or the policy has decided to stop."""
         if last.diagnosis is None:
             is_watched = last.finished and last.finished.watched
             how = ", with doubts" if self.run.doubts else "" if is_watched else ", unverified"
@@ -194,30 +207,30 @@ class Supervisor:
             return None
         if last.diagnosis.cls == "cancelled":
             outside = Interruption("cancelled", signal.SIGTERM, summary=last.diagnosis.summary)
-            return _cancelled(self.interruptions.interruption() or outside)
+            return _cancelled(self.interruptions.check() or outside)
         return Ended("failed", last.decision.reason, 1)
 
     def _prepare(self, last: Attempt) -> Ended | Requeued | None:
         """Carry out what a decision asks for before the next attempt."""
         assert last.decision and last.diagnosis
         if last.decision.action in ("requeue", "exclude_node"):
-            return self._leave(self.interruptions.interruption(), last.decision.exclude)
+            return self._leave(self.interruptions.check(), last.decision.exclude)
         if last.decision.action == "wait_for_space":
             self.space.wait(last.diagnosis.path)
         self.interruptions.pause(last.decision.delay)
         return None
 
     def _leave(self, interruption: Interruption | None, exclude: str | None = None) -> Ended | Requeued:
-        """Back to the queue, unless the run is cancelled."""
+        """Requeue the job, or end the run if it was cancelled."""
         if interruption and interruption.cls == "cancelled":
             return _cancelled(interruption)
         refusal = self.scheduler.requeue(exclude, float(self.run.remedies.get("more_memory", 1.0)))
         if refusal is None:
             return Requeued([exclude] if exclude else [])
-        if (interruption := self.interruptions.interruption()) and interruption.cls == "cancelled":
+        if (interruption := self.interruptions.check()) and interruption.cls == "cancelled":
             return _cancelled(interruption)
         return Ended("failed", f"the job cannot be requeued: {refusal}", 1)
 
 
 def _cancelled(interruption: Interruption) -> Ended:
-    return Ended("cancelled", interrupted(interruption).summary, 128 + interruption.signal)
+    return Ended("cancelled", interruption.diagnosis().summary, 128 + interruption.signal)

@@ -17,6 +17,8 @@ OWN_FOLDER = "Give each its own output folder, such as {run_dir}/out."
 
 
 class OtherRuns:
+    """Claims the checkpoint files that this run writes, and looks up who else has claimed them."""
+
     def __init__(self, plan: Plan, log: RunLog) -> None:
         self.log, self.home = log, os.path.realpath(plan.run_dir)
         self._users = Claims(state_folder() / "claims", self.home)
@@ -40,14 +42,15 @@ class OtherRuns:
             self.log.doubt(f"{text}. {OWN_FOLDER}")
 
     def writers(self, path: str) -> list[str]:
+        """The folders of the other runs that have written this file."""
         live = [run for run in self._users.others(path) if _is_live(RunFolder(run))]
         return list(dict.fromkeys([*self._elements(path), *live]))
 
     def _elements(self, path: str) -> list[str]:
         return [run for claims in self._sweep for run in claims.others(path)]
 
-    def objection(self, segment: Segment) -> str | None:
-        """Why it must stop. It may start from another run's weights, but not take over its training."""
+    def reason_to_stop(self, segment: Segment) -> str | None:
+        """Why this training must stop. It may start from another run's weights, but not resume that run."""
         for path in () if segment.parent else segment.start.loaded:
             for other in self.writers(path):
                 if path in self._claimed or (segment.start.restored and other in self._elements(path)):

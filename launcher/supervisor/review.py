@@ -1,4 +1,4 @@
-"""Closes an attempt in the ledger: its verdict, its checkpoints, and what the user should hear of it."""
+"""Closes an attempt: gets the verdict on it, reviews its checkpoints and records the result."""
 
 import filecmp
 import signal
@@ -14,7 +14,6 @@ from launcher.run.plan import Plan
 from launcher.run.records import Began, Finished
 from launcher.shared.loss_curve import last_stage, read_losses
 from launcher.supervisor import evidence
-from launcher.supervisor.attempt import interrupted
 from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.collapse_watch import CollapseWatch
 from launcher.supervisor.conclusion import bare_record, conclude
@@ -32,6 +31,8 @@ UNJUDGED = "The launcher failed to judge the result, so the exit status is the o
 
 @dataclass
 class Reviewer:
+    """Turns the nodes' outcomes into the attempt's `Finished` record."""
+
     plan: Plan
     log: RunLog
     checkpoints: Checkpoints
@@ -41,13 +42,14 @@ class Reviewer:
     collapse_watch: CollapseWatch
 
     def close(self, began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> None:
+        """`reason` is why the supervisor ended the attempt, if it did."""
         finished = _unjudged(began, outcomes, reason)
         with self.log.contained("judging the attempt"):
             finished = self._judge(began, outcomes, reason)
         own = finished.diagnosis
-        # The next restore meets the same obstacle, and ends the run with it.
+        # GiveUp is ignored here: the next restore meets the same obstacle, and ends the run with it.
         with suppress(GiveUp), self.log.contained("reviewing the checkpoints"):
-            self.space.persist(lambda: self.checkpoints.review(began, finished))
+            self.space.retry(lambda: self.checkpoints.review(began, finished))
             if own and own.cls in DIVERGENCES and (own.cls == "collapse" or _exited_0(outcomes)):
                 self.checkpoints.reopen()
         if reason is None or reason.cls not in ("cancelled", "hang", *SCHEDULER_CLASSES):
@@ -82,7 +84,7 @@ class Reviewer:
         return conclude(self.plan, run, seen, outcomes, losses)
 
     def _prints_anew(self, number: int) -> bool:
-        """Of a job whose steps we cannot see, only the same output twice shows that it is stuck."""
+        """Whether the output differs from the last attempt's. Without steps, nothing else shows progress."""
         old, new = (self.plan.folder.attempt(each) for each in (number - 1, number))
         for before, now in (
             (old.rank(0, "out"), new.rank(0, "out")),
@@ -94,18 +96,15 @@ class Reviewer:
         return True
 
     def _blame_interruption(self, finished: Finished) -> None:
-        """During an interruption, a failure is its echo, and only the probe can prove a finish."""
+        """Blame an interruption for any failure during it, and for an exit 0 that was not watched."""
         failure = finished.diagnosis if self.interruptions.scheduler.job_id else None
         if failure and failure.cls == "cancelled":
-            self.interruptions.wakeup.signals.append(
-                signal.SIGTERM
-            )  # the scheduler's can reach the ranks first
+            # The scheduler's SIGTERM can reach the ranks before it reaches us.
+            self.interruptions.wakeup.signals.append(signal.SIGTERM)
         elif failure and failure.cls == "killed" and TERMINATED.search(failure.summary):
             self.interruptions.pause(SIGNAL_LAG)
-        if (finished.diagnosis or not finished.watched) and (
-            interruption := self.interruptions.interruption()
-        ):
-            finished.diagnosis = interrupted(interruption)
+        if (finished.diagnosis or not finished.watched) and (interruption := self.interruptions.check()):
+            finished.diagnosis = interruption.diagnosis()
 
 
 def _exited_0(outcomes: list[Outcome]) -> bool:
@@ -113,7 +112,7 @@ def _exited_0(outcomes: list[Outcome]) -> bool:
 
 
 def _unjudged(began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> Finished:
-    """What a retry loop would make of it."""
+    """The record that the exit status alone gives, as under a retry loop. It stands if judging fails."""
     finished = bare_record(began, outcomes)
     if reason or not _exited_0(outcomes):
         finished.diagnosis = reason or Diagnosis("unknown", "It failed.", advice=advice("unknown"))

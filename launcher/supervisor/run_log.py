@@ -1,4 +1,4 @@
-"""The one way in which a supervisor says anything: without secrets, to the ledger, then to the audience."""
+"""How a supervisor records anything: secrets are masked, then it goes to the ledger and the listener."""
 
 import os
 import traceback
@@ -19,6 +19,8 @@ APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 
 
 class RunLog:
+    """Writes records and notes, and contains the failures of the supervisor's optional parts."""
+
     def __init__(self, plan: Plan, listener: Listener) -> None:
         self.ledger = Ledger(plan.folder)
         self.run = self.ledger.run
@@ -41,19 +43,19 @@ class RunLog:
         self.listener.record(record, self.run)
 
     def note(self, text: str, warning: bool = False) -> None:
-        """Each thing is said once."""
+        """Tell the user something. The same text is said only once."""
         if text not in self._said:
             self._said.add(text)
             self.write(Noted(text, warning))
 
     def doubt(self, text: str) -> None:
-        """A warning about the result, which stays with it."""
+        """Record a warning that stays with the run's result."""
         if self._redact(text) not in self.run.noted_doubts:
             self.write(Noted(text, warning=True, doubt=True))
 
     @contextmanager
     def contained(self, what: str) -> Iterator[None]:
-        """A bug of ours in here is a warning, and the run goes on without that part."""
+        """Turn a bug of ours in this block into a warning, so that the run goes on without that part."""
         try:
             yield
         except GiveUp:
@@ -62,7 +64,7 @@ class RunLog:
             self.note(f"the launcher failed at {what}: {self.own_error(error)}", warning=True)
 
     def own_error(self, error: Exception) -> str:
-        """The error in a line. Its traceback goes to a file, once."""
+        """Describe a bug of ours in one line, and write its traceback to a file, once."""
         text, path = f"{type(error).__name__}: {error}", self.ledger.folder.errors
         if text not in self._said:
             self._said.add(text)

@@ -1,4 +1,4 @@
-"""Variables that make a run's attempts one story in Weights & Biases."""
+"""The environment variables that group a run's attempts in Weights & Biases."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ REWINDS = ("rollback", "previous_checkpoint")
 
 
 def environment(plan: Plan, run: Run) -> dict[str, str]:
-    """For the next attempt. W&B drops steps that it has seen before, so a rollback opens a new W&B run."""
+    """The next attempt's variables. W&B drops steps that it has seen, so a rollback opens a new W&B run."""
 
     def users_own(name: str) -> bool:
         return name in (*os.environ, *plan.env, *plan.unset) or any(name in line for line in plan.setup)

@@ -9,6 +9,8 @@ from types import FrameType
 
 
 class Wakeup:
+    """Like `threading.Event`, but safe to set in a signal handler. It also collects signals."""
+
     # A pipe, because a handler that takes a lock can deadlock with the code that it interrupts.
     def __init__(self) -> None:
         self._read, self._write = os.pipe()

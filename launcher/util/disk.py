@@ -1,4 +1,4 @@
-"""Whether a disk has room, and what kind it is."""
+"""Questions about a disk: whether it has room, what a folder takes, and whether it is on NFS."""
 
 import errno
 import os

@@ -27,14 +27,14 @@ def with_bug(launch, target, *overrides):
 @pytest.mark.parametrize(
     "target",
     [
-        "supervisor.station.examine",
+        "supervisor.node.local_node.examine",
         "supervisor.evidence.gather",
         "supervisor.checkpoints.Checkpoints.prepare",
         "supervisor.checkpoints.Checkpoints.watch",
         "supervisor.checkpoints.Checkpoints.review",
         "supervisor.curves.Curves.read_on",
-        "supervisor.bulletin.Bulletin.publish",
-        "provenance.fingerprint",
+        "supervisor.live_progress.LiveProgress.publish",
+        "run.provenance.fingerprint",
         "report.page.write_run",
         "report.narration.narrate",
     ],
@@ -45,7 +45,9 @@ def test_a_bug_in_a_part_costs_the_run_nothing(launch, target):
     assert "ZeroDivisionError: planted" in result.stderr and "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("target", ["supervisor.loop.decide", "supervisor.watchdog.Watchdog.observe"])
+@pytest.mark.parametrize(
+    "target", ["supervisor.loop.decide", "supervisor.hang_detector.HangDetector.observe"]
+)
 def test_any_other_bug_ends_the_run_on_record(launch, target):
     result = with_bug(launch, target, "hook=[sh,-c,'cat > event.json']")
     event = json.loads((launch.cwd / "event.json").read_text())

@@ -44,9 +44,9 @@ def plan(tmp_path):
     return Plan("toy", str(tmp_path), str(tmp_path), ["train.py"], sys.executable)
 
 
-def replay(audience, records):
+def replay(reporter, records):
     for index, record in enumerate(records):
-        audience.record(record, fold(records[: index + 1]))
+        reporter.record(record, fold(records[: index + 1]))
 
 
 def events(records):
@@ -69,9 +69,9 @@ def test_a_webhook_receives_the_events_whatever_its_neighbours_do(plan, webhook,
     url, received = webhook
     plan.notify = [f"{url}/silent?rto=0.5", f"{url}/broken", "nonsense://hush-hush", f"{url}/ok"]
     plan.env = {"HF_TOKEN": "correct-horse"}
-    audience = LiveReporter(plan)
-    replay(audience, failed(text="401 for correct-horse, @everyone"))
-    audience.close()
+    reporter = LiveReporter(plan)
+    replay(reporter, failed(text="401 for correct-horse, @everyone"))
+    reporter.close()
     [message] = [body for path, body in received if path == "/ok"]
     assert (message["title"], message["type"]) == ("toy: gave up", "failure")
     assert "user_error" in message["message"] and "401 for ***" in message["message"]
@@ -84,9 +84,9 @@ def test_a_webhook_receives_the_events_whatever_its_neighbours_do(plan, webhook,
 def test_a_hook_receives_each_event_as_json(plan, tmp_path, monkeypatch):
     monkeypatch.setattr(notifications, "PATIENCE", 200)
     plan.hook = ["sh", "-c", "cat >event-$$.json"]
-    audience = LiveReporter(plan)
-    replay(audience, recovered())
-    audience.close()
+    reporter = LiveReporter(plan)
+    replay(reporter, recovered())
+    reporter.close()
     got = sorted((json.loads(path.read_text()) for path in tmp_path.glob("event-*")), key=lambda e: e["time"])
     assert [(event["event"], event["state"]) for event in got] == [
         ("numerics_changed", "running"),
@@ -99,27 +99,27 @@ def test_a_hook_that_hangs_holds_up_no_record(plan, tmp_path, monkeypatch):
     monkeypatch.setattr(notifications, "PATIENCE", 1000)
     os.mkfifo(tmp_path / "gate")
     plan.hook = ["cat", "gate"]
-    audience = LiveReporter(plan)
-    replay(audience, failed())
+    reporter = LiveReporter(plan)
+    replay(reporter, failed())
     (tmp_path / "gate").write_text("reached only if the records did not wait for the hook")
-    audience.close()
+    reporter.close()
     assert plan.folder.report.exists()
 
 
 def test_a_hook_that_hangs_is_ended_in_time(plan, tmp_path, capfd, monkeypatch):
     monkeypatch.setattr(notifications, "PATIENCE", 0.5)
     plan.hook = ["sh", "-c", "sleep 1000; :", str(tmp_path)]
-    audience = LiveReporter(plan)
-    replay(audience, failed())
-    audience.close()
+    reporter = LiveReporter(plan)
+    replay(reporter, failed())
+    reporter.close()
     assert "was given up after 0.5 s" in capfd.readouterr().err
     wait_for(lambda: all(each.info["cmdline"] != plan.hook for each in psutil.process_iter(["cmdline"])))
 
 
 def test_a_broken_report_is_a_warning(plan, capfd, monkeypatch):
     monkeypatch.setattr(page, "write_run", lambda status: 1 / 0)
-    audience = LiveReporter(plan)
-    replay(audience, recovered())
-    audience.close()
+    reporter = LiveReporter(plan)
+    replay(reporter, recovered())
+    reporter.close()
     said = capfd.readouterr().err
     assert "Warning: the report failed: ZeroDivisionError" in said and "Finished at step 100" in said

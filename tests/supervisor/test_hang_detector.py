@@ -1,4 +1,4 @@
-"""The watchdog is told the time, so hours pass here in milliseconds."""
+"""The hang detector is told the time, so hours pass here in milliseconds."""
 
 from launcher.run.plan import Hang
 from launcher.supervisor.hang_detector import HangDetector

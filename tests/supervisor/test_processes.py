@@ -49,7 +49,7 @@ def test_a_second_supervisor_is_refused_and_a_killed_one_leaves_no_process(launc
     assert state(launch) == "lost"
 
 
-def test_the_command_does_not_outlive_its_warden(launch):
+def test_the_command_does_not_outlive_its_reaper(launch):
     supervisor = started(
         launch, script="test -e started && exit; echo $PPID > pid; mv pid started; exec sleep 600"
     )

@@ -1,4 +1,4 @@
-"""Attempts run one by one through `Warmth`, so that one server can be put to many tests."""
+"""Attempts run one by one through `WarmStart`, so that one server can be put to many tests."""
 
 import json
 import socket

@@ -1,4 +1,4 @@
-"""Why SLURM has signalled or ended a job. Pure: it sends the same SIGTERM for every reason."""
+"""Works out why SLURM has signalled or ended a job, as it sends the same SIGTERM for every reason. Pure."""
 
 import signal
 
@@ -21,7 +21,11 @@ _PAST: dict[str, tuple[FailureClass, str]] = {
 def interruption(
     number: int, job: Condition | None, restarts: int, down: str | None, deadline: float | None, now: float
 ) -> Interruption:
-    """`restarts` is the count when we started, `down` a node of ours, `deadline` the end once announced."""
+    """What signal `number` means, given what squeue says of the job.
+
+    `restarts` is the job's restart count when we started, `down` one of our nodes that is down, and
+    `deadline` the end time that SLURM announced earlier.
+    """
 
     def because(cls: FailureClass, summary: str, host: str | None = None) -> Interruption:
         left = max(0.0, job.end - now - _MARGIN) if job and job.running and job.end else None
@@ -52,7 +56,7 @@ def interruption(
 
 
 def past_end(state: str | None, requeued: bool, leader: str) -> Diagnosis | None:
-    """Why the leader of an earlier allocation wrote no last word. `state` is the accounts' view of it."""
+    """Why the leader of an earlier allocation recorded no end. `state` is that allocation's, from sacct."""
     if state in _PAST:
         return Diagnosis(*_PAST[state])
     # For any other reason to requeue, the leader would have had a signal first.

@@ -1,11 +1,11 @@
-"""What srun starts on each node: `python -m launcher.slurm.task RUN_DIR`. The first node leads."""
+"""The first code to run on each node of a job, by way of `launcher.slurm.task`."""
 
 import signal
 import sys
 
 from launcher.supervisor.wakeup import Wakeup
 
-# The rest is imported once we listen: that takes seconds on a cold shared disk, and a signal would be fatal.
+# Handled before the rest is imported: that takes seconds on a cold shared disk, and a signal would be fatal.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -14,7 +14,7 @@ def main(run_dir: str) -> int:
     wakeup.listen(*_SIGNALS)
     from launcher.executors.slurm import roles
 
-    return roles.play(run_dir, wakeup)
+    return roles.run_on_node(run_dir, wakeup)
 
 
 if __name__ == "__main__":

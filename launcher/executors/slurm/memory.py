@@ -8,12 +8,12 @@ from launcher.slurm.job_settings import megabytes
 
 
 def granted() -> int:
-    """0 where the cluster does not hand out memory, or the job has all of it."""
+    """What the job has now. 0 where the cluster does not hand out memory, or the job has all of it."""
     return number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * number("SLURM_CPUS_ON_NODE")
 
 
 def original(plan: Plan) -> int:
-    """What `more_memory` multiplies. The cluster's default is noted down, as a larger job cannot see it."""
+    """What the job had at first, which `more_memory` multiplies. A default is noted down for later jobs."""
     if plan.slurm.mem:
         return megabytes(plan.slurm.mem) or 0
     note = plan.folder.slurm / "memory"

@@ -1,4 +1,4 @@
-"""A plan as sbatch options and a batch script. Pure."""
+"""Turns a plan into sbatch options and a batch script. Pure."""
 
 import shlex
 import sys
@@ -69,7 +69,7 @@ def srun(plan: Plan) -> list[str]:
 
 
 def task() -> list[str]:
-    """To be started away from the user's folder, where a `launcher.py` would shadow this package."""
+    """The command on each node. Start it away from the user's folder, where a `launcher.py` would hide us."""
     return [sys.executable, "-m", "launcher.slurm.task"]
 
 

@@ -1,4 +1,4 @@
-"""What a supervisor does in a job: lead, or follow."""
+"""The supervisor on one node of a job: the first node's leads, and the others follow."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ from launcher.util.errors import UsageError
 from launcher.util.terminal import say
 
 
-def play(run_dir: str, wakeup: Wakeup) -> int:
+def run_on_node(run_dir: str, wakeup: Wakeup) -> int:
     try:
         plan = load_plan(run_dir)
         node, host = allocation.number("SLURM_NODEID"), os.environ["SLURMD_NODENAME"]

@@ -1,4 +1,9 @@
-"""One call of sbatch, through submitit."""
+"""Writes the batch script and calls sbatch, through submitit. The only file that uses submitit.
+
+submitit's public `submit` runs its own task runner, which unpickles a function, swallows SIGTERM and guesses
+a time-out from the elapsed time. Submitting a plain command takes three of its private methods, so its
+version is pinned, and `tests/slurm/test_submitit.py` checks them.
+"""
 
 import io
 import os
@@ -16,7 +21,7 @@ from launcher.util.errors import UsageError
 
 
 class _Executor(submitit.SlurmExecutor):
-    """Submits our own command, where submitit's would unpickle a function and take over the signals."""
+    """submitit's executor, with our options in place of its defaults."""
 
     def __init__(self, folder: str, options: Options) -> None:
         super().__init__(folder)

@@ -1,4 +1,4 @@
-"""The leader's place in a SLURM job."""
+"""SLURM as a `Scheduler`."""
 
 import os
 import signal
@@ -30,6 +30,8 @@ def discovery(plan: Plan) -> Discovery:
 
 
 class SlurmScheduler(Scheduler):
+    """Lets the leader connect its followers, ask why a signal came, and requeue the job."""
+
     signals = (*Scheduler.signals, *causes.WARNINGS)
     job_id: str
 
@@ -45,8 +47,8 @@ class SlurmScheduler(Scheduler):
         self.can_requeue = self._may_requeue or self._restarts > 0  # or SLURM does so by itself
         self._early = early.signals if early else []
         self._followers: list[remote_node.RemoteNode] | None = None
-        self._verdict: Interruption | None = None
-        self._judged = (0, 0.0)  # how many signals, and when
+        self._interruption: Interruption | None = None
+        self._asked = (0, 0.0)  # how many signals, and when
         self._deadline: float | None = None
 
     def followers(self, wakeup: Wakeup) -> list[Node]:
@@ -60,11 +62,11 @@ class SlurmScheduler(Scheduler):
         if by_hand := [number for number in signals if number in (signal.SIGINT, signal.SIGHUP)]:
             return Interruption("cancelled", by_hand[0])
         # Every follower passes on the signal that it gets: one question a second does for them all.
-        count, when = self._judged
-        if time.monotonic() - when >= (_RECHECK if count == len(signals) else 1.0) or not self._verdict:
-            self._verdict = self._judge(signal.SIGTERM if signal.SIGTERM in signals else signals[0])
-            self._judged = (len(signals), time.monotonic())
-        return self._verdict
+        count, when = self._asked
+        if time.monotonic() - when >= (_RECHECK if count == len(signals) else 1.0) or not self._interruption:
+            self._interruption = self._ask_why(signal.SIGTERM if signal.SIGTERM in signals else signals[0])
+            self._asked = (len(signals), time.monotonic())
+        return self._interruption
 
     def last_end(self, run: Run) -> Diagnosis:
         if (last := run.started) is None or last.job_id is None:
@@ -74,7 +76,7 @@ class SlurmScheduler(Scheduler):
         return cause or super().last_end(run)
 
     def can_exclude(self, host: str) -> bool:
-        """SLURM itself says whether the nodes that are up could still serve this request."""
+        """Ask SLURM whether the other nodes that are up could still serve this request."""
         if not self._may_requeue:
             return False
         try:
@@ -106,7 +108,7 @@ class SlurmScheduler(Scheduler):
             say(f"warning: SLURM has not confirmed the requeue: {error}")
             return None
         if refusal:
-            self._verdict = None  # it may have been cancelled meanwhile
+            self._interruption = None  # it may have been cancelled meanwhile
             return refusal
         # Only a waiting job can be changed. It cannot start again before this process has ended.
         try:
@@ -125,7 +127,7 @@ class SlurmScheduler(Scheduler):
         if self._followers is None:  # we end before we began, and the followers are still looking for us
             with suppress(OSError):
                 self._followers = self._connect_all(
-                    replace(discovery(self.plan), patience=remote_node.FAREWELL), Wakeup()
+                    replace(discovery(self.plan), patience=remote_node.EXIT_TIMEOUT), Wakeup()
                 )
         remote_node.dismiss(self._followers or [])
 
@@ -134,7 +136,7 @@ class SlurmScheduler(Scheduler):
         links = discovery.host(self.master_addr, len(others), wakeup.signals) if others else ()
         return remote_node.connect_all(others, links, wakeup)
 
-    def _judge(self, number: int) -> Interruption:
+    def _ask_why(self, number: int) -> Interruption:
         condition, down = None, None
         with suppress(SlurmError):
             condition = job.condition(self.job_id)
@@ -143,17 +145,17 @@ class SlurmScheduler(Scheduler):
                 down = next(
                     (host for host in self.hosts[1:] if host in machines and machines[host].down), None
                 )
-        if condition is None and self._verdict:
-            return self._verdict
-        verdict = causes.interruption(number, condition, self._restarts, down, self._deadline, time.time())
+        if condition is None and self._interruption:
+            return self._interruption
+        found = causes.interruption(number, condition, self._restarts, down, self._deadline, time.time())
         if condition and condition.running:
             self._deadline = condition.end
         if condition and condition.restarts > self._restarts:
             self.can_requeue = True
-        return verdict
+        return found
 
     def _requeue(self) -> str | None:
-        """Raises SlurmError if the controller does not answer, as happens in a wave of preemptions."""
+        """Try three times, as a controller may not answer in a wave of preemptions. Raises SlurmError."""
         for _ in range(2):
             with suppress(SlurmError):
                 return self._try_requeue()

@@ -1,4 +1,4 @@
-"""Runs on SLURM: submitted as a job or an array, or supervised in the user's own allocation."""
+"""Submits runs as a job or a job array, or supervises one in the user's own allocation."""
 
 import shutil
 import signal
@@ -34,7 +34,7 @@ class Batch:
 
 
 def batches(launch: Launch) -> list[Batch]:
-    """One, unless the sweep is over resources: the elements of an array all get the same."""
+    """One batch, unless the sweep is over resources: the elements of an array all get the same."""
     groups: dict[str, tuple[request.Options, list[Plan]]] = {}
     for plan in launch.plans:
         scale = float(read_run(plan.folder).remedies.get("more_memory", 1))
@@ -106,7 +106,7 @@ def in_allocation(plan: Plan) -> int | None:
 
 
 def _through_srun(plan: Plan) -> int | None:
-    """Returns the signal that stopped us, if one did.
+    """Start a supervisor on each node. Returns the signal that stopped us, if one did.
 
     srun answers SIGTERM by killing its tasks, so it gets none: the leader stops when its input ends.
     """

@@ -22,6 +22,8 @@ _LINGER = 120.0  # seconds that a job may stay in the queue after its run has en
 
 @dataclass
 class Watch:
+    """One submitted run that we wait for."""
+
     plan: Plan
     job_id: str
     log: Tail  # the job's own output
@@ -63,7 +65,7 @@ class Watch:
 
 
 def wait(watches: list[Watch], relay: bool) -> int:
-    """A signal ends the waiting and leaves the jobs alone: nothing depends on the login shell."""
+    """Wait for the runs. A signal ends only the waiting: no job depends on the login shell."""
     wakeup = Wakeup()
     wakeup.listen(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     codes: list[int] = []

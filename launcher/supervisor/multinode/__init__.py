@@ -1,1 +1,1 @@
-"""Several nodes: the leader commands one follower on each of the others."""
+"""Runs on several nodes. The first node's supervisor leads, and those of the others are its followers."""

@@ -1,4 +1,8 @@
-"""How followers find the leader: it leaves its port and a fresh secret in a file of the owner's."""
+"""How followers find the leader.
+
+The leader listens on a port that the kernel picks, and leaves that port and a fresh secret in a file that
+only the owner can read. Once all have joined, it removes the file and closes the port.
+"""
 
 import os
 import socket
@@ -20,6 +24,8 @@ _POLL = 0.1
 
 @dataclass
 class LeaderAddress:
+    """The content of that file."""
+
     address: str
     port: int
     secret: bytes
@@ -27,12 +33,14 @@ class LeaderAddress:
 
 @dataclass
 class Discovery:
-    file: Path  # of this meeting alone, on a file system that all nodes see
+    """Connects the supervisors of one job step: the leader calls `host`, and each follower `join`."""
+
+    file: Path  # of this job step alone, on a file system that all nodes see
     silence: float  # seconds after which a peer counts as gone
     patience: float = 300.0  # seconds for everyone to arrive
 
     def host(self, address: str, followers: int, signals: list[int], interface: str = "") -> Iterator[Link]:
-        """A link to each follower as it comes, until all have, our patience ends or a signal arrives."""
+        """Yield a link to each follower as it connects, until all have, time is up or a signal arrives."""
         arrivals: SimpleQueue[Link] = SimpleQueue()
         missing = set(range(1, followers + 1))
         both = not interface and socket.has_dualstack_ipv6()

@@ -1,4 +1,4 @@
-"""The follower's side: carry out the leader's orders on this machine, and decide nothing."""
+"""The follower's side: carry out the leader's requests on this machine, and decide nothing."""
 
 import time
 from queue import SimpleQueue
@@ -14,19 +14,17 @@ from launcher.supervisor.multinode.protocol import (
     Polled,
     Signal,
     Start,
-    gist,
+    urgent_part,
 )
 from launcher.supervisor.node.interface import Node, NodeState
 from launcher.supervisor.wakeup import Wakeup
 
-POLL_INTERVAL = (
-    0.5  # seconds; the end of the command and the leader's orders ring the bell and do not wait for it
-)
-ROUTINE = 0.9  # seconds between pulses with no news in them, of which the leader gets one from every node
+POLL_INTERVAL = 0.5  # seconds; the command's end and the leader's messages wake the loop sooner
+ROUTINE = 0.9  # seconds between reports with nothing urgent in them, as the leader gets every node's
 
 
 def follow(link: Link, node: Node, wakeup: Wakeup) -> bool:
-    """True when dismissed, false when the leader is gone. The caller ends what still runs."""
+    """Serve the leader. True when dismissed, false when the leader is gone. The caller ends what runs."""
     inbox: SimpleQueue[Message | None] = SimpleQueue()
 
     def deliver(message: Message | None) -> None:
@@ -35,7 +33,7 @@ def follow(link: Link, node: Node, wakeup: Wakeup) -> bool:
 
     link.listen(deliver)
     running = False
-    told, due = gist(NodeState()), 0.0
+    told, due = urgent_part(NodeState()), 0.0
     while True:
         wakeup.wait(POLL_INTERVAL)
         while not inbox.empty():
@@ -60,6 +58,6 @@ def follow(link: Link, node: Node, wakeup: Wakeup) -> bool:
         # Signals go first: the leader must hear of a preemption before it hears of the deaths it caused.
         while wakeup.signals:
             link.send(Signal(wakeup.signals.pop(0)))
-        if state and (gist(state) != told or time.monotonic() >= due):
+        if state and (urgent_part(state) != told or time.monotonic() >= due):
             link.send(Polled(state))
-            told, due = gist(state), time.monotonic() + ROUTINE
+            told, due = urgent_part(state), time.monotonic() + ROUTINE

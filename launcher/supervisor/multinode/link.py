@@ -19,10 +19,10 @@ _DIGEST = 32
 
 
 class Link:
-    """The constructor exchanges greetings, and raises OSError unless the peer knows the secret.
+    """An authenticated connection. The constructor raises OSError unless the peer knows the secret.
 
-    Each side's messages are numbered and signed with a key made from the secret and both sides' random
-    bytes, so none can be replayed, reflected or changed. They are not encrypted.
+    Each side's messages are numbered, and signed by HMAC-SHA256 with a key made from the secret and both
+    sides' random bytes, so none can be replayed, reflected or changed. They are not encrypted.
     """
 
     def __init__(self, connection: socket.socket, secret: bytes, node: int, silence: float) -> None:

@@ -62,8 +62,8 @@ class Ended(_Message):
 Message = Hello | Alive | Start | Signal | Dump | End | Dismiss | Polled | Dumped | Ended
 
 
-def gist(state: NodeState) -> tuple[int | None, bool, bool]:
-    """A change in this is news that the leader must have at once."""
+def urgent_part(state: NodeState) -> tuple[int | None, bool, bool]:
+    """The part of a node's state whose change the leader must hear of at once."""
     return state.exit_code, state.failing, any(rank.saving for rank in state.ranks)
 
 

@@ -16,21 +16,23 @@ from launcher.supervisor.multinode.protocol import (
     Polled,
     Signal,
     Start,
-    gist,
+    urgent_part,
 )
 from launcher.supervisor.node.interface import NodeState, Outcome
 from launcher.supervisor.wakeup import Wakeup
 
-ANSWER = 180.0  # seconds; a node whose ranks cannot be killed in that time is as good as lost
-FAREWELL = 10.0
+REPLY_TIMEOUT = 180.0  # seconds; a node whose ranks cannot be killed in that time is as good as lost
+EXIT_TIMEOUT = 10.0
 
 
 class RemoteNode:
+    """Forwards calls to a follower, and keeps the latest state that it has sent."""
+
     def __init__(self, host: str, link: Link | None, wakeup: Wakeup) -> None:
         self.host = host
         self._link = link
         self._wakeup = wakeup
-        self._news = threading.Condition()
+        self._changed = threading.Condition()
         self._lost = link is None
         self._state = NodeState()
         self._stacks: dict[int, str] | None = None
@@ -38,10 +40,10 @@ class RemoteNode:
         self._ending = True
         self._asked = 0.0
         if link:
-            link.listen(self._hear)
+            link.listen(self._receive)
 
     def start(self, spec: AttemptSpec) -> None:
-        # The previous outcome was the follower's last word on that attempt, so no stale pulse can follow.
+        # The previous outcome was the follower's last message on that attempt: no stale state follows.
         self._state, self._outcome, self._ending = NodeState(), None, False
         self._send(Start(spec))
 
@@ -56,7 +58,7 @@ class RemoteNode:
         self._send(Dump())
 
     def stacks(self) -> dict[int, str]:
-        self._wait(lambda: self._stacks is not None, ANSWER)
+        self._wait(lambda: self._stacks is not None, REPLY_TIMEOUT)
         return self._stacks or {}
 
     def end(self) -> None:
@@ -66,14 +68,14 @@ class RemoteNode:
 
     def outcome(self) -> Outcome:
         self.end()
-        self._wait(lambda: self._outcome is not None, ANSWER)
+        self._wait(lambda: self._outcome is not None, REPLY_TIMEOUT)
         return self._outcome or Outcome()
 
     def dismiss(self) -> None:
         self._send(Dismiss())
 
-    def await_departure(self) -> None:
-        self._wait(lambda: False, FAREWELL)
+    def wait_for_exit(self) -> None:
+        self._wait(lambda: False, EXIT_TIMEOUT)
 
     def _send(self, message: Message) -> None:
         self._asked = time.monotonic()
@@ -81,19 +83,19 @@ class RemoteNode:
             self._link.send(message)
 
     def _wait(self, answered: Callable[[], bool], seconds: float) -> None:
-        """Counted from the question, so that many silent nodes cost no more time than one."""
-        with self._news:
+        """Wait for a reply. Time counts from the request, so many silent nodes cost no more than one."""
+        with self._changed:
             left = self._asked + seconds - time.monotonic()
-            if not self._news.wait_for(lambda: self._lost or answered(), left) and self._link:
+            if not self._changed.wait_for(lambda: self._lost or answered(), left) and self._link:
                 self._lost = True
                 self._link.close()
 
-    def _hear(self, message: Message | None) -> None:
-        with self._news:
+    def _receive(self, message: Message | None) -> None:
+        with self._changed:
             match message:
                 case Polled(state):
                     before, self._state = self._state, state
-                    if gist(state) == gist(before):
+                    if urgent_part(state) == urgent_part(before):
                         return
                 case Dumped(stacks):
                     self._stacks = stacks
@@ -103,7 +105,7 @@ class RemoteNode:
                     self._wakeup.signals.append(number)
                 case None:
                     self._lost = True
-            self._news.notify_all()
+            self._changed.notify_all()
         self._wakeup.set()
 
 
@@ -117,4 +119,4 @@ def dismiss(followers: list[RemoteNode]) -> None:
     for remote in followers:
         remote.dismiss()
     for remote in followers:
-        remote.await_departure()
+        remote.wait_for_exit()

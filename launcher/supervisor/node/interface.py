@@ -1,4 +1,4 @@
-"""What the leader and a node tell each other. Plain data, as it may cross the network."""
+"""The `Node` interface, and the plain data that it returns, which may cross the network."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -10,9 +10,11 @@ from launcher.shared.events import Event
 
 @dataclass
 class RankState:
+    """A rank's progress at one moment."""
+
     rank: int
     step: int
-    ticks: int
+    ticks: int  # grows with every sign of progress
     saving: bool = False
     training: bool = False  # between its first step and the end of its script
     loss: float | None = None
@@ -22,24 +24,23 @@ class RankState:
 
 @dataclass
 class NodeState:
-    """A node during an attempt."""
+    """A node at one moment of an attempt."""
 
     exit_code: int | None = None  # of its command; None while that runs
     failing: bool = False  # a rank has died or given up, whether or not the command has ended
     lost: bool = False  # the node does not answer
     stopped: bool = False  # a process is suspended, by SIGSTOP for one
     checkpoint_time: float | None = None
-    news: int = 0  # how many stages its ranks have begun, and files they have saved
+    checkpoint_events: int = 0  # how many stages its ranks have begun, and files they have saved
     notices: list[Event] = field(default_factory=list)  # the first rank's abilities and warnings
-    lone_saves: list[Event] = field(
-        default_factory=list
-    )  # outside a process group, with their writers' starts
+    # Saves made outside a process group, and the starts of the processes that made them.
+    lone_saves: list[Event] = field(default_factory=list)
     ranks: list[RankState] = field(default_factory=list)
 
 
 @dataclass
 class Outcome:
-    """A node after an attempt."""
+    """What a node knows once an attempt is over."""
 
     exit_code: int | None = None  # None: it was ended by the supervisor
     diagnosis: Diagnosis | None = None
@@ -50,7 +51,7 @@ class Outcome:
 
 
 class Node(Protocol):
-    """This machine or another. Only `stacks` and `outcome` wait, so that all nodes work at once."""
+    """A machine that runs its part of an attempt. Only `stacks` and `outcome` wait for it to answer."""
 
     host: str
 

@@ -1,4 +1,4 @@
-"""This machine as a `Node`: starts its part of an attempt, watches it, and gathers the evidence."""
+"""This machine as a `Node`."""
 
 import math
 import os
@@ -31,12 +31,14 @@ from launcher.util.disk import FULL, has_room, is_on_nfs
 from launcher.util.errors import UsageError
 
 KINDS = ("out", "err")
-ECHOES = ("none", "unknown", "network", "rendezvous", "native_crash")
+VAGUE_CLASSES = ("none", "unknown", "network", "rendezvous", "native_crash")
 DEADLOCK = 20.0  # seconds that a failed rank may take to exit
 STILL = 2.0  # seconds without progress after which the processes themselves are looked at
 
 
 class LocalNode:
+    """Starts this machine's part of an attempt, watches its ranks, and diagnoses how they ended."""
+
     def __init__(self, plan: Plan, node: int, host: str, wakeup: Wakeup, echo: Echo) -> None:
         self.plan, self.node, self.host, self.wakeup, self.echo = plan, node, host, wakeup, echo
         self.warm_start = WarmStart(plan, node)
@@ -59,8 +61,8 @@ class LocalNode:
         self.ranks: dict[int, RankMonitor] = {}
         self.tree, self.relay = None, OutputRelay(self.echo)
         self.exit_code: int | None = None
-        self.refusal: Diagnosis | None = None
-        self.sampled, self.stopped, self.warming = time.monotonic(), False, False
+        self.start_failure: Diagnosis | None = None
+        self.sampled, self.stopped, self.restart_prepared = time.monotonic(), False, False
 
         warm = self.warm_start.start(self.invocation)
         self.why_cold = warm if isinstance(warm, str) else None
@@ -71,7 +73,7 @@ class LocalNode:
             self.tree = process_tree.ProcessTree(argv, env, self.invocation.cwd, out, err, self.wakeup.set)
         except OSError as error:
             cls: FailureClass = "disk_full" if error.errno in FULL else "environment"
-            self.refusal = Diagnosis(cls, f"Cannot start: {error}", host=self.host, advice=advice(cls))
+            self.start_failure = Diagnosis(cls, f"Cannot start: {error}", host=self.host, advice=advice(cls))
             self.exit_code = 1
         self._refresh()
 
@@ -99,7 +101,7 @@ class LocalNode:
         self._refresh()
         ranks = [rank for rank in self.ranks.values() if rank.beat]
         if any(rank.beat and rank.beat.first_step_time for rank in ranks):
-            self._warm_up()
+            self._prepare_restart()
         now = time.monotonic()
         if now - self.sampled > STILL:
             self.sampled = now
@@ -109,7 +111,7 @@ class LocalNode:
             failing=bool(self.exit_code) or any(map(self._is_deadlocked, ranks)),
             stopped=self.stopped,
             checkpoint_time=max((rank.checkpoint_time or 0.0 for rank in ranks), default=0.0) or None,
-            news=sum(rank.news for rank in self.ranks.values()),
+            checkpoint_events=sum(rank.checkpoint_events for rank in self.ranks.values()),
             notices=list(ranks[0].notices) if ranks else [],
             lone_saves=[
                 event for rank in ranks if of_type(rank.lone_saves, LoneSave) for event in rank.lone_saves
@@ -150,10 +152,11 @@ class LocalNode:
             return False
         return self.plan.torchrun is not None or rank.process(self._processes()) is not None
 
-    def _warm_up(self) -> None:
-        if not self.warming:
-            self.warming = True
-            self._processes()  # so that the tree knows its ranks, should it lose its warden
+    def _prepare_restart(self) -> None:
+        """Do the slow parts of a restart ahead of any failure, once in each attempt."""
+        if not self.restart_prepared:
+            self.restart_prepared = True
+            self._processes()  # so that the tree knows its ranks, should it lose its reaper
             self.warm_start.prepare(self.invocation)
             with suppress(UsageError):  # compiled now, and not between a failure and the restart
                 catalogue.load(self.plan.signatures)
@@ -194,7 +197,7 @@ class LocalNode:
         if self.tree:
             self.exit_code = self.tree.exit_code
             if self.exit_code != 0:
-                self._warm_up()
+                self._prepare_restart()
                 process_tree.kill(self._processes())
             self.tree.end()
             self.why_cold = self.why_cold or self.warm_start.why_cold()
@@ -205,7 +208,7 @@ class LocalNode:
         self._refresh()
         events = sorted((e for rank in self.ranks.values() for e in rank.events), key=lambda e: e.time)
         beats = [rank.beat for rank in self.ranks.values() if rank.beat]
-        diagnosis = self.refusal
+        diagnosis = self.start_failure
         unfinished = any(rank.beat and rank.ending != "exit" for rank in self.ranks.values())
         unwatched = not any(beat.first_step_time for beat in beats)  # only its log can show a NaN then
         if diagnosis is None and (self.exit_code != 0 or unfinished or unwatched):
@@ -213,7 +216,7 @@ class LocalNode:
         if (
             diagnosis
             and self.exit_code != 0
-            and diagnosis.cls in ECHOES
+            and diagnosis.cls in VAGUE_CLASSES
             and not has_room(self.plan.folder.path)
         ):
             # The rank that met the full disk could not say so, as its log is on that disk.
@@ -235,7 +238,9 @@ class LocalNode:
         streams = [(rank, path) for rank, _, path in self._streams() if os.path.exists(path)]
         try:
             return examine(
-                Scene(self.host, self.exit_code, streams, events, self.memory.struck(), self.plan.signatures)
+                Scene(
+                    self.host, self.exit_code, streams, events, self.memory.has_killed(), self.plan.signatures
+                )
             )
         except Exception as error:  # a bug of ours must not cost the run its restart
             summary = f"The launcher failed at reading the logs: {type(error).__name__}: {error}"
@@ -251,7 +256,7 @@ class LocalNode:
             self.beats = None
 
     def close(self) -> None:
-        self.warming = True  # too late for that
+        self.restart_prepared = True  # so that `end` starts no fork server
         self.end()
         self._drop_beats()
         self.warm_start.close()

@@ -10,6 +10,8 @@ SCARCE = 0.02  # of the machine's memory
 
 
 class OomWatch:
+    """Watches for OOM kills from the start of an attempt."""
+
     def __init__(self) -> None:
         self._counters = _counter_files()
         self._before = self._kills()
@@ -19,8 +21,8 @@ class OomWatch:
         memory = psutil.virtual_memory()
         self._scarce = memory.available < SCARCE * memory.total
 
-    def struck(self) -> bool:
-        """By the cgroup's counter where there is one, else by how little memory was left last."""
+    def has_killed(self) -> bool:
+        """Goes by the cgroup's counter if there is one, and otherwise by how little memory was free."""
         return self._kills() > self._before if self._counters else self._scarce
 
     def _kills(self) -> int:

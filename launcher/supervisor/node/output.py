@@ -13,6 +13,8 @@ INTERVAL = 0.1
 
 
 class OutputRelay:
+    """A thread that copies what is new in an attempt's log files to `echo`."""
+
     def __init__(self, echo: Echo) -> None:
         self.streams: list[Stream] = []  # replaced from outside as ranks appear
         self._echo = echo

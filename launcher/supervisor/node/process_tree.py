@@ -1,4 +1,4 @@
-"""A command and all its descendants, none of which outlives the supervisor."""
+"""Starting a command so that none of its processes outlives the supervisor, and finding and ending them."""
 
 import os
 import signal
@@ -15,10 +15,12 @@ import psutil
 
 REAPER = Path(__file__).with_name("reaper.py")
 KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
-DYING = 30.0  # seconds; a process in the GPU driver or on a dead mount takes its time to die
+KILL_TIMEOUT = 30.0  # seconds; a process in the GPU driver or on a dead mount takes its time to die
 
 
 class ProcessTree:
+    """A command and all its descendants, under a reaper process (`reaper.py`)."""
+
     def __init__(
         self,
         argv: list[str],
@@ -29,7 +31,7 @@ class ProcessTree:
         on_exit: Callable[[], None] | None = None,
     ) -> None:
         self.exit_code: int | None = None
-        self._line, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
         reaper = [sys.executable, "-I", "-S", REAPER, str(theirs.fileno()), Path(psutil.__file__).parents[1]]
         with theirs, stdout.open("ab") as out, stderr.open("ab") as err:
             # In its own session, Ctrl-C reaches only the supervisor, which decides what it means.
@@ -49,12 +51,12 @@ class ProcessTree:
         self._listener.start()
 
     def _listen(self, on_exit: Callable[[], None] | None) -> None:
-        self.exit_code = int(self._line.recv(32) or -signal.SIGKILL)
+        self.exit_code = int(self._socket.recv(32) or -signal.SIGKILL)
         if on_exit:
             on_exit()
 
     def processes(self) -> list[psutil.Process]:
-        """The command first. Those seen before are remembered, in case the warden itself is killed."""
+        """The live processes, the command first. Earlier ones are remembered in case the reaper is killed."""
         found = descendants(self._root)
         self._seen = found + [process for process in self._seen if process not in found and is_alive(process)]
         return self._seen
@@ -63,18 +65,18 @@ class ProcessTree:
         if self.exit_code != 0:
             kill(self.processes())
         with suppress(OSError):
-            self._line.shutdown(socket.SHUT_WR)
+            self._socket.shutdown(socket.SHUT_WR)
         send([self._root], signal.SIGCONT)
-        # The warden's end closes the line, which is noticed sooner than by polling for it.
-        self._listener.join(DYING)
+        # The reaper's exit closes the socket, which is noticed sooner than by polling for it.
+        self._listener.join(KILL_TIMEOUT)
         with suppress(OSError):
-            self._line.settimeout(DYING)
-            self._line.recv(1)
-            # For what a killed warden left behind. Until it is reaped, its pid can name no other group.
+            self._socket.settimeout(KILL_TIMEOUT)
+            self._socket.recv(1)
+            # For what a killed reaper left behind. Until it is reaped, its pid can name no other group.
             os.killpg(self._reaper.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
             self._reaper.wait(1)
-        self._line.close()
+        self._socket.close()
 
 
 def descendants(root: psutil.Process) -> list[psutil.Process]:
@@ -113,10 +115,10 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
 
 
 def kill(processes: list[psutil.Process]) -> None:
-    """Returns when they are gone, so that the next attempt finds their memory and devices free."""
+    """Kill the processes and wait until they are gone, so that their memory and devices are free."""
     # Frozen first, or the survivors would report the deaths of the others as failures of their own.
     send(processes, signal.SIGSTOP)
     send(processes, signal.SIGKILL)
-    deadline = time.monotonic() + DYING
+    deadline = time.monotonic() + KILL_TIMEOUT
     while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.002)

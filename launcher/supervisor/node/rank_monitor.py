@@ -1,4 +1,4 @@
-"""What the ranks on this node show of themselves during an attempt."""
+"""Reads the heartbeats and events of this node's ranks."""
 
 import math
 import os
@@ -43,6 +43,8 @@ BYTES_PER_SECOND_OF_WORK = 10**6
 
 @dataclass
 class RankMonitor:
+    """What is known of one rank, from its heartbeat, its events and its process."""
+
     number: int
     folder: AttemptFolder
     events: list[Event] = field(default_factory=list)
@@ -54,7 +56,7 @@ class RankMonitor:
     notices: list[Event] = field(default_factory=list)
     lone_saves: deque[Event] = field(default_factory=lambda: deque(maxlen=100))  # and their writers' starts
     work: float = 0.0
-    news: int = 0
+    checkpoint_events: int = 0
     _beat_file: BinaryIO | None = None  # held open, as a site may clear its /dev/shm when the user logs out
     _read: int = 0
     _ticks_at_exception: int | None = None
@@ -84,9 +86,9 @@ class RankMonitor:
             case LoneSave():
                 self.lone_saves.append(event)
             case CheckpointSaved():
-                self.news, self.checkpoint_time = self.news + 1, event.time
+                self.checkpoint_events, self.checkpoint_time = self.checkpoint_events + 1, event.time
             case StageBegan():
-                self.news += 1
+                self.checkpoint_events += 1
             case Abilities() | ProbeWarning() | RemedyUnavailable() | Doubt():
                 self.notices.append(event)
             case NonFinite() | ExceptionRaised(fatal=True) if event.pid == self.pid:
@@ -101,14 +103,14 @@ class RankMonitor:
 
     @property
     def is_unwinding(self) -> bool:
-        """The last that it showed was an exception, which the script might still catch."""
+        """Whether its last sign of life was an exception, which the script might still catch."""
         return self._ticks_at_exception is not None and self._ticks_at_exception == self.poll().ticks
 
     def process(self, among: list[psutil.Process]) -> psutil.Process | None:
         return next((process for process in among if process.pid == self.pid and is_alive(process)), None)
 
     def measure(self, among: list[psutil.Process]) -> None:
-        """Its loader workers count; so does the whole attempt where its process is not known."""
+        """Add up the CPU time and I/O of the rank and its children, or of all `among` if it is not found."""
         process = self.process(among)
         family = [process, *descendants(process)] if process else among
         self.work = sum(map(_work, family))

@@ -1,6 +1,8 @@
-"""The parent of a command. Ends all its descendants when it ends, or when the supervisor dies.
+"""The parent process of a command. It kills all descendants when the command ends or the supervisor dies.
 
-Run as `python -I -S warden.py FD PSUTIL_FOLDER COMMAND...`. It is on the restart path, so it imports little.
+It is a subreaper, so it inherits whatever the command orphans, and it notices the supervisor's death, even by
+`kill -9`, when their socket closes. Run as `python -I -S reaper.py FD PSUTIL_FOLDER COMMAND...`. It starts
+with every attempt, so it imports little.
 """
 
 import _signal as signal  # type: ignore[import-not-found,unused-ignore]
@@ -13,8 +15,8 @@ PR_SET_CHILD_SUBREAPER = 36
 LINGER = 3.0  # seconds that helpers get to end by themselves after a clean exit
 
 
-def main(line: int, psutil_folder: str, argv: list[str]) -> None:
-    os.set_inheritable(line, False)
+def main(supervisor: int, psutil_folder: str, argv: list[str]) -> None:
+    os.set_inheritable(supervisor, False)
     wake, waker = os.pipe()
     os.set_blocking(waker, False)
     signal.set_wakeup_fd(waker)
@@ -27,9 +29,9 @@ def main(line: int, psutil_folder: str, argv: list[str]) -> None:
         # Orphans, such as the ranks of a killed torchrun, become our children and not init's.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
-    code = _watch(argv, line, wake)
+    code = _watch(argv, supervisor, wake)
     try:
-        os.write(line, b"%d\n" % code)
+        os.write(supervisor, b"%d\n" % code)
     except OSError:
         code = -1  # the supervisor is gone
     patience = time.monotonic() + (LINGER if code == 0 else 0.005)
@@ -39,7 +41,7 @@ def main(line: int, psutil_folder: str, argv: list[str]) -> None:
         time.sleep(0.005)
 
 
-def _watch(argv: list[str], line: int, wake: int) -> int:
+def _watch(argv: list[str], supervisor: int, wake: int) -> int:
     try:
         child = os.posix_spawnp(argv[0], argv, os.environ, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
     except OSError as error:
@@ -47,7 +49,9 @@ def _watch(argv: list[str], line: int, wake: int) -> int:
         print(f"{argv[0]}: {'command not found' if missing else error.strerror}", file=sys.stderr)
         return 127 if missing else 126
     while child not in (ended := _reap() or {}):
-        if line in select.select([line, wake], [], [])[0]:  # nothing is ever sent, so this is its end
+        if (
+            supervisor in select.select([supervisor, wake], [], [])[0]
+        ):  # nothing is ever sent, so this is its end
             return -signal.SIGKILL
         os.read(wake, 4096)
     return ended[child]

@@ -27,7 +27,7 @@ PATIENCE = 20.0  # seconds for an interpreter to start, or for a killed process 
 
 
 class Notes:
-    """A file that the owner's processes append to. It holds environments, so it has no name."""
+    """A file that cold ranks and the fork server append to. It holds environments, so it has no name."""
 
     def __init__(self) -> None:
         # Not os.memfd_create, which conda's Python lacks.
@@ -46,7 +46,7 @@ class Notes:
 
 
 class Server:
-    """The supervisor's hold on a fork server."""
+    """A running fork server, as the supervisor sees it."""
 
     def __init__(self, preload: Preload, invocation: Invocation, log: Path) -> None:
         self.preload = preload
@@ -58,11 +58,11 @@ class Server:
         self._tree = ProcessTree(argv, preload.envs[0], preload.cwd, log, log)
 
     def refusal(self) -> str | None:
-        """Why it gave up. Another server with the same preload would give up too."""
+        """Why the server gave up. Another one with the same imports would give up too."""
         return self._notes.first("unfit")
 
     def trouble(self) -> str | None:
-        """Why it cannot serve. It need not have finished importing: clients wait for that."""
+        """Why the server cannot be used. It need not have finished importing: clients wait for that."""
         deadline = time.monotonic() + PATIENCE
         while self._tree.exit_code is None and time.monotonic() < deadline:
             with suppress(psutil.Error):
@@ -92,6 +92,8 @@ class Server:
 
 
 class WarmStart:
+    """Starts attempts from the fork server where that is safe, and replaces an outdated server."""
+
     def __init__(self, plan: Plan, node: int) -> None:
         self._plan = plan
         self._node = node
@@ -213,7 +215,7 @@ def _outdated(server: Server, invocation: Invocation) -> str | None:
 
 
 def _kill(process: psutil.Process) -> bool:
-    """Whether it was still there."""
+    """Kill the process. Returns whether it was still there."""
     with suppress(psutil.Error):
         # A zombie's other threads may still be on their way out, with its files and sockets open.
         if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
