@@ -1,6 +1,7 @@
 """Runs the real `launch` command in a folder and a home of its own."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -102,6 +103,17 @@ class Launch:
 
     def train(self, *overrides, command, check=None):
         return self(*self.training(*overrides, command=command), check=check)
+
+    def unpack(self, fixture, python=PYTHON):
+        """Puts a stored run of the toy trainer into this test's folder, as if it had been made here."""
+        shutil.copytree(ROOT / "tests" / "fixtures" / fixture, self.cwd, dirs_exist_ok=True)
+        shutil.copy(TOY, self.cwd / "train.py")
+        for path in self.run_dir.rglob("*"):
+            with suppress(IsADirectoryError, UnicodeDecodeError):
+                if "/project" in (text := path.read_text()):
+                    path.write_text(
+                        text.replace("/project", str(self.cwd)).replace("/env/bin/python", python)
+                    )
 
     def start(self, *arguments, command=None):
         """In the background, with its output in `self.log`. With a command, it is like `train`."""

@@ -1,22 +1,14 @@
 """Run folders of every released format open and resume. The fixtures are never made again."""
 
 import json
-import shutil
-from contextlib import suppress
 
 import pytest
-from harness import PYTHON, ROOT, TOY
 
 
 @pytest.fixture
 def launch(launch):
     """The toy trainer met a NaN at step 24, and stopped on a bug at step 33."""
-    shutil.copytree(ROOT / "tests" / "fixtures" / "run-v1", launch.cwd, dirs_exist_ok=True)
-    shutil.copy(TOY, launch.cwd / "train.py")
-    for path in launch.run_dir.rglob("*"):
-        with suppress(IsADirectoryError, UnicodeDecodeError):
-            if "/project" in (text := path.read_text()):
-                path.write_text(text.replace("/project", str(launch.cwd)).replace("/env/bin/python", PYTHON))
+    launch.unpack("run-v1")
     return launch
 
 

@@ -6,6 +6,7 @@ The slow ones are all submitted at the start, and looked at last.
 import json
 import shlex
 import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -177,3 +178,18 @@ def test_the_warning_of_the_time_limit_requeues_the_job(slow):
     assert job.result().state == "succeeded"
     assert job.classes()[0] == "time_limit"
     assert (job.out / "signal-0").read_text() == "SIGTERM"
+
+
+def test_a_job_that_the_first_release_queued_still_starts_and_recovers(job):
+    """Two nodes under a prefix, with a NaN at step 12. The fixture is never made again."""
+    job.unpack("job-v1", sys.executable)
+    outdated = job.run_dir / "probe" / "launcher" / "probe" / "install" / "__init__.py"
+    outdated.parent.mkdir(parents=True)
+    outdated.write_text("raise ImportError('an older copy of the probe')")
+    job_id = job.cluster("sbatch", "--parsable", job.run_dir / "slurm" / "job.sh")
+    ledger = job.run_dir / "ledger.jsonl"
+    ledger.write_text(ledger.read_text().replace('"job_id":"1"', f'"job_id":"{job_id}"'))
+    job.cluster("scontrol", "release", job_id)
+    run = job.result()
+    assert (run.state, job.classes()) == ("succeeded", ["nan_loss", None])
+    assert run.last.finished.applied == ["lr_scale"]
