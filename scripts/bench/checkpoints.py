@@ -2,6 +2,8 @@
 
 The supervisor and the probe are the real ones. The ranks are simulated: forks of one imported torch, which
 run one after the other. An operation is an open, a stat, a listing, a link, a rename or a removal.
+
+Each rank overwrites a shard and a counter. Operations are counted on the checkpoints and on kept/.
 """
 
 import argparse

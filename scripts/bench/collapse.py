@@ -1,5 +1,13 @@
 #!/usr/bin/env python3
-"""Replays the collapse rule on loss curves that are labelled by held-out scores, never by the rule."""
+"""Replays the collapse rule on loss curves that are labelled by held-out scores, never by the rule.
+
+A model wrote the labelling rule. A run fell back if it lost half of its gain for good. It is healthy if it
+met no fault and kept four fifths, or if its loss rises by design; ten bad batches are no fault. Runs in
+between, and those that never learned or end non-finite, count towards neither target.
+
+Twenty seeds, two models, four DeepOBS problems and all of modded-nanogpt are held out. The exit status is 1
+when a target is missed.
+"""
 
 import argparse
 import json

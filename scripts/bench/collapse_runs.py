@@ -3,6 +3,9 @@
 
 Each run is one JSON file: the loss of every step, and a held-out error and loss fifty times in the run.
 A fault does not decide the label, since many models get over theirs.
+
+Seeds 0 to 29 give 3,000 runs of 150 to 4,000 steps, with nine kinds of fault or with none. Runs of one seed
+and model share their start, so they are not independent.
 """
 
 import argparse

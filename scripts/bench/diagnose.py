@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Measures `launch diagnose` on very large logs: speed by CPU time, peak memory, and whether it is right."""
+"""Measures `launch diagnose` on very large logs: speed by CPU time, peak memory, and whether it is right.
+
+The cause stands at the log's start, middle or end, or among caught tracebacks. Start-up is included.
+"""
 
 import argparse
 import json

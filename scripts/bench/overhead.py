@@ -1,4 +1,17 @@
-"""Measures what the launcher costs a healthy run, beside the same work without it."""
+"""Measures what the launcher costs a healthy run, beside the same work without it.
+
+The two take turns within one run. The whole job is job.py, with warm restarts on. The other rows, but for
+`status` and `diagnose`, run one process of chores.py.
+
+A step is a tiny one, begun every 20 ms after 50 steps of warm-up, and the share is the CPU time that the
+probe adds, over 20 ms. The probe checks the model more often early in a run, so measure a second length
+with --scale 4. A save is the median of three torch.save calls to one path, each followed by fsync; the bare
+one overwrites its file and ours writes a new one. The supervisor's CPU time and resident memory are those
+of its own process, without the fork server.
+
+The figures in docs/measurements.md are medians of seven runs for the whole job, of eleven for the short
+steps and seven for the long ones, of five for the save, and of three for the rest. The quiet job ran once.
+"""
 
 import json
 import sys

@@ -1,4 +1,20 @@
-"""Times recovery from a crash: the launcher, warm and cold, beside other ways to restart a job."""
+"""Times recovery from a crash: the launcher, warm and cold, beside other ways to restart a job.
+
+The contenders take turns within one run. The job is job.py on two ranks: a two-layer MLP, or a small GPT-2
+from transformers. The last rank notes the time and kills itself with SIGKILL, or raises. The clock stops
+when rank 0 has loaded the checkpoint and taken a step. Under `launch` the first crash comes after 200 steps
+(20 for transformers).
+
+A fresh torchrun is a loop that starts it again at once. `--max-restarts` and `ft_launcher` get the c10d
+rendezvous and TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1; without both, restarted ranks may fail to connect.
+`ft_launcher` polls its ranks every 0.1 s, as torchrun does, and is left out without --ft-python. The SLURM
+row starts the test cluster, which needs root: real slurmd daemons that share this machine's cores, with one
+rank each.
+
+In the goodput row the toy job takes 3,000 steps and saves at every 25th. A step sleeps for what is left of
+20 ms, as a host waits for its GPU. The crashes are evenly spread, each halfway between two saves, and times
+are from start to exit.
+"""
 
 import sys
 import time

@@ -1,4 +1,11 @@
-"""Strikes real runs at random moments, and checks the launcher's promises after each."""
+"""Strikes real runs at random moments, and checks the launcher's promises after each.
+
+Faults come during start-up, training, saves and restarts. Each struck run also meets a NaN, so that they
+fall into rollbacks too. They are SIGKILL and SIGSTOP of a rank, the agent, the fork server or the
+supervisor; a truncated checkpoint; a full disk under checkpoints and ledger; a torn ledger; and, on the
+test cluster, preemption and the loss of a node. The full disk and the cluster need root. A healthy run must
+take one attempt. The tests run a short form.
+"""
 
 import argparse
 import random
