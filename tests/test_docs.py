@@ -10,7 +10,7 @@ from launcher.cli.main import VERBS, main
 from launcher.policy.remedies import CATALOGUE
 from launcher.policy.rules import FACTS
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def commands():
@@ -56,7 +56,7 @@ def test_a_command_of_the_manual_works(arguments, newcomer, capfd):
 
 
 def test_the_example_policy_works(newcomer):
-    (example,) = re.findall(r"```yaml\n(# (\S+), for (\S+)\n.*?)```", page("failures"), re.DOTALL)
+    (example,) = re.findall(r"```yaml\n(# (\S+), for (\S+)\n.*?)```", page("reference/remedies"), re.DOTALL)
     text, path, override = example
     (newcomer.cwd / path).parent.mkdir(parents=True)
     (newcomer.cwd / path).write_text(text)
@@ -70,9 +70,9 @@ def page(name):
 def test_remedies_and_facts_are_listed_as_they_are():
     for name, remedy in CATALOGUE.items():
         row = rf"^\| `{name}\b.*\| {'yes' if remedy.numerics else 'no'} \|$"
-        assert re.search(row, page("failures"), re.MULTILINE), name
+        assert re.search(row, page("reference/remedies"), re.MULTILINE), name
     for name, meaning in FACTS.items():
-        assert f"| `{name}` | {meaning} |" in page("failures")
+        assert f"| `{name}` | {meaning} |" in page("reference/remedies")
 
 
 def test_links_lead_somewhere_and_every_page_is_linked():

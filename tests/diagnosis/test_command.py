@@ -130,7 +130,7 @@ def test_standard_input_with_neither_torch_nor_hydra(tmp_path):
 
 
 def test_the_manuals_table_has_every_class_with_its_remedies():
-    page = (ROOT / "docs" / "diagnose.md").read_text()
+    page = (ROOT / "docs" / "reference" / "classes.md").read_text()
     table = dict(
         re.findall(r"^\| `(\w+)` \|.*\|(.*)\|$", page.split("## Classes")[1].split("\n## ")[0], re.M)
     )
