@@ -1,9 +1,10 @@
-# Each failure takes the first rung of its class that fits the evidence and is not used up. Past the last
-# one the run stops; progress makes all of them available again. docs/failures.md explains the keys.
+# Each class of failure has a ladder: a list of responses, called rungs. A failure takes the first rung whose
+# conditions hold and that has not been used up. If none is left, the run stops. Once the run gets past the
+# step that failed, all rungs are available again. docs/reference/remedies.md explains the keys.
 ladders:
   nan_loss:
     - {action: rollback, remedies: [fp32], when: [half_precision, sudden]}
-    # A lower rate that only put the overflow off is not worth cutting again.
+    # If the NaN returns later, a lower learning rate only delayed the overflow: try fp32 before another cut.
     - {action: rollback, remedies: [fp32], when: [half_precision, recurring]}
     - {action: rollback, remedies: ["skip_batches:{spike}"]}
     - {action: rollback, remedies: ["lr_scale:0.5"]}

@@ -14,7 +14,7 @@ cwd: "{checkout}"
 env:
   PYTHONPATH: "{checkout}"
   DETECTRON2_DATASETS: "{data}"
-# It spawns its own workers. --resume starts afresh while there is no checkpoint.
+# The script spawns its own workers. With --resume and no checkpoint yet, it starts from the beginning.
 command: >-
   python tools/train_net.py --config-file {config} --ref {ref} --amp --output {run_dir} --tag out --resume
   --num-gpus {nproc} --num-machines {nodes} --machine-rank {node_rank} --dist-url tcp://{master_addr}:{port}
@@ -22,8 +22,9 @@ progress: 'iter: (?P<step>\d+)/(?P<total>\d+).* total_loss: (?P<loss>\S+)'
 checkpoints:
   patterns: ["{run_dir}/out/model_[0-9]*.pth", "{run_dir}/out/model_final.pth"]
   pointers: ["{run_dir}/out/last_checkpoint"]
-# The probe does the rest. A resumed run ignores optimizer.lr; no switch turns xformers off; and a checkpoint
-# that was saved without train.amp.enabled cannot be resumed with it, so fp32 could never be dropped again.
+# The probe applies all other remedies, because ODISE's own flags will not do: a resumed run ignores
+# optimizer.lr; no flag turns xformers off; and a checkpoint saved without train.amp.enabled cannot be resumed
+# with it, so fp32 could never be switched off again.
 remedies:
   find_unused_parameters: {args: [train.ddp.find_unused_parameters=True]}
   "find_unused_parameters:false": {args: [train.ddp.find_unused_parameters=False]}

@@ -3,7 +3,7 @@ vars:
   data: null
   size: s  # s, m or l
   batch: 32  # per GPU
-  start: torchrun  # or python, on one node: then multi_gpu and num_gpus count, and a CPU will do
+  start: torchrun  # or python, on one node: multi_gpu and num_gpus then take effect, and it can run on a CPU
 needs:
   paths:
     data: {about: a data set in COCO's layout, holds: ["annotations/*.json"]}

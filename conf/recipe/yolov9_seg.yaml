@@ -13,7 +13,7 @@ needs:
   gpus: 1
 cwd: "{checkout}"
 env:
-  TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD: 1  # its checkpoints are pickled models, which it reloads even to finish
+  TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD: 1  # its checkpoints are pickled models, and even a clean run loads one
 command: >-
   {start} segment/train.py --data {data} --cfg {model} --hyp {hyp} --weights ''
   --project {run_dir} --name out --exist-ok

@@ -1,1 +1,1 @@
-"""The verbs of `launch`."""
+"""The `launch` command: its entry point in `main`, and one module for each subcommand (verb)."""

@@ -1,4 +1,4 @@
-"""`launch diagnose`: why did this job end?"""
+"""`launch diagnose`: say why a job ended, from its logs or from a run's ledger."""
 
 import argparse
 import json
@@ -63,13 +63,17 @@ def _answers(source: str, signatures: catalogue.Catalogue) -> Iterator[tuple[str
 
 
 def _runs_in(folder: Path) -> list[Path]:
-    """Those of a sweep, say. Read as one job's logs, a run that recovered would hide one that did not."""
+    """The run folders directly inside `folder`, as in a sweep.
+
+    Each is diagnosed separately. If they were read as one job's logs, a run that recovered would hide one
+    that did not.
+    """
     return sorted(child for child in folder.glob("*") if os.path.isfile(RunFolder(child).ledger))
 
 
 def _recorded(folder: RunFolder) -> Diagnosis | None:
-    """For a run of our own, what the supervisor found: it saw hangs and weights that no log shows."""
-    # Plain logs should not pay for these imports.
+    """The diagnosis in the run's ledger. The supervisor saw hangs and weights, which no log shows."""
+    # Imported here, so that diagnosing a plain log starts quickly.
     from launcher.report.final_advice import parting_advice
     from launcher.run.ledger import read_run
 

@@ -7,9 +7,8 @@ import signal
 import sys
 from importlib import import_module
 
+from launcher.config.verbs import VERBS
 from launcher.util.errors import UsageError, nearest
-
-VERBS = ("diagnose", "status", "logs", "stop", "resume", "report", "recipes")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -34,15 +33,15 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     finally:
-        for number, handler in handlers.items():  # the caller's program goes on, and Ctrl-C must reach it
+        for number, handler in handlers.items():  # restore them: Ctrl-C must work again in our caller
             if handler is not None and signal.getsignal(number) != handler:
                 signal.signal(number, handler)
 
 
 def program() -> int:
-    """`main`, in a process that ends with it."""
+    """The console script: `main`, for a process that exits straight afterwards."""
     status = main()
-    gc.freeze()  # or the interpreter's exit collects all that Hydra has made, for a tenth of a second
+    gc.freeze()  # otherwise Python spends 0.1 s at exit on collecting Hydra's objects
     return status
 
 

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterator
 
-from launcher.config.library import Library
+from launcher.config.config_files import ConfigFiles
 from launcher.config.settings import Settings
 from launcher.config.tree import typed
 from launcher.util.errors import UsageError
@@ -16,10 +16,10 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "-cd", "--config-dir", action="append", metavar="DIR", help="a further folder to look in"
     )
-    library = Library(parser.parse_args(argv).config_dir)
-    for name in library.groups["recipe"]:
+    files = ConfigFiles(parser.parse_args(argv).config_dir)
+    for name in files.groups["recipe"]:
         try:
-            settings = typed(library.recipe(name), Settings)
+            settings = typed(files.recipe(name), Settings)
         except UsageError as error:
             print(f"{name}: cannot be read. {error}")
         else:
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
 
 def _needs(settings: Settings) -> Iterator[str]:
     needs = settings.recipe.needs
-    about = needs.values | {name: place.about for name, place in needs.paths.items()}
+    about = needs.descriptions
     for name, value in settings.vars.items():
         if value is None:
             yield f"needs vars.{name}" + (f": {about[name]}" if about.get(name) else "")

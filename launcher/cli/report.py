@@ -1,4 +1,4 @@
-"""`launch report`: write the HTML page of a run or a sweep, as it stands now."""
+"""`launch report`: write the HTML report of a run or a sweep, finished or not."""
 
 import argparse
 import os

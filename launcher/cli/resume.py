@@ -6,6 +6,7 @@ import os
 from launcher.cli.run import execute
 from launcher.config.compose import recompose
 from launcher.config.launch import Launch
+from launcher.config.settings import CALL_KEYS
 from launcher.report.narration import short
 from launcher.report.overview import tally
 from launcher.run.plan import Plan, load_plan, relocated
@@ -16,8 +17,6 @@ from launcher.supervisor.checkpoints import rollback_steps
 from launcher.util.errors import UsageError
 from launcher.util.terminal import say
 from launcher.util.units import counted
-
-OF_THE_CALL = ("dry_run", "wait", "detach")  # keys that say how to launch, and are no part of a plan
 
 
 def main(argv: list[str]) -> int:
@@ -31,7 +30,7 @@ def main(argv: list[str]) -> int:
         raise UsageError("A resumed run keeps its command. To change it, launch into the same run_dir.")
     options = parser.parse_intermixed_args(argv)
     root = os.path.abspath(options.dir)
-    manner, overrides = _split(options.overrides)
+    call_options, overrides = _split(options.overrides)
     statuses = _one_run_or_sweep(root)
     states = RESUMABLE if options.step is None else (*RESUMABLE, "succeeded")
     chosen = [status for status in statuses if status.state in states]
@@ -41,18 +40,18 @@ def main(argv: list[str]) -> int:
         say(f"{short(root)} has finished already. --step N takes it back to a step.")
         return 0
 
-    plans = [recompose(_in_place(status.folder), overrides) for status in chosen]
+    plans = [recompose(_load_relocated(status.folder), overrides) for status in chosen]
     if len({plan.executor for plan in plans}) > 1:
         raise UsageError("These runs have different executors. Choose one, as in executor=local.")
     sweep = str(chosen[0].folder.path) != root
     notes = [f"Resuming {len(chosen)} of {counted(len(statuses), 'run')}: {tally(chosen)}."] if sweep else []
     if options.step is not None:
-        notes += [_way_back(plan, options.step) for plan in plans]
-    return execute(Launch(plans, root, sweep, resumes=True, rewind=options.step, notes=notes, **manner))
+        notes += [_rollback_note(plan, options.step) for plan in plans]
+    return execute(Launch(plans, root, sweep, resumes=True, rewind=options.step, notes=notes, **call_options))
 
 
-def _way_back(plan: Plan, step: int) -> str:
-    """Says where the run will go on from, and refuses before anything is moved if that is nowhere."""
+def _rollback_note(plan: Plan, step: int) -> str:
+    """Say which checkpoint `--step` will go back to. If there is none, refuse before any file is moved."""
     if step < 0:
         raise UsageError("--step must be 0 or more.")
     steps, name = rollback_steps(plan), short(plan.run_dir)
@@ -64,7 +63,8 @@ def _way_back(plan: Plan, step: int) -> str:
     raise UsageError(f"{name} has no checkpoint from step {step:,} or before. {has}; --step 0 starts again.")
 
 
-def _in_place(folder: RunFolder) -> Plan:
+def _load_relocated(folder: RunFolder) -> Plan:
+    """Load the plan, and update its paths if the folder has been moved. A copy of a run is refused."""
     plan = load_plan(folder.path)
     if is_copy(plan.run_dir, str(folder.path)):
         raise UsageError(
@@ -77,20 +77,24 @@ def _in_place(folder: RunFolder) -> Plan:
 
 
 def _split(words: list[str]) -> tuple[dict[str, bool], list[str]]:
-    manner, overrides = {}, []
+    """Separate the `CALL_KEYS` from the overrides that change the plan."""
+    call_options, overrides = {}, []
     for word in words:
         key, _, value = word.partition("=")
-        if key not in OF_THE_CALL:
+        if key not in CALL_KEYS:
             overrides.append(word)
         elif value.lower() in ("true", "false"):
-            manner[key] = value.lower() == "true"
+            call_options[key] = value.lower() == "true"
         else:
             raise UsageError(f"{key} is true or false, not {value!r}.")
-    return manner, overrides
+    return call_options, overrides
 
 
 def _one_run_or_sweep(root: str) -> list[Status]:
-    """`launch resume runs` must not bring back every run that ever failed."""
+    """The runs under `root`, if they are one run or one sweep.
+
+    Otherwise `launch resume runs` would restart every run that ever failed.
+    """
     statuses = survey_under(root)
     if str(statuses[0].folder.path) == root:
         return statuses[:1]

@@ -1,4 +1,4 @@
-"""`launch` with no verb: from a command line to runs under way."""
+"""`launch` with no verb: compose the plans, create the run folders, and hand the runs to an executor."""
 
 import dataclasses
 import os
@@ -34,10 +34,10 @@ def execute(launch: Launch) -> int:
     for note in launch.notes:
         say(note)
     if launch.dry_run:
-        print(_rehearsal(launch))
+        print(_dry_run_text(launch))
         return 0
 
-    plans = [plan for plan in launch.plans if _is_due(plan, launch)]
+    plans = [plan for plan in launch.plans if _has_work_left(plan, launch)]
     if not plans:
         return 0
     launch = dataclasses.replace(launch, plans=[_open(plan, launch) for plan in plans])
@@ -57,7 +57,7 @@ def execute(launch: Launch) -> int:
         raise
 
 
-def _rehearsal(launch: Launch) -> str:
+def _dry_run_text(launch: Launch) -> str:
     lines = [line for plan in launch.plans for line in banner(plan)]
     if launch.plans[0].executor == "slurm":
         from launcher.executors.slurm import submission
@@ -66,12 +66,12 @@ def _rehearsal(launch: Launch) -> str:
     return "\n".join(lines)
 
 
-def _is_due(plan: Plan, launch: Launch) -> bool:
-    """Whether there is work left in this run's folder. Refuses one that is being worked on."""
+def _has_work_left(plan: Plan, launch: Launch) -> bool:
+    """False if the folder holds the same experiment, finished. Raises if its run is still active."""
     run = read_run(plan.folder)
     if run.opened is None:
         return True
-    # The user's own batch script runs `launch` again after a requeue, while its job is in the queue.
+    # After a requeue, the user's batch script runs `launch` again. The job that looks active is then ours.
     state = "lost" if _is_own_job(run.job_id) else state_of(plan.folder, run)
     if state == "running" or (state == "pending" and run.job_id):
         raise UsageError(
@@ -87,7 +87,7 @@ def _is_due(plan: Plan, launch: Launch) -> bool:
 
 
 def _experiment(plan: Plan) -> list[object]:
-    """What decides the result, as it was typed: a snapshot rewrites the plan's own paths."""
+    """The settings that identify an experiment, as typed, since a snapshot rewrites the plan's paths."""
     typed = plan.source.settings
     command = plan.source.command, typed.get("recipe", {}).get("command")
     return [command, *(typed.get(key) for key in ("vars", "env", "nodes", "nproc"))]
@@ -103,14 +103,14 @@ def _is_own_job(job_id: str | None) -> bool:
 
 
 def _open(plan: Plan, launch: Launch) -> Plan:
-    """Freeze the plan in its folder, and give the run a fresh budget."""
+    """Save the plan in the run's folder, and record the launch, which resets the budget of attempts."""
     try:
         Path(plan.run_dir).mkdir(parents=True, exist_ok=True)
         with locked(plan.folder):
             ledger = Ledger(plan.folder)
             requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
             if requeued and ledger.run.ended is None and _is_own_job(ledger.run.job_id):
-                return load_plan(plan.run_dir)  # the same plan, same budget
+                return load_plan(plan.run_dir)  # a requeue keeps the plan and the budget
             fresh = not launch.resumes and bool(ledger.run.attempts) and _is_other_experiment(plan)
             if plan.snapshot:
                 plan = provenance.snapshot(plan)

@@ -1,4 +1,4 @@
-"""`launch status`: where runs stand."""
+"""`launch status`: show the state of runs, as text or as JSON."""
 
 import argparse
 import gc
@@ -17,7 +17,7 @@ from launcher.run.status_check import Status, find_runs, survey, survey_under
 from launcher.util.terminal import STDOUT, is_terminal
 
 REFRESH = 2.0
-REFRESH_WITH_JOBS = 15.0  # a cluster's scheduler is shared by all its users
+REFRESH_WITH_JOBS = 15.0  # slower, since each refresh queries SLURM
 
 
 def main(argv: list[str]) -> int:
@@ -27,7 +27,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--watch", action="store_true", help="refresh until every run has ended")
     parser.add_argument("--all", action="store_true", help="list every run, even beyond one screen")
     options = parser.parse_args(argv)
-    gc.set_threshold(100_000)  # collecting would take a third of the time for 1,000 ledgers
+    gc.set_threshold(100_000)  # garbage collection would take a third of the time for 1,000 ledgers
     screens = _screens(options)
     if options.watch and not options.json and is_terminal(STDOUT):
         _redraw(screens)

@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
         return 0
 
     grace = max(load_plan(status.folder.path).grace for status in active)
-    # The pending first, or one of them would take the place of a run that stops.
+    # Pending runs go first. Otherwise one of them would start as soon as a running one stops.
     for status in sorted(active, key=lambda status: status.state == "running"):
         try:
             status.folder.stop.touch()
@@ -46,18 +46,18 @@ def main(argv: list[str]) -> int:
         say(f"Asked {counted(len(active), 'run')} to stop.")
         return 0
 
-    stubborn = _wait(active, grace + MARGIN)
-    for status in stubborn:
+    unresponsive = _wait(active, grace + MARGIN)
+    for status in unresponsive:
         if status.submitted and status.run.job_id:
             queue.cancel(status.run.job_id)
         cancelled = ", so its job was cancelled" if status.submitted else ""
         say(f"{short(status.folder.path)} did not answer{cancelled}.")
-    say(f"Stopped {counted(len(active) - len(stubborn), 'run')}. `launch resume` continues from there.")
-    return 1 if stubborn else 0
+    say(f"Stopped {counted(len(active) - len(unresponsive), 'run')}. `launch resume` continues from there.")
+    return 1 if unresponsive else 0
 
 
 def _withdraw_if_pending(status: Status) -> None:
-    """A pending run has no supervisor to see the request, nor to record its end."""
+    """Cancel a pending run and record its end, since it has no supervisor yet to do so."""
     if status.state == "pending":
         if status.submitted and status.run.job_id:
             queue.cancel(status.run.job_id)
@@ -67,7 +67,7 @@ def _withdraw_if_pending(status: Status) -> None:
 
 
 def _over(status: Status) -> bool:
-    """A supervisor keeps its lock a little beyond the end, which would turn away a prompt `launch resume`."""
+    """Whether the run has ended and its lock is free, so that an immediate `launch resume` will work."""
     if not read_run(status.folder).ended:
         return False
     try:
@@ -78,7 +78,7 @@ def _over(status: Status) -> bool:
 
 
 def _wait(statuses: list[Status], patience: float) -> list[Status]:
-    """Returns those that are still running when patience is at an end."""
+    """Wait up to `patience` seconds for the runs to end, and return those that have not."""
     started = checked = time.monotonic()
     while statuses and time.monotonic() - started < patience:
         time.sleep(POLL)

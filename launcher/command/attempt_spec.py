@@ -1,4 +1,4 @@
-"""What the leading supervisor asks every node to start."""
+"""The description of an attempt that the leading supervisor sends to every node."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from launcher.policy.remedies import Remedies
 
 @dataclass
 class AttemptSpec:
-    """The description of one attempt, which is the same for every node."""
+    """What to start in one attempt. It is the same for every node."""
 
     number: int
     master_addr: str
@@ -17,5 +17,5 @@ class AttemptSpec:
     checkpoint: Checkpoint | None = None  # fills `{checkpoint}`
     env: dict[str, str] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)  # folders in which the leader has moved files
-    staged: dict[int, Remedies] = field(default_factory=dict)  # by stage: remedies that are for it alone
-    common: Remedies | None = None  # those that then hold for every stage
+    staged: dict[int, Remedies] = field(default_factory=dict)  # the remedies that apply to one stage only
+    common: Remedies | None = None  # if any are staged: the remedies that apply to every stage

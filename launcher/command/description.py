@@ -1,4 +1,4 @@
-"""The lines that tell the user what a run will start."""
+"""Describes what a run will start, for the opening banner and for dry runs."""
 
 import dataclasses
 import shlex
@@ -12,13 +12,13 @@ from launcher.run.redaction import Redactor
 
 
 def describe(plan: Plan) -> list[str]:
-    """Ranks, devices, folders and the first attempt's command, for people."""
-    place = {name: f"{{{name}}}" for name in PER_ATTEMPT}
-    argv, _, under_torchrun = trainer_command(plan, parse(plan.apply), place, None)
+    """Lines that give the ranks, the devices, the folders and the first attempt's command."""
+    per_attempt = {name: f"{{{name}}}" for name in PER_ATTEMPT}
+    argv, _, under_torchrun = trainer_command(plan, parse(plan.apply), per_attempt, None)
     nodes = "1 node" if plan.nodes == 1 else f"{plan.nodes} nodes"
     ranks = f"{plan.nodes * plan.nproc} on {nodes}, under torchrun"
     gpus = plan.slurm.gpu_count if plan.executor == "slurm" else machine.gpus(plan.env)
-    unfilled = [word for word in place.values() if word in " ".join(argv)]
+    unfilled = [word for word in per_attempt.values() if word in " ".join(argv)]
     return [
         f"ranks: {ranks if under_torchrun else f'the command runs once per node, on {nodes}'}",
         f"devices: {f'{gpus} GPU per node' if gpus else 'CPU'}",

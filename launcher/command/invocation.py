@@ -12,10 +12,11 @@ from launcher.policy.remedies import CATALOGUE, Remedies
 from launcher.run.plan import Plan
 from launcher.shared.variables import ATTEMPT_VARIABLE, NODE_VARIABLE
 
-# SLURM runs one task per node, the supervisor. Trainers that see these take that task for one of their ranks,
-# and Lightning then requeues by itself too.
+# The variables in the next four lists are hidden from the trainer.
+# SLURM's one task per node is the supervisor. A trainer that sees these mistakes that task for one of its
+# ranks, and Lightning then also requeues the job by itself.
 _TASK_VARIABLES = [f"SLURM_{name}" for name in ("NTASKS", "NPROCS", "NTASKS_PER_NODE", "PROCID", "LOCALID")]
-# Those of an outer run.
+# These would be inherited from a distributed job or a launcher that started us.
 _RANK_VARIABLES = [
     "RANK",
     "LOCAL_RANK",
@@ -25,10 +26,11 @@ _RANK_VARIABLES = [
     "LAUNCHER_OWNER",
     "LAUNCHER_SCRIPT",
 ]
-# DINOv2 and its kin prefer SLURM's ranks to torchrun's as soon as there is a job id.
+# Given a job id, trainers such as DINOv2 take their ranks from SLURM instead of from torchrun.
 _JOB_VARIABLES = ["SLURM_JOB_ID", "SLURM_JOBID"]
 # torchrun reads its options from these too, and they would win over our rendezvous.
 _RENDEZVOUS_VARIABLES = ["PET_STANDALONE", "PET_RDZV_ENDPOINT"]
+
 # torch reads only the first of these that is set.
 _ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _SHUTDOWN, _SHUTDOWN_DEFAULT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30
@@ -45,6 +47,7 @@ class Invocation:
 
 
 def for_probe(plan: Plan, remedies: Remedies) -> Remedies:
+    """The remedies that the probe must apply, because the recipe maps them to no flag of the trainer's."""
     return {
         name: value
         for name, value in remedies.items()
@@ -53,46 +56,48 @@ def for_probe(plan: Plan, remedies: Remedies) -> Remedies:
 
 
 def render(plan: Plan, spec: AttemptSpec, node: int) -> Invocation:
-    place = {"node_rank": str(node), "master_addr": spec.master_addr, "port": str(spec.port)}
-    argv, own_env, under_torchrun = trainer_command(plan, spec.remedies, place, spec.checkpoint)
+    per_attempt = {"node_rank": str(node), "master_addr": spec.master_addr, "port": str(spec.port)}
+    argv, own_env, under_torchrun = trainer_command(plan, spec.remedies, per_attempt, spec.checkpoint)
     env = {"PYTHONUNBUFFERED": "1"} | spec.env
     if job := os.environ.get("SLURM_JOB_ID"):
         env["LAUNCHER_JOB_ID"] = job
     if plan.nodes > 1 and not under_torchrun:
-        # Not on one node: some trainers refuse an environment in which only a part of torchrun's is set.
+        # Only with several nodes, since some trainers fail if just a few of torchrun's variables are set.
         env |= {"MASTER_ADDR": spec.master_addr, "MASTER_PORT": str(spec.port), "NODE_RANK": str(node)}
     if under_torchrun and plan.grace > _SHUTDOWN_DEFAULT and _SHUTDOWN not in os.environ:
-        env[_SHUTDOWN] = str(math.ceil(plan.grace))  # or one rank's exit cuts short another's last save
+        env[_SHUTDOWN] = str(math.ceil(plan.grace))  # or torchrun kills ranks that are still saving
     env |= own_env
     for name, value in spec.remedies.items():
         if not switches.find(plan, name, value):
-            env |= {key: _beside_users(key, text, env) for key, text in CATALOGUE[name].env.items()}
+            env |= {key: _with_users_settings(key, text, env) for key, text in CATALOGUE[name].env.items()}
     env |= {ATTEMPT_VARIABLE: str(plan.folder.attempt(spec.number).path), NODE_VARIABLE: str(node)}
     hidden = _TASK_VARIABLES + _RANK_VARIABLES + plan.unset
     hidden += _JOB_VARIABLES + _RENDEZVOUS_VARIABLES if under_torchrun else []
     return Invocation(argv, env, [name for name in hidden if name not in env], plan.cwd)
 
 
-def _beside_users(name: str, value: str, env: dict[str, str]) -> str:
-    """The allocator's variable is a list, of which the user may have set other items."""
+def _with_users_settings(name: str, value: str, env: dict[str, str]) -> str:
+    """`value`, appended to the user's own settings if `name` is the CUDA allocator's list of options."""
     theirs = next(filter(None, map((os.environ | env).get, _ALLOCATOR)), None) if name in _ALLOCATOR else None
     return f"{theirs},{value}" if theirs else value
 
 
-def resume_words(plan: Plan, checkpoint: Checkpoint | None, place: dict[str, str] | None = None) -> list[str]:
-    values = plan.vars | {"run_dir": plan.run_dir, "checkpoint": checkpoint.path} if checkpoint else {}
-    return [fill(word, values | (place or {})) for word in plan.resume_args if checkpoint]
+def resume_words(
+    plan: Plan, checkpoint: Checkpoint | None, per_attempt: dict[str, str] | None = None
+) -> list[str]:
+    values = plan.placeholders | {"checkpoint": checkpoint.path} if checkpoint else {}
+    return [fill(word, values | (per_attempt or {})) for word in plan.resume_args if checkpoint]
 
 
 def trainer_command(
-    plan: Plan, remedies: Remedies, place: dict[str, str], checkpoint: Checkpoint | None
+    plan: Plan, remedies: Remedies, per_attempt: dict[str, str], checkpoint: Checkpoint | None
 ) -> tuple[list[str], dict[str, str], bool]:
-    """The words, the plan's variables, and whether torchrun starts the ranks."""
-    values = plan.vars | {"run_dir": plan.run_dir} | place
+    """The trainer's arguments, its environment variables, and whether it runs under torchrun."""
+    values = plan.placeholders | per_attempt
     words, switched = switches.apply(plan, remedies, values)
     if checkpoint:
         values |= {"checkpoint": checkpoint.path}
-        words += resume_words(plan, checkpoint, place)
+        words += resume_words(plan, checkpoint, per_attempt)
     env = {name: fill(value, values) for name, value in plan.env.items()} | switched
     options = plan.torchrun
     if options is None and "ddp" in for_probe(plan, remedies) and not remedies.get("one_device"):
@@ -103,9 +108,9 @@ def trainer_command(
         "nnodes": plan.nodes,
         "nproc_per_node": plan.nproc,
         "rdzv_backend": "static",  # keeps the ranks in order, and has no random sleep
-        "node_rank": place["node_rank"],
-        "master_addr": place["master_addr"],
-        "master_port": place["port"],
+        "node_rank": per_attempt["node_rank"],
+        "master_addr": per_attempt["master_addr"],
+        "master_port": per_attempt["port"],
         "max_restarts": 0,
         "monitor_interval": 0.02,
     }

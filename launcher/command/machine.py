@@ -1,4 +1,4 @@
-"""What this machine offers a trainer, found without importing torch."""
+"""Finds this machine's GPUs and the trainer's Python interpreter, without importing torch."""
 
 import os
 import shutil
@@ -22,7 +22,7 @@ def _installed_gpus() -> int:
 
 
 def gpus(env: dict[str, str]) -> int:
-    """How many a trainer with these further variables would see."""
+    """The number of GPUs that a trainer would see, with `env` added to our environment."""
     visible = env.get("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
     if visible is None or not _installed_gpus():
         return _installed_gpus()
@@ -30,7 +30,7 @@ def gpus(env: dict[str, str]) -> int:
 
 
 def interpreter(program: str | None, prefix: list[str], cwd: str) -> str:
-    """The Python that a command's `torchrun` or `python` stands for; ours where it names none."""
+    """The interpreter behind a command's `torchrun` or `python`, or our own if it has neither."""
     in_container = bool(_CONTAINERS & {Path(word).name for word in prefix})
     if program and PYTHON.fullmatch(Path(program).name):
         if "/" in program:
@@ -50,7 +50,7 @@ def _interpreter_of(script: Path) -> str:
             named = os.fsdecode(file.readline(500)).removeprefix("#!").strip()
     except OSError:
         named = ""
-    # Where the path is too long for a first line, installers write a shell stub beside the interpreter.
+    # If the path is too long for a shebang, pip writes a shell stub. The interpreter is then beside it.
     return (
         named
         if os.path.isabs(named) and PYTHON.fullmatch(Path(named).name)

@@ -1,4 +1,4 @@
-"""`{name}` in a command. Only known names are filled; `${name}` and all other braces stay as they are."""
+"""Fills `{name}` placeholders in a command. Unknown names, `${name}` and other braces are left alone."""
 
 import re
 from collections.abc import Mapping

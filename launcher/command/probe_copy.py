@@ -1,4 +1,4 @@
-"""The code that runs in the trainer's interpreter, and its copy for a trainer in a container."""
+"""Copies the code that runs inside the trainer to the run's folder, where a container can see it."""
 
 from pathlib import Path
 
@@ -12,12 +12,12 @@ TRAINER_SIDE = ("shared", "checkpoints", "probe", "warm")
 
 
 def package(plan: Plan) -> Path:
-    """Our package as the trainer sees it. A container sees the run's folder, but perhaps not our own."""
+    """The path from which the trainer imports our package. A container may not see where we are installed."""
     return plan.folder.path / "probe" / PACKAGE.name if plan.prefix else PACKAGE
 
 
 def copy_probe(plan: Plan) -> None:
-    """Make the copy that `package` names, or bring an older release's up to date."""
+    """Create the copy if the plan needs one, or update a copy that an older release made."""
     if not plan.prefix:
         return
     sources = [source for name in TRAINER_SIDE for source in (PACKAGE / name).rglob("*.py")]

@@ -14,7 +14,7 @@ _FOLLOW_PYTHON = 'found=$(command -v python) && [ "$found" != {before} ] && prog
 
 
 def enclose(plan: Plan, invocation: Invocation) -> tuple[list[str], dict[str, str]]:
-    """Arguments and the whole environment for Popen, inside the plan's setup lines and prefix."""
+    """The arguments and the full environment for Popen, with the plan's setup lines and prefix applied."""
     env = dict(invocation.env)
     path = _search_path(str(package(plan) / "probe" / "boot"), env.pop("PYTHONPATH", None))
     if not plan.setup and not plan.prefix:
@@ -30,10 +30,10 @@ def enclose(plan: Plan, invocation: Invocation) -> tuple[list[str], dict[str, st
     if plan.follow_python and program == plan.python:
         lines.append(_FOLLOW_PYTHON.format(before=shlex.quote(shutil.which("python") or "")))
     lines.append('exec "$program" "$@"')
-    values = plan.vars | {"run_dir": plan.run_dir}
-    argv = [*(fill(word, values) for word in plan.prefix), "sh", "-c", "\n".join(lines), "launch", *words]
+    prefix = [fill(word, plan.placeholders) for word in plan.prefix]
+    argv = [*prefix, "sh", "-c", "\n".join(lines), "launch", *words]
     if plan.setup:
-        # The command is quoted into the script, since `source activate` would take "$@" for its own.
+        # The command is quoted into the script, since `source activate` would read "$@" as its arguments.
         script = [_SETUP.format(line=shlex.quote(line), n=n) for n, line in enumerate(plan.setup, 1)]
         argv = ["bash", "-c", "\n".join([*script, f"exec {shlex.join(argv)}"])]
     return argv, dict(os.environ)

@@ -1,4 +1,4 @@
-"""Remedies that a recipe carries out through its trainer's own arguments and variables."""
+"""Applies the remedies that a recipe maps to its trainer's own arguments and environment variables."""
 
 import math
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from launcher.run.plan import Plan, Switch
 OFF = ":false"  # ends the name of a switch that turns something off
 
 
-class Unfit(Exception):
-    """The command's number cannot take the factor."""
+class CannotScale(Exception):
+    """An argument of the command cannot be multiplied by a remedy's factor."""
 
 
 def find(plan: Plan, name: str, value: Value) -> Switch | None:
@@ -25,7 +25,7 @@ def _in_force(plan: Plan, remedies: Remedies) -> Iterator[tuple[Switch, Value]]:
 
 
 def apply(plan: Plan, remedies: Remedies, values: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The trainer's words, filled in and with the remedies' switches thrown, and the switches' variables."""
+    """The trainer's arguments, with placeholders filled and remedies applied, and the variables to add."""
     words = [fill(word, values) for word in plan.command]
     env: dict[str, str] = {}
     for switch, value in _in_force(plan, remedies):
@@ -40,10 +40,10 @@ def apply(plan: Plan, remedies: Remedies, values: dict[str, str]) -> tuple[list[
 
 
 def obstacle(plan: Plan, remedies: Remedies) -> str | None:
-    """Why the recipe cannot carry these out, such as a batch of 3 that would have to be halved."""
+    """Why the recipe cannot apply these remedies, such as a batch of 3 to be halved. None if it can."""
     try:
         apply(plan, remedies, plan.vars)
-    except Unfit as error:
+    except CannotScale as error:
         return str(error)
     return None
 
@@ -55,16 +55,16 @@ def _scale(words: list[str], name: str, factor: float, exact: bool) -> None:
         if (head if equals else words[index - 1]) == name:
             words[index] = head + equals + _product(name, text, factor, exact)
             return
-    raise Unfit(f"the command does not set {name}")
+    raise CannotScale(f"the command does not set {name}")
 
 
 def _product(name: str, text: str, factor: float, exact: bool) -> str:
     try:
         product = float(text) * factor
     except ValueError:
-        raise Unfit(f"{name} is {text!r}, which is not a number") from None
+        raise CannotScale(f"{name} is {text!r}, which is not a number") from None
     if not text.isdecimal():
         return f"{product:.12g}"
     if exact and not math.isclose(product, round(product)):
-        raise Unfit(f"{name} is {text}, and {product:g} is not a whole number")
+        raise CannotScale(f"{name} is {text}, and {product:g} is not a whole number")
     return str(math.floor(product + 1e-9))

@@ -1,4 +1,4 @@
-"""Takes a command apart: is it torchrun's, and which of its options are the user's to keep?"""
+"""Parses the user's command: whether it uses torchrun, and which torchrun options to pass on."""
 
 import os
 import re
@@ -12,6 +12,7 @@ RUN, LEGACY = "torch.distributed.run", "torch.distributed.launch"
 PYTHON = re.compile(r"python[\d.]*")
 _SHORT = {"-m": "module", "-r": "redirects", "-t": "tee"}
 _FLAGS = {"standalone", "module", "no_python", "run_path", "use_env", "virtual_local_rank"}
+# The launcher sets these itself, so the user's values are dropped.
 _TAKEN_OVER = {
     *("standalone", "rdzv_backend", "rdzv_endpoint", "rdzv_id", "node_rank", "master_addr", "master_port"),
     *("max_restarts", "monitor_interval"),
@@ -28,6 +29,8 @@ _OPTIONS = {
 
 @dataclass
 class Command:
+    """The user's command, split into the torchrun part and the trainer's part."""
+
     words: list[str]  # without the torchrun part
     options: list[str] | None = None  # None: once per node, without torchrun
     module: str = RUN
@@ -46,11 +49,16 @@ def parse(words: list[str]) -> Command:
     if program == "torchrun":
         return _options(Command(words[1:], [], RUN, words[0], env=env))
     if PYTHON.fullmatch(program):
-        rest = words[2:] if words[1:2] == ["-u"] else words[1:]
+        rest = _python_arguments(words)
         if rest[:2] in (["-m", RUN], ["-m", LEGACY]):
             return _options(Command(rest[2:], [], rest[1], words[0], env=env))
         return Command(words, program=words[0], env=env)
     return Command(words, [] if program.endswith(".py") else None, env=env)
+
+
+def _python_arguments(words: list[str]) -> list[str]:
+    """What follows `python` or `python -u`."""
+    return words[2:] if words[1:2] == ["-u"] else words[1:]
 
 
 def _options(command: Command) -> Command:
@@ -64,7 +72,7 @@ def _options(command: Command) -> Command:
         given[name] = value
     if not words:
         raise UsageError("The torchrun command names no script.")
-    if "use_env" in given:  # with it, the old module is the new one
+    if "use_env" in given:  # with it, torch.distributed.launch behaves as torch.distributed.run
         del given["use_env"]
         command.module = RUN
     if "standalone" in given:
@@ -72,7 +80,7 @@ def _options(command: Command) -> Command:
     variables = os.environ | command.env  # torchrun's defaults, which Kubeflow's operator sets
     for key, name in (("nodes", "nnodes"), ("nproc", "nproc_per_node")):
         if value := given.pop(name, None) or variables.get(f"PET_{name.upper()}"):
-            command.shape[key] = value.rpartition(":")[2]  # of an elastic range, the most
+            command.shape[key] = value.rpartition(":")[2]  # the maximum of an elastic MIN:MAX
     command.words = words
     # Every version of torchrun reads the spelling with underscores.
     command.options = [
@@ -89,20 +97,20 @@ def _option(word: str) -> tuple[str, str | None]:
     spelt, equals, value = word.partition("=")
     name = spelt.removeprefix("--").replace("-", "_")
     matches = [name] if name in _OPTIONS else [option for option in _OPTIONS if option.startswith(name)]
-    if len(matches) == 1:  # argparse accepts any unambiguous beginning, and `--nproc` is common
+    if len(matches) == 1:  # argparse accepts any unambiguous prefix, and `--nproc` is common
         return matches[0], value if equals else None
     if close := get_close_matches(name, _OPTIONS, n=1, cutoff=0.8):
         raise UsageError(f"torchrun has no option {spelt}. Did you mean --{close[0].replace('_', '-')}?")
     if not equals or not spelt.startswith("--"):
         raise UsageError(f"torchrun has no option {spelt}. If yours has, write it as --name=VALUE.")
-    return spelt.removeprefix("--"), value  # of a newer torchrun
+    return spelt.removeprefix("--"), value  # presumably an option of a newer torchrun
 
 
 def from_python(words: list[str]) -> tuple[list[str], list[str]] | None:
-    """Options and words that run `python x.py …` or `python -m x …` under torchrun, if it is one."""
+    """Convert `python x.py …` or `python -m x …` to torchrun's options and arguments. Otherwise None."""
     if not PYTHON.fullmatch(Path(words[0]).name):
         return None
-    rest = words[2:] if words[1:2] == ["-u"] else words[1:]
+    rest = _python_arguments(words)
     if rest[:1] == ["-m"] and rest[1:]:
         return ["--module"], rest[1:]
     return ([], rest) if rest and not rest[0].startswith("-") else None

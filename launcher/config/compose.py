@@ -1,4 +1,4 @@
-"""The command line and the YAML files become plans. Nothing is created on disk."""
+"""Builds the plans that a command line asks for. Nothing is written to disk."""
 
 import argparse
 import dataclasses
@@ -8,18 +8,18 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import msgspec
-import yaml
 
-from launcher.config import freeze, interpolation, naming, overrides, sweep
-from launcher.config.launch import Launch
-from launcher.config.library import Library
+from launcher.config import freeze, interpolation, naming, overrides
+from launcher.config.config_files import ConfigFiles
+from launcher.config.launch import Launch, protect_swept_rate
 from launcher.config.overrides import Override
-from launcher.config.settings import Settings
+from launcher.config.settings import CALL_KEYS, Settings
 from launcher.config.tree import Tree, merge, typed
 from launcher.run.plan import Plan, Source
 from launcher.run.redaction import Redactor
 from launcher.shared.paths import bundled
 from launcher.slurm import allocation
+from launcher.util import yamlfile
 from launcher.util.errors import UsageError, nearest
 
 
@@ -30,7 +30,7 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument("-m", "--multirun", action="store_true")
         self.add_argument("-c", "--cfg", choices=["job"])
         self.add_argument("-p", "--package")
-        self.add_argument("--resolve", action="store_true")  # Hydra's; what we print is always resolved
+        self.add_argument("--resolve", action="store_true")  # as in Hydra; we always resolve
         self.add_argument("-cd", "--config-dir", action="append", default=[])
 
     def error(self, message: str) -> NoReturn:
@@ -38,18 +38,18 @@ class _Parser(argparse.ArgumentParser):
 
 
 def compose(argv: list[str]) -> Launch | None:
-    """None when the call only asked for something to be printed."""
+    """The runs that `argv` asks for, or None if it only asked to print the help or the settings."""
     _check_text(argv)
     split = argv.index("--") if "--" in argv else len(argv)
     command = argv[split + 1 :]
     flags, words = _Parser().parse_known_args(argv[:split])
-    library = Library(flags.config_dir)
+    files = ConfigFiles(flags.config_dir)
     if flags.help:
-        print(_help(library))
+        print(_help(files))
         return None
-    elements = overrides.expand(_only_overrides(words), flags.multirun, library.groups)
+    elements = overrides.expand(_only_overrides(words), flags.multirun, files.groups)
     now = datetime.now()
-    trees = [_tree(library, element, now) for element in elements]
+    trees = [_tree(files, element, now) for element in elements]
     if flags.cfg:
         _print_settings(typed(trees[0], Settings), flags.package)
         return None
@@ -59,7 +59,7 @@ def compose(argv: list[str]) -> Launch | None:
     for index, (element, tree) in enumerate(zip(elements, trees, strict=True)):
         swept = {override.key: override.spelling for override in element if override.swept}
         settings = _settings(tree, command, element)
-        # The plan needs its folder, whose name needs the plan's secrets: so a draft comes first.
+        # The folder's name must be free of secrets, and only a plan reveals those. So freeze a draft first.
         draft = freeze.freeze(settings, command, os.getcwd(), os.getcwd(), now)
         redactor = Redactor(draft)
         name = naming.run_name(draft, redactor)
@@ -67,37 +67,40 @@ def compose(argv: list[str]) -> Launch | None:
         roots.add(run_dir := freeze.absolute(settings.run_dir or default_root, os.getcwd()))
         if launch.sweep:
             run_dir = os.path.join(run_dir, naming.element_name(index, len(elements), swept, redactor))
-        source = Source(_plain(tree), command, library.extra)
+        source = Source(_plain(tree), command, files.extra)
         plan = freeze.freeze(settings, command, run_dir, os.getcwd(), now)
-        arguments = [f"--config-dir={folder}" for folder in library.extra] + [item.word for item in element]
+        arguments = [f"--config-dir={folder}" for folder in files.extra] + [item.word for item in element]
         arguments += ["--", *command] if command else []
         launch.plans.append(
             dataclasses.replace(plan, name=name, swept=swept, arguments=arguments, source=source)
         )
     launch.root = os.path.commonpath(roots)
-    sweep.settle(launch)
+    launch.apply_sweep_rules()
     return launch
 
 
 def recompose(plan: Plan, words: list[str]) -> Plan:
-    """The plan with these overrides. What they do not touch stays, whatever has become of the files since."""
+    """Apply further overrides to a saved plan, for `launch resume`.
+
+    Whatever they do not affect keeps its value, even if the config files have changed since the launch.
+    """
     _check_text(words)
     now = datetime.now()
     if plan.limits.deadline and plan.limits.deadline <= now.timestamp():
         plan = dataclasses.replace(plan, limits=dataclasses.replace(plan.limits, deadline=None))
     if not words:
         return plan
-    library = Library([folder for folder in plan.source.config_dirs if os.path.isdir(folder)])
-    (element,) = overrides.expand(_only_overrides(words), False, library.groups)
+    files = ConfigFiles([folder for folder in plan.source.config_dirs if os.path.isdir(folder)])
+    (element,) = overrides.expand(_only_overrides(words), False, files.groups)
     for key in {"run_dir", "recipe"} & {override.key for override in element}:
         raise UsageError(f"A run cannot change its {key}. Launch a new one.")
     # A deadline such as 8h counts from the moment at which it is typed.
     before = tree = merge(plan.source.settings, {"limits": {"deadline": None}})
-    for selection in filter(library.selects, element):
+    for selection in filter(files.selects, element):
         tree = merge(
-            {key: value for key, value in tree.items() if key != selection.key}, library.option(selection)
+            {key: value for key, value in tree.items() if key != selection.key}, files.option(selection)
         )
-    tree = overrides.apply(tree, [override for override in element if not library.selects(override)])
+    tree = overrides.apply(tree, [override for override in element if not files.selects(override)])
     tree = interpolation.resolve(tree, now)
     command = plan.source.command if plan.source.settings else plan.command
     old = _refreeze(plan, before, command, [], now)
@@ -116,12 +119,12 @@ def _refreeze(plan: Plan, tree: Tree, command: list[str], element: list[Override
     fresh = freeze.freeze(settings, command, plan.run_dir, plan.launched_in or plan.cwd, now)
     fresh.name = naming.run_name(fresh, Redactor(fresh))
     fresh.swept = plan.swept
-    sweep.protect_rate(fresh)
+    protect_swept_rate(fresh)
     return msgspec.to_builtins(fresh)
 
 
 def _patch(current: Any, old: Any, new: Any) -> Any:
-    """`current`, changed wherever `new` differs from `old`."""
+    """A three-way merge: `current`, changed wherever `new` differs from `old`."""
     if not all(isinstance(value, dict) for value in (current, old, new)):
         return current if old == new else new
     kept = {key: value for key, value in current.items() if key in new or key not in old}
@@ -140,23 +143,24 @@ def _check_text(words: list[str]) -> None:
 def _only_overrides(words: list[str]) -> list[str]:
     if option := next((word for word in words if word.startswith("-")), None):
         hint = nearest(option, ("--help", "--multirun", "--cfg", "--config-dir"))
-        if (key := option.lstrip("-").replace("-", "_")) in ("dry_run", "wait", "detach"):
+        if (key := option.lstrip("-").replace("-", "_")) in CALL_KEYS:
             hint = f" Did you mean {key}=true?"
         raise UsageError(f"There is no option {option}.{hint or ' A command and its options go after `--`.'}")
     return words
 
 
-def _tree(library: Library, element: list[Override], now: datetime) -> Tree:
-    tree = library.compose([override for override in element if library.selects(override)])
-    # In the user's own allocation, use it: unless they ask for a job of its own in so many words.
+def _tree(files: ConfigFiles, element: list[Override], now: datetime) -> Tree:
+    tree = files.compose([override for override in element if files.selects(override)])
+    # Inside the user's own SLURM allocation, run there, unless the command line itself asks for a new job.
     asked = any(override.key == "executor" for override in element) and tree.get("executor") == "slurm"
     if (granted := allocation.defaults()) and not asked:
         tree = merge(tree, {"executor": "local", "nodes": str(granted["nodes"])})
-    tree = overrides.apply(tree, [override for override in element if not library.selects(override)])
+    tree = overrides.apply(tree, [override for override in element if not files.selects(override)])
     return interpolation.resolve(tree, now)
 
 
 def _settings(tree: Tree, command: list[str], element: list[Override]) -> Settings:
+    """The typed settings, with the `nodes` and `nproc` that a torchrun command states."""
     settings = typed(tree, Settings)
     shape = freeze.shape(settings, command, {override.key for override in element})
     stated = typed(shape, Settings)
@@ -173,9 +177,9 @@ def _print_settings(settings: Settings, package: str | None) -> None:
         if not isinstance(shown, dict) or key not in shown:
             raise UsageError(f"--package: there is no key {package}.")
         shown = shown[key]
-    print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
+    print(yamlfile.dump(shown), end="")
 
 
-def _help(library: Library) -> str:
-    groups = [f"  {group}: {', '.join(options)}" for group, options in library.groups.items()]
+def _help(files: ConfigFiles) -> str:
+    groups = [f"  {group}: {', '.join(options)}" for group, options in files.groups.items()]
     return "\n".join([(bundled("conf") / "help.txt").read_text(encoding="utf-8"), "Config groups:", *groups])

@@ -1,4 +1,4 @@
-"""Turns typed settings into a plan: nothing is left that depends on the moment or the shell."""
+"""Turns `Settings` into a `Plan`, resolving whatever depends on the current time, folder or machine."""
 
 import dataclasses
 import os
@@ -6,25 +6,22 @@ import re
 import signal
 from datetime import datetime, time, timedelta
 from pathlib import Path
+from typing import Any
 
 from launcher.checkpoints.schema import Layout
 from launcher.command import machine, switches, torchrun
 from launcher.command.placeholders import PER_ATTEMPT, PLACEHOLDER, fill
-from launcher.config.settings import Settings, TypedLimits
+from launcher.config.settings import LimitSettings, Settings
 from launcher.config.tree import Tree
 from launcher.diagnosis.classes import CLASSES
 from launcher.policy import remedies
 from launcher.policy.check import check as check_policy
-from launcher.run.plan import Limits, Plan, Recipe
+from launcher.run.plan import Limits, Plan, Recipe, RunOptions
 from launcher.shared.paths import bundled
 from launcher.util import units
 from launcher.util.errors import UsageError, nearest
 
-MAX_RANKS = 4096  # per node, and nodes
-_COPIED = (
-    *("nodes", "executor", "unset", "setup", "prefix", "resume_args", "apply", "warm", "snapshot", "grace"),
-    *("notify", "hang", "rollback", "slurm"),
-)
+MAX_RANKS = 4096  # the limit for `nproc`, and also for `nodes`
 
 
 def absolute(path: str, base: str) -> str:
@@ -32,7 +29,7 @@ def absolute(path: str, base: str) -> str:
 
 
 def parse_command(settings: Settings, extra: list[str]) -> torchrun.Command:
-    """The recipe's command, followed by the words after `--`. A var may name the program."""
+    """Parse the recipe's command followed by `extra`, the words after `--`. A var may name the program."""
     words = [*settings.recipe.command, *extra]
     if settings.recipe.name and not words:
         raise UsageError(f"The recipe {settings.recipe.name} has no command. Give it one, or one after `--`.")
@@ -73,25 +70,40 @@ def freeze(settings: Settings, extra: list[str], run_dir: str, launched_in: str,
         follow_python=settings.python is None and "/" not in (command.program or ""),
         torchrun=command.options,
         torchrun_module=command.module,
+        nodes=settings.nodes,
         nproc=nproc,
+        executor=settings.executor,
         vars={name: value for name, value in values.items() if name != "run_dir"},
         env=env,
-        stop_signal=_signal(settings.stop_signal),
-        hook=[absolute(word, launched_in) if "/" in word else word for word in settings.hook[:1]]
-        + settings.hook[1:],
-        signatures=[absolute(path, launched_in) for path in settings.signatures],
+        **_run_options(settings, launched_in),
         recipe=_recipe(settings, values, cwd),
         policy=dataclasses.replace(
             settings.policy, forbid=list(dict.fromkeys(settings.policy.forbid + settings.recipe.forbid))
         ),
+        hang=settings.hang,
+        rollback=settings.rollback,
         limits=_limits(settings.limits, now),
+        slurm=settings.slurm,
         launched_in=launched_in,
-        **{name: getattr(settings, name) for name in _COPIED},
     )
 
 
+def _run_options(settings: Settings, launched_in: str) -> dict[str, Any]:
+    """The fields of `RunOptions`, with paths made absolute and the signal's name spelt in full."""
+    options = {field.name: getattr(settings, field.name) for field in dataclasses.fields(RunOptions)}
+    program = [absolute(word, launched_in) if "/" in word else word for word in settings.hook[:1]]
+    return options | {
+        "stop_signal": _signal(settings.stop_signal),
+        "hook": program + settings.hook[1:],
+        "signatures": [absolute(path, launched_in) for path in settings.signatures],
+    }
+
+
 def shape(settings: Settings, extra: list[str], given: set[str]) -> Tree:
-    """The `nodes` and `nproc` that a torchrun command states. `given`: the keys typed beside it."""
+    """The `nodes` and `nproc` that a torchrun command states.
+
+    `given` holds the keys that were set on the command line. Those must agree with the command.
+    """
     command = parse_command(settings, extra)
     stated = {key: fill(value, _given_vars(settings)) for key, value in command.shape.items()}
     for key in given & stated.keys():
@@ -149,7 +161,7 @@ def _check_recipe(recipe: Recipe) -> None:
 
 
 def _values(settings: Settings, run_dir: str, launched_in: str) -> dict[str, str]:
-    """The placeholders that hold for the whole run. A var may use the launcher's, and other vars."""
+    """The placeholders that are fixed for the whole run. A var may refer to ours and to other vars."""
     values = {"run_dir": run_dir} | ({"recipes": str(bundled("recipes"))} if settings.recipe.name else {})
     own = _given_vars(settings)
     for name in own.keys() & settings.recipe.needs.paths.keys():
@@ -179,7 +191,7 @@ def _python(settings: Settings, command: torchrun.Command, cwd: str, launched_in
     if settings.python is None:
         return machine.interpreter(command.program, settings.prefix, cwd)
     if command.options is None and "/" in (command.program or ""):
-        return machine.interpreter(command.program, [], cwd)  # the command names one, and runs as typed
+        return machine.interpreter(command.program, [], cwd)  # the command gives the path itself
     return absolute(settings.python, launched_in) if "/" in settings.python else settings.python
 
 
@@ -203,7 +215,7 @@ def _recipe(settings: Settings, values: dict[str, str], cwd: str) -> Recipe:
     return dataclasses.replace(recipe, checkpoints=Layout(**layout), needs=needs)
 
 
-def _limits(limits: TypedLimits, now: datetime) -> Limits:
+def _limits(limits: LimitSettings, now: datetime) -> Limits:
     try:
         size = units.parse_bytes(limits.bytes)
     except UsageError as error:

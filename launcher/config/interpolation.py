@@ -1,28 +1,27 @@
-"""`${key}`, `${oc.env:NAME}` and `${now:FORMAT}` in the settings.
+"""Fills in `${key}`, `${oc.env:NAME}` and `${now:FORMAT}` in the settings.
 
-The grammar is OmegaConf's. The look-up is ours, as OmegaConf's works a key out again at each mention and
-has no limit: ten lines that each mention the one before ten times would never end.
+The grammar is OmegaConf's, but the look-up is ours. OmegaConf evaluates a key again at each mention and has
+no limit, so ten lines that each mention the previous one ten times would never finish.
 """
 
 import re
 from collections.abc import Callable
 from datetime import datetime
-from functools import lru_cache
 from typing import Any
 
 import msgspec
-from omegaconf import MISSING, grammar_parser
+from omegaconf import MISSING
 from omegaconf.errors import OmegaConfBaseException
-from omegaconf.grammar_visitor import GrammarVisitor
 from omegaconf.resolvers import oc
 
+from launcher.config import hydra_private
 from launcher.config.settings import Settings
-from launcher.config.tree import Text, Tree, as_text, complaint, merge
+from launcher.config.tree import Tree, as_text, merge
+from launcher.util.yamlfile import Text, error_at
 
 MAX_CHARACTERS = 1_000_000
 MAX_VALUES = 100_000
 _Path = tuple[str, ...]
-_parse = lru_cache(maxsize=256)(grammar_parser.parse)  # a sweep reads the same texts for each element
 
 
 class _TooLarge(Exception):
@@ -34,7 +33,7 @@ class _NotFound(LookupError):
 
 
 def resolve(tree: Tree, now: datetime) -> Tree:
-    """Only `Text` is filled in. What a saved plan holds was filled in once, and stays as it is."""
+    """Fill in every `Text` in the tree. Plain strings come from a saved plan, and were filled in already."""
     interpolator = _Interpolator(merge(msgspec.to_builtins(Settings()), tree), now)
     return {key: _resolve(value, (key,), interpolator) for key, value in tree.items()}
 
@@ -53,7 +52,7 @@ def _resolve(value: Any, path: _Path, interpolator: "_Interpolator") -> Any:
         problem = "it is nested too deeply" if isinstance(error, RecursionError) else said
         hint = r"A variable is ${oc.env:NAME}, and \${ is a literal ${."
         reason = f"{problem}. {hint}"
-    raise complaint(value, f"Cannot fill in {'.'.join(path)}: {reason}")
+    raise error_at(value, f"Cannot fill in {'.'.join(path)}: {reason}")
 
 
 def _is_template(value: Any) -> bool:
@@ -69,7 +68,7 @@ def _map(value: Any, function: Callable[[Any, str], Any]) -> Any:
 
 
 class _Interpolator:
-    """Works out each value once, and counts what every mention of it copies."""
+    """Evaluates each value once, and limits the total size of what the references expand to."""
 
     def __init__(self, root: Tree, now: datetime) -> None:
         self._root = root
@@ -83,20 +82,20 @@ class _Interpolator:
         if path not in self._filled:
             self._filled[path] = ValueError("it refers to itself")
             try:
-                self._filled[path] = self._evaluate(_parse(str(value)), path)
-            except Exception as error:  # kept, as any number of `setup` lines may meet it again
+                self._filled[path] = self._evaluate(str(value), path)
+            except Exception as error:  # cached too, since many `setup` lines may refer to this value
                 self._filled[path] = error
         if isinstance(filled := self._filled[path], Exception):
             raise filled
         return filled
 
-    def _evaluate(self, parsed: Any, path: _Path) -> Any:
-        visitor = GrammarVisitor(
-            lambda key, memo: self._count(self._look_up(key, path)),
-            lambda name, args, args_str: self._count(self._call(name, args, path)),
-            memo=None,
+    def _evaluate(self, text: str, path: _Path, decode: bool = False) -> Any:
+        return hydra_private.interpolate(
+            text,
+            look_up=lambda key: self._count(self._look_up(key, path)),
+            call=lambda name, arguments: self._count(self._call(name, arguments, path)),
+            decode=decode,
         )
-        return visitor.visit(parsed)
 
     def _look_up(self, key: str, mentioned_at: _Path) -> Any:
         dots = len(key) - len(key.lstrip("."))
@@ -120,7 +119,7 @@ class _Interpolator:
 
     def _call(self, name: str, arguments: tuple[Any, ...], path: _Path) -> Any:
         def decode(text: str | None) -> Any:
-            return text and self._evaluate(_parse(text, "singleElement", "VALUE_MODE"), path)
+            return text and self._evaluate(text, path, decode=True)
 
         resolvers: dict[str, Callable[..., Any]] = {
             "now": self._now.strftime,

@@ -1,4 +1,4 @@
-"""Names for runs and their folders. Everyone sees them, in `ls` and `squeue`, so they hold no secret."""
+"""Names runs and their folders. Anyone can see these in `ls` and `squeue`, so secrets are masked."""
 
 import json
 import os
@@ -16,7 +16,8 @@ from launcher.slurm import allocation
 
 
 def run_name(plan: Plan, redactor: Redactor) -> str:
-    # A name that was cut from a word, as from the line after `sh -c`, may hold only part of a secret.
+    # Mask the whole word first: a name cut from, say, the line after `sh -c` may hold an unrecognisable
+    # part of a secret.
     word = next((word for word in plan.command if Path(word).stem == plan.name), None)
     return Path(redactor.text(word)).stem if word else redactor.text(plan.name)
 
@@ -26,7 +27,8 @@ def default_run_dir(name: str, settings: Settings, command: list[str], now: date
     scratch = settings.slurm.scratch if settings.executor == "slurm" or job else None
     stamp = f"{now:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
     if job and os.environ.get("ENVIRONMENT") == "BATCH":
-        # When SLURM requeues the user's own script, each of its `launch` lines finds its run again.
+        # When SLURM requeues the user's batch script, each `launch` line in it must find its folder again.
+        # So the name is a hash of the settings, and any change to their keys or defaults changes it.
         said = json.dumps([msgspec.to_builtins(settings), command], sort_keys=True)
         stamp = f"{job}-{zlib.crc32(said.encode()):08x}"
     return os.path.join(os.path.expandvars(scratch or "runs"), f"{_folder_name(name)}-{stamp}")
@@ -37,6 +39,7 @@ def _folder_name(text: str) -> str:
 
 
 def element_name(index: int, count: int, swept: dict[str, str], redactor: Redactor) -> str:
+    """The name of one run's folder within a sweep, such as `03_lr-0.1`."""
     masked = redactor.data(swept)
     values = [
         key.removeprefix("vars.") + (f"-{value}" if masked[key] == value else "")

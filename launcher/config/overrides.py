@@ -1,4 +1,4 @@
-"""KEY=VALUE words in Hydra's grammar: reading them, expanding sweeps, and applying them to a tree."""
+"""Parses KEY=VALUE overrides in Hydra's grammar, expands sweeps, and applies them to a settings tree."""
 
 import itertools
 import math
@@ -12,12 +12,13 @@ from hydra.core.override_parser import types as grammar
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from launcher.config.tree import Text, Tree, as_text, merge
+from launcher.config.tree import Tree, as_text, merge
+from launcher.config.verbs import VERBS
 from launcher.util.errors import UsageError, nearest
-from launcher.util.yamlfile import MAX_DEPTH
+from launcher.util.yamlfile import MAX_DEPTH, Text
 
 MAX_ELEMENTS = 10_000
-MAX_LENGTH = 10_000  # Hydra's parser is slow on more
+MAX_LENGTH = 10_000  # characters; Hydra's parser is slow on longer words
 _PARSER = OverridesParser.create()
 _LIST_ITEM = re.compile(r"""('[^']*'|"[^"]*")|(?:\$\{[^}]*\}|[^][,\s])(?:\$\{[^}]*\}|[^][,])*""")
 _CAST = r"(?:int|float|str|bool)\(\s*(?:value=)?"
@@ -29,6 +30,8 @@ _LITERAL = re.compile(r"(?<![\w.])(?:[-+]?[\d._]+(?:e[-+]?\d+)?|true|false)(?![\
 
 @dataclass
 class Override:
+    """One KEY=VALUE for one run. A sweep over a key yields one for each value."""
+
     word: str  # as it would be typed for one run
     key: str
     value: Any
@@ -88,7 +91,10 @@ def _choices(word: str, multirun: bool, groups: dict[str, list[str]]) -> list[Ov
 
 
 def _range(name: str, sweep: grammar.RangeSweep) -> list[int | float]:
-    """At most one value too many. Hydra's own iterator lists the whole of a shuffled range first."""
+    """The range's values, cut off at one more than a sweep may have.
+
+    Hydra's own iterator would first list the whole of a shuffled range, however long.
+    """
     if not all(abs(number or 0) < math.inf for number in (sweep.start, sweep.stop, sweep.step)):
         raise UsageError(f"{name}: a range takes finite numbers.")
     if sweep.step == 0:
@@ -100,11 +106,10 @@ def _range(name: str, sweep: grammar.RangeSweep) -> list[int | float]:
 
 
 def _parse(word: str, multirun: bool) -> grammar.Override:
-    """Hydra's reading or, where it has none, the obvious one: a URL, or `[--resume,{checkpoint}]`."""
+    """Parse with Hydra. If that fails, as for a URL or `[--resume,{checkpoint}]`, quote and try again."""
     name, equals, value = word.partition("=")
     if not equals and not word.startswith("~"):
-        verbs = ("diagnose", "status", "logs", "stop", "resume", "report", "recipes")
-        raise UsageError(f"{word!r} is not KEY=VALUE.{nearest(word, verbs) or ' A command goes after `--`.'}")
+        raise UsageError(f"{word!r} is not KEY=VALUE.{nearest(word, VERBS) or ' A command goes after `--`.'}")
     if len(word) > MAX_LENGTH:
         raise UsageError(f"The value of {name[:40]} is longer than {MAX_LENGTH} characters.")
     readings = [word]
@@ -121,7 +126,7 @@ def _parse(word: str, multirun: bool) -> grammar.Override:
 
 
 def _literal(text: str) -> str:
-    """What is left of a number or a truth value once Hydra has read it."""
+    """How a number or boolean prints once Hydra has parsed it. We use this to find its original spelling."""
     for kind in (int, float):
         with suppress(ValueError):
             return str(kind(text))
@@ -153,7 +158,11 @@ def _spell(value: Any) -> str:
 
 
 def apply(tree: Tree, overrides: list[Override]) -> Tree:
-    """The schema judges the keys later, so only a new var needs `+`: there a typo would hide."""
+    """A copy of `tree` with the overrides applied.
+
+    Unlike in Hydra, a new key needs no `+`, because `Settings` rejects unknown keys later. A new var does
+    need it, because any name is valid there and a typo would go unnoticed.
+    """
     tree = merge(tree)
     for override in overrides:
         *parents, leaf = override.key.split(".", 1 if override.key.startswith("vars.") else -1)
@@ -169,7 +178,7 @@ def apply(tree: Tree, overrides: list[Override]) -> Tree:
         if parents == ["vars"] and not exists and not override.word.startswith("+"):
             hint = nearest(override.key, [f"vars.{name}" for name in node or ()])
             raise UsageError(f"There is no {override.key}.{hint} To add it, write +{override.key}=….")
-        # A var or a variable is text, even where it looks like a list.
+        # A value under `vars` or `env` is text, even if it looks like a list.
         as_typed = parents in (["vars"], ["env"]) and override.value is not None
         layer: Any = Text(override.spelling) if as_typed else override.value
         for name in (leaf, *reversed(parents)):

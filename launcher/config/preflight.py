@@ -1,4 +1,4 @@
-"""Looks for all that would keep a run from starting, before anything is created or queued."""
+"""Checks for anything that would keep a run from starting, before a folder is made or a job queued."""
 
 import glob
 import os
@@ -26,7 +26,10 @@ _FIND = "import sys, importlib.util as u; print(*[m for m in sys.argv[1:] if not
 
 
 def check(launch: Launch) -> None:
-    """A dry run may be for another machine, so there what this one lacks becomes a note."""
+    """Raise one `UsageError` that lists every problem.
+
+    A dry run may be meant for another machine, so missing modules, GPUs or disk space are only notes there.
+    """
     _absent_modules.cache_clear()
     wrong = [problem for plan in launch.plans for problem in _problems(plan, launch.dry_run)]
     lacking = [problem for plan in launch.plans for problem in (*_modules(plan), *_gpus(plan), *_disk(plan))]
@@ -46,9 +49,9 @@ def _listing(plan: Plan, problems: list[str]) -> str:
 
 
 def _problems(plan: Plan, dry_run: bool) -> Iterator[str]:
-    wanting = list(_vars(plan))
-    yield from wanting
-    if not wanting:  # or else the working folder and the script would only echo it
+    unset_vars = list(_vars(plan))
+    yield from unset_vars
+    if not unset_vars:  # otherwise the same mistake would show again as a missing folder or script
         yield from _program(plan)
     yield from _interpreter(plan)
     if plan.nodes > 1 and plan.executor == "local" and allocation.job_id() is None:
@@ -56,7 +59,7 @@ def _problems(plan: Plan, dry_run: bool) -> Iterator[str]:
     yield from _run_folder(plan)
     yield from slurm_checks.missing(plan, dry_run)
     yield from _remedies(plan)
-    yield from _own_sweep(plan)
+    yield from _script_multirun(plan)
     yield from (
         f"signatures: there is no file {path}." for path in plan.signatures if not os.path.isfile(path)
     )
@@ -66,15 +69,15 @@ def _problems(plan: Plan, dry_run: bool) -> Iterator[str]:
         yield "notify takes URLs, such as ntfy://TOPIC or mailto://USER:PASSWORD@HOST."
 
 
-def _own_sweep(plan: Plan) -> Iterator[str]:
-    """A Hydra application gives the arguments of its multirun to every trial."""
+def _script_multirun(plan: Plan) -> Iterator[str]:
+    """Refuse `{checkpoint}` if the script runs a Hydra multirun, which passes it to every trial."""
     words = plan.command
     is_swept = "--multirun" in words
-    for place, word in enumerate(words):
+    for index, word in enumerate(words):
         with suppress(OSError):  # `-m` may mean anything to another script
             is_swept |= (
                 word.endswith(".py")
-                and "-m" in words[place:]
+                and "-m" in words[index:]
                 and b"hydra" in Path(plan.cwd, word).read_bytes()
             )
     if is_swept and plan.names_checkpoint:
@@ -87,21 +90,21 @@ def _own_sweep(plan: Plan) -> Iterator[str]:
 
 def _vars(plan: Plan) -> Iterator[str]:
     needs = plan.recipe.needs
-    for name, about in (needs.values | {name: place.about for name, place in needs.paths.items()}).items():
+    for name, about in needs.descriptions.items():
         path = plan.vars.get(name)
         expected = f" It should be {about}." if about else ""
         if path is None:
             yield f"vars.{name} is not set.{expected}"
         elif path and name in needs.paths and not plan.prefix:
             if not os.path.exists(path):
-                yield f"vars.{name}: there is no {path}.{_neighbour(path)}{expected}"
+                yield f"vars.{name}: there is no {path}.{_nearest_file(path)}{expected}"
                 continue
             for pattern in (fill(pattern, plan.vars) for pattern in needs.paths[name].holds):
                 if not any(glob.iglob(os.path.join(glob.escape(path), pattern))):
                     yield f"vars.{name}: {path} holds no {pattern}.{expected}"
 
 
-def _neighbour(path: str) -> str:
+def _nearest_file(path: str) -> str:
     try:
         return nearest(os.path.basename(path), os.listdir(os.path.dirname(path)))
     except OSError:
@@ -116,7 +119,7 @@ def _program(plan: Plan) -> Iterator[str]:
         if not plan.setup and not _which(plan.prefix[0], plan):
             yield f"prefix: there is no program {plan.prefix[0]}."
         return
-    words = [fill(word, plan.vars | {"run_dir": plan.run_dir}) for word in plan.command]
+    words = [fill(word, plan.placeholders) for word in plan.command]
     options = plan.torchrun
     if options is None and words[0] == plan.python:
         options, words = torchrun.from_python(words) or (["--module"], words)
@@ -128,7 +131,7 @@ def _program(plan: Plan) -> Iterator[str]:
     elif not os.path.exists(path := os.path.join(plan.cwd, words[0])) and not any(
         "cd " in line for line in plan.setup
     ):
-        yield f"There is no script {os.path.normpath(path)}.{_neighbour(path)}"
+        yield f"There is no script {os.path.normpath(path)}.{_nearest_file(path)}"
 
 
 def _which(program: str, plan: Plan) -> str | None:
@@ -146,7 +149,9 @@ def _no_program(word: str, plan: Plan) -> str:
     if " " in word:
         return f"There is no program {word!r}. Give the command without quotes around it."
     hint = (
-        _neighbour(path) if "/" in word else nearest(word, ("torchrun", "python", "accelerate", "deepspeed"))
+        _nearest_file(path)
+        if "/" in word
+        else nearest(word, ("torchrun", "python", "accelerate", "deepspeed"))
     )
     return f"There is no program {word}.{hint}"
 
@@ -178,7 +183,7 @@ def _absent_modules(python: str, modules: tuple[str, ...], path: str) -> list[st
             timeout=30,
         )
     except (OSError, subprocess.TimeoutExpired):
-        return []  # not knowing is no reason to refuse
+        return []  # we cannot tell, so let the run try
     return [module for module in modules if module.encode() in answer.stdout.split()]
 
 
@@ -209,7 +214,7 @@ def _run_folder(plan: Plan) -> Iterator[str]:
 
 def _disk(plan: Plan) -> Iterator[str]:
     needed, existing = plan.recipe.needs.disk, _existing(plan.folder.path)
-    # A run that goes on has used a part of its space already.
+    # Only for a new run: a resumed one has used part of that space already.
     if needed and os.path.isdir(existing) and not os.path.exists(plan.folder.ledger):
         free = shutil.disk_usage(existing).free
         if free < units.parse_bytes(needed):

@@ -1,4 +1,4 @@
-"""The preflight for SLURM: what would keep a plan from starting there."""
+"""The preflight checks for SLURM: the job's settings, or the allocation that we are running in."""
 
 import math
 import os
@@ -10,6 +10,7 @@ from launcher.run.plan import Plan
 from launcher.slurm import allocation
 from launcher.slurm.job_settings import GPU_FLAGS, Slurm, megabytes, seconds
 
+# The sbatch options that the launcher sets itself, and what to tell a user who sets one.
 _OURS = {
     "array": "`launch -m` makes the array",
     "nodes": "set `nodes`",
@@ -26,6 +27,7 @@ _OURS = {
 
 
 def missing(plan: Plan, dry_run: bool = False) -> list[str]:
+    """The problems that would keep the plan from starting on SLURM."""
     if plan.executor != "slurm":
         return list(_allocation(plan)) if allocation.job_id() else []
     problems = list(_settings(plan.slurm))

@@ -1,6 +1,7 @@
-"""Settings before they are typed: nested text that remembers where it was written.
+"""Merges settings while they are still nested text, and converts them to typed dataclasses.
 
-Scalars stay text until the schema says otherwise, so `1e-4` and `4:00:00` reach a trainer or sbatch as typed.
+A scalar stays `Text` until the schema asks for another type. So `1e-4` and `4:00:00` reach a trainer or
+sbatch as they were written, and an error can name the file and line.
 """
 
 import dataclasses
@@ -13,6 +14,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from launcher.util import units
 from launcher.util.errors import UsageError, nearest
+from launcher.util.yamlfile import Text, error_at
 
 Tree = dict[str, Any]
 
@@ -21,23 +23,6 @@ _SECONDS = {"timeout", "startup", "warn", "patience", "grace", "backoff", "max_b
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _hints = cache(get_type_hints)
-
-
-class Text(str):
-    """A key or a scalar, with the file and line that it came from."""
-
-    origin = ""
-
-    @classmethod
-    def at(cls, origin: str, value: object) -> "Text":
-        text = cls(str(value).lower() if isinstance(value, bool) else value)
-        text.origin = origin
-        return text
-
-
-def complaint(culprit: object, message: str) -> UsageError:
-    origin = getattr(culprit, "origin", "")
-    return UsageError(f"{origin}: {message}" if origin else message)
 
 
 def as_text(value: Any, origin: str = "") -> Any:
@@ -61,7 +46,7 @@ def merge(*layers: Tree) -> Tree:
 
 
 def typed(value: Any, kind: Any, path: str = "", key: str = "") -> Any:
-    """`value` as an instance of `kind`, or a message that names the key and where it was set."""
+    """Convert `value` to the type `kind`, or raise an error that names the key and where it was set."""
     options = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
     if value is None and types.NoneType in options:
         return None
@@ -81,11 +66,11 @@ def typed(value: Any, kind: Any, path: str = "", key: str = "") -> Any:
     wanted = " or ".join([_NOUNS[option] for option in options if option in _NOUNS] + words)
     if isinstance(value, str):
         hint = " It cannot be negative." if value.startswith("-") else nearest(value, words)
-        raise complaint(value, f"{path} takes {wanted}, not {value[:80]!r}.{hint}")
+        raise error_at(value, f"{path} takes {wanted}, not {value[:80]!r}.{hint}")
     if isinstance(value, dict):
         hint = ' A placeholder needs quotes, as in "{run_dir}".'
-        raise complaint(next(iter(value), key), f"{path} takes {wanted}, not a mapping.{hint}")
-    raise complaint(key, f"{path} takes {wanted}, {'but is empty' if value is None else 'not a list'}.")
+        raise error_at(next(iter(value), key), f"{path} takes {wanted}, not a mapping.{hint}")
+    raise error_at(key, f"{path} takes {wanted}, {'but is empty' if value is None else 'not a list'}.")
 
 
 def _items(value: Any, path: str, key: str) -> list[Any]:
@@ -93,21 +78,21 @@ def _items(value: Any, path: str, key: str) -> list[Any]:
         try:
             return as_text(shlex.split(value), getattr(value, "origin", ""))
         except ValueError as error:
-            raise complaint(value, f"Cannot split {path} into words: {error}.") from error
+            raise error_at(value, f"Cannot split {path} into words: {error}.") from error
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
 def _mapping(value: Any, kind: Any, path: str, key: str) -> Any:
     if not isinstance(value, dict):
         example = "NAME" if get_origin(kind) else next(iter(_hints(kind)))
-        raise complaint(key, f"{path} takes keys, such as {path}.{example}, and no value of its own.")
+        raise error_at(key, f"{path} takes keys, such as {path}.{example}, and no value of its own.")
     stem = f"{path}." if path else ""
     if get_origin(kind):
         return {str(name): typed(item, get_args(kind)[1], stem + name, name) for name, item in value.items()}
     fields = _hints(kind)
     for name, item in value.items():
         if name not in fields:
-            raise complaint(name, _unknown(stem, name, item, kind))
+            raise error_at(name, _unknown(stem, name, item, kind))
     return kind(**{name: typed(item, fields[name], stem + name, name) for name, item in value.items()})
 
 
@@ -129,6 +114,7 @@ def _scalar(text: str, kind: Any, key: str) -> Any:
 
 
 def _unknown(stem: str, name: str, value: Any, kind: Any) -> str:
+    """The message for an unknown key, with a guess at the intended one."""
     while isinstance(value, dict) and len(value) == 1:
         ((inner, value),) = value.items()
         name = f"{name}.{inner}"

@@ -1,6 +1,8 @@
-"""What to do about each class, where the signature has nothing more exact to say."""
+"""The default advice for each class of failure. A signature may give more specific advice."""
 
-_ADVICE = {
+from launcher.diagnosis.classes import FailureClass
+
+_ADVICE: dict[FailureClass, str] = {
     "nan_loss": (
         "Resume from a checkpoint from before the loss began to climb, with half the learning rate. If it "
         "came suddenly in fp16, use bf16 or fp32 first."
@@ -76,8 +78,8 @@ _ADVICE = {
     "none": "Nothing to do. If the job did end early, its stderr may be in another file.",
 }
 
-# Where the usual advice would hide a NaN that came first.
-BEHIND_NAN = {
+# Used instead when a NaN loss came first, and following the default advice would only hide it.
+BEHIND_NAN: dict[FailureClass, str] = {
     "ddp_unused_parameters": (
         "The loss became NaN first, which can make a model skip a branch, so the DDP error is probably a "
         "symptom. find_unused_parameters=True alone would hide it and train on NaN. Also resume from before "
@@ -86,5 +88,5 @@ BEHIND_NAN = {
 }
 
 
-def advice(cls: str) -> str:
+def advice(cls: FailureClass) -> str:
     return _ADVICE[cls]

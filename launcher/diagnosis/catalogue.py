@@ -1,12 +1,11 @@
-"""Signatures: what libraries print, as data, and the matching of text against them."""
+"""Loads the signatures, which are patterns for the errors that libraries print, and matches text."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import re2
-import yaml
 
 from launcher.diagnosis.classes import CLASSES, FailureClass
 from launcher.diagnosis.marks import Mark
@@ -23,15 +22,19 @@ OPTIONS.encoding = re2.Options.Encoding.LATIN1  # match bytes, valid UTF-8 or no
 OPTIONS.log_errors = False
 OPTIONS.max_mem = 24 << 20
 
-ROLES = ("cause", "verdict", "symptom", "echo", "exit", "noise")
+Role = Literal["cause", "verdict", "symptom", "echo", "exit", "noise"]
+ROLES = get_args(Role)
+EXTERNAL: Role = "verdict"  # how signature files spell "a scheduler or a person ended the job"
 KEYS = ("name", "library", "class", "role", "match", "type", "within", "raised_in", "explains", "advice")
 
 
 class Signature(NamedTuple):
+    """One known error message and the class of failure that it indicates. See docs/reference/classes.md."""
+
     name: str
     library: str = ""
     cls: FailureClass = "none"
-    role: str = "cause"
+    role: Role = "cause"
     match: str | None = None
     type: str | None = None
     within: str | None = None
@@ -54,7 +57,7 @@ class Signature(NamedTuple):
 
 
 class Catalogue:
-    """Signatures in order of precedence. One pass over a text tries all of them, and the marks."""
+    """The signatures in order of precedence. One pass over a text tries them all, and every `Mark`."""
 
     def __init__(self, signatures: list[Signature]) -> None:
         self.signatures = signatures
@@ -66,7 +69,7 @@ class Catalogue:
         self._set.Compile()
 
     def indexes(self, data: bytes) -> list[int]:
-        """The positions in `entries` of all that `data` holds."""
+        """The indexes in `entries` of the patterns that match `data`."""
         return self._set.Match(data) or []
 
     def search(self, text: str) -> list[Signature | Mark]:
@@ -99,9 +102,8 @@ def load(places: Iterable[str | Path] = ()) -> Catalogue:
 
 @cache
 def _catalogue(own: tuple[Signature, ...]) -> Catalogue:
-    # The reader for users' files explains mistakes well, but would take a third of the command's time.
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    entries = [entry for file in _files(BUILT_IN) for entry in yaml.load(file.read_bytes(), loader)]
+    # Checking the built-in files as we do a user's would take a third of the time of `launch diagnose`.
+    entries = [entry for file in _files(BUILT_IN) for entry in yamlfile.read_trusted(file)]
     try:
         return Catalogue([*own, *map(_signature, entries)])
     except re2.error:

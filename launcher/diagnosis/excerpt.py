@@ -9,7 +9,7 @@ from launcher.diagnosis.marks import Mark
 TAIL = 6  # blocks at the end that are always kept
 QUIET = 4  # blocks without a pattern, after which its next match begins a new burst
 OVERLAP = 400  # bytes matched twice, so that a block's edge hides no message
-SWEEP = 128  # blocks between two clear-outs
+PRUNE_EVERY = 128  # blocks read before those that are no longer needed are dropped
 
 
 class Passage(NamedTuple):
@@ -26,25 +26,29 @@ class _Block(NamedTuple):
 
 
 def passages(blocks: Iterable[bytes], catalogue: Catalogue) -> list[Passage]:
-    """The log's end and, for each pattern, its first match, its latest burst's start and its last two."""
+    """The passages to keep from a log.
+
+    These are its end and, for each pattern, the blocks around the first match, the start of the latest burst
+    of matches, and the last two matches.
+    """
     progress_index = catalogue.entries.index(Mark.PROGRESS)
     held: dict[int, _Block] = {}
-    sightings: dict[int, tuple[int, int, int, int]] = {}
+    matches: dict[int, tuple[int, int, int, int]] = {}
     line, progress, edge = 1, 0, b""
     for here, data in enumerate(blocks):
         found = catalogue.indexes(edge + data)
         for index in found:
-            first, burst, _, last = sightings.get(index, (here, here, here, here))
-            sightings[index] = (first, here if here - last > QUIET else burst, last, here)
+            first, burst, _, last = matches.get(index, (here, here, here, here))
+            matches[index] = (first, here if here - last > QUIET else burst, last, here)
         held[here] = _Block(data, line, progress, progress + (progress_index in found))
         line, progress, edge = line + data.count(b"\n"), held[here].progress_after, data[-OVERLAP:]
-        if here % SWEEP == 0:
-            held = _wanted(held, sightings.values())
-    return _joined(_wanted(held, sightings.values()))
+        if here % PRUNE_EVERY == 0:
+            held = _wanted(held, matches.values())
+    return _joined(_wanted(held, matches.values()))
 
 
-def _wanted(held: dict[int, _Block], sightings: Iterable[tuple[int, ...]]) -> dict[int, _Block]:
-    near = {at + offset for sighting in sightings for at in sighting for offset in (-1, 0, 1)}
+def _wanted(held: dict[int, _Block], matches: Iterable[tuple[int, ...]]) -> dict[int, _Block]:
+    near = {at + offset for match in matches for at in match for offset in (-1, 0, 1)}
     tail = max(held, default=0) - TAIL
     return {at: block for at, block in held.items() if at in near or at > tail}
 

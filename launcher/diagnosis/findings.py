@@ -1,27 +1,34 @@
-"""A piece of evidence, and which exception of a chain it is."""
+"""Defines a `Finding`, and picks the exception in a chain that is its root cause."""
 
 from dataclasses import dataclass, field
 
-from launcher.diagnosis.catalogue import Catalogue, Signature
+from launcher.diagnosis.catalogue import EXTERNAL, Catalogue, Role, Signature
 from launcher.diagnosis.classes import FailureClass
 from launcher.diagnosis.lines import Printed
 from launcher.diagnosis.result import Tier
 from launcher.diagnosis.tracebacks import Chain, Raised
 
-TIERS = {"cause": Tier.LIKELY, "verdict": Tier.VERDICT, "symptom": Tier.SYMPTOM, "echo": Tier.ECHO}
+TIERS: dict[Role, Tier] = {
+    "cause": Tier.LIKELY,
+    EXTERNAL: Tier.EXTERNAL,
+    "symptom": Tier.SYMPTOM,
+    "echo": Tier.ECHO,
+}
 
 
 @dataclass(eq=False)
 class Finding:
+    """One piece of evidence in a log: an exception, or a line that matches a signature."""
+
     signature: Signature
     printed: Printed
     tier: Tier
     rank: int | None = None
     raised: Raised | None = None
     uncaught: bool = False
-    step: int = 0  # lines of progress before it
-    order: int = 0  # lines before it
-    retold: bool = False  # a launcher printed it on behalf of a rank
+    step: int = 0  # the number of progress lines before it
+    order: int = 0  # the number of lines before it
+    relayed: bool = False  # torchrun, mp.spawn or Hydra printed it on behalf of a rank
     context: list[Printed] = field(default_factory=list)
     file: str | None = None
     time: float | None = None
@@ -36,12 +43,12 @@ class Finding:
 
     @property
     def is_routine(self) -> bool:
-        """Of the kinds that healthy programs raise and catch all the time."""
+        """Whether it is a kind of error that healthy programs raise and catch all the time."""
         return self.cls in ("user_error", "environment")
 
     @property
     def is_exit(self) -> bool:
-        """A report that a process has ended."""
+        """Whether it reports that a process has ended."""
         return self.signature.role == "exit" or self.cls in ("killed", "native_crash")
 
     def explains(self, other: "Finding") -> bool:
@@ -54,8 +61,10 @@ def tier_of(signature: Signature) -> Tier:
     return TIERS[signature.role]
 
 
-def from_chain(chain: Chain, catalogue: Catalogue, sequels: list[Finding], fatal: bool) -> Finding | None:
-    """The chain's root cause. `sequels` are what the rest of its last message says."""
+def from_chain(
+    chain: Chain, catalogue: Catalogue, continuations: list[Finding], fatal: bool
+) -> Finding | None:
+    """The chain's root cause. `continuations` are the findings in the further lines of its last message."""
     members = [
         Finding(signature, raised.printed, tier_of(signature), raised=raised)
         for raised in ([] if chain.ignored else chain.members)
@@ -67,9 +76,13 @@ def from_chain(chain: Chain, catalogue: Catalogue, sequels: list[Finding], fatal
     for later in members[1:]:
         if _supersedes(later, root):
             root = later
-    for sequel in sequels:
-        if root.signature.name == "exception" or root.tier > Tier.LIKELY or sequel.explains(root):
-            root.signature, root.tier, root.context = sequel.signature, sequel.tier, [sequel.printed]
+    for continuation in continuations:
+        if root.signature.name == "exception" or root.tier > Tier.LIKELY or continuation.explains(root):
+            root.signature, root.tier, root.context = (
+                continuation.signature,
+                continuation.tier,
+                [continuation.printed],
+            )
     root.uncaught = fatal or chain.is_uncaught
     if root.uncaught and root.tier == Tier.LIKELY:
         root.tier = Tier.CAUSE
@@ -77,7 +90,7 @@ def from_chain(chain: Chain, catalogue: Catalogue, sequels: list[Finding], fatal
 
 
 def _supersedes(later: Finding, root: Finding) -> bool:
-    """The first exception is the cause and the rest is its handling, unless it says too little."""
+    """Whether a later exception is the better cause. Usually it only comes from handling the first."""
     if root.signature.role == "exit":
         return True
     if later.tier > Tier.LIKELY:

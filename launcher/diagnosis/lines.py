@@ -1,10 +1,11 @@
-"""Turns text into the lines that each process printed: no colour, no prefixes, no lines run together."""
+"""Splits a log into the lines that each process printed, without colour codes or rank prefixes."""
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# Every repeat in this package's `re` patterns is bounded or cannot overlap its neighbour.
+# To rule out slow backtracking, every repeat in this package's `re` patterns is bounded or cannot overlap
+# its neighbour.
 ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\)|\([AB0])")
 FIRST_WORD = re.compile(r"""^[^\s"',]{0,100}""")
 PREFIX = re.compile(
@@ -21,7 +22,7 @@ PREFIX = re.compile(
     )""",
     re.VERBOSE,
 )
-# Where a new line must have begun. A pasted log may have lost its breaks, and ranks write into each other.
+# Where a new line must have begun. A pasted log may have lost its breaks, and ranks' output interleaves.
 GLUED = re.compile(r'Traceback \(most recent|File "[^"]{1,300}", line \d|\[rank\d{1,6}\]:|slurmstepd')
 BREAK = re.compile(
     r"""(?=Original\ Traceback\ \(|(?<!Original\ )(?<!traceback\ :\ )Traceback\ \(most\ recent
@@ -37,6 +38,8 @@ BREAK = re.compile(
 
 
 class Printed(NamedTuple):
+    """One line of a log, and the process that printed it."""
+
     text: str
     number: int
     stream: str  # equal for the lines of one process, as far as prefixes tell
@@ -71,7 +74,7 @@ def _unprefixed(line: Printed) -> Printed:
 
 
 def cut(text: str, width: int, start: int = 0) -> str:
-    """What a cut leaves of a word is dropped, as a part of a token would not be recognised and masked."""
+    """Shorten `text` to `width`, dropping any cut word: part of a token would escape being masked."""
     shown = text[start : start + width]
     if start:
         shown = "…" + FIRST_WORD.sub("", shown)

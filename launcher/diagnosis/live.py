@@ -11,10 +11,10 @@ from launcher.diagnosis.advice import BEHIND_NAN, advice
 from launcher.diagnosis.catalogue import Catalogue, Signature, load
 from launcher.diagnosis.excerpt import Passage
 from launcher.diagnosis.findings import Finding
-from launcher.diagnosis.judge import judge
+from launcher.diagnosis.last_run import Ending, ending
 from launcher.diagnosis.lines import Printed
 from launcher.diagnosis.result import Diagnosis, Tier
-from launcher.diagnosis.runs import Ending, ending
+from launcher.diagnosis.root_cause import find_root_cause
 from launcher.diagnosis.stacks import blame
 from launcher.diagnosis.text import NotText
 from launcher.diagnosis.transcript import Transcript
@@ -34,7 +34,7 @@ EXITED = Signature("exit-status", "launcher", "unknown", "exit")
 
 @dataclass
 class Scene:
-    """What one node knows after a failure."""
+    """What one node knows after a failure: its logs, its ranks' events and the exit status."""
 
     host: str
     exit_code: int | None  # None: we ended the command
@@ -55,9 +55,9 @@ def examine(scene: Scene) -> Diagnosis:
     endings.append(Ending(Transcript(), [*witnessed, *_exit(scene, catalogue)]))
 
     facts = [event.name for event in of_type(scene.events, Fact)]
-    answer = judge(endings, nan_seen="nonfinite_loss" in facts)
+    answer = find_root_cause(endings, nan_seen="nonfinite_loss" in facts)
     if scene.exit_code is None and not any(f.tier < Tier.HINT for e in endings for f in e.findings):
-        answer = judge([])  # a NaN in the text alone is no failure of this node's
+        answer = find_root_cause([])  # a NaN in the text alone is no failure of this node's
     if answer.cls == "cancelled" and TERMINATED.search(answer.summary):
         answer.cls, answer.advice = "killed", TERMINATED_ADVICE
         first = (each.transcript.reports.first_failed for each in endings)
@@ -68,12 +68,12 @@ def examine(scene: Scene) -> Diagnosis:
 
 
 def combine(diagnoses: list[Diagnosis]) -> Diagnosis:
-    """The nodes' answers as one: the nearest to a cause, and of those the earliest."""
+    """Merge the nodes' diagnoses. The one nearest to a cause wins, and among equals the earliest."""
     failures = sorted(
         (diagnosis for diagnosis in diagnoses if diagnosis.cls != "none"),
         key=lambda d: (d.cls == "unknown", d.tier, math.inf if d.time is None else d.time),
     )
-    best, *others = failures or [judge([])]
+    best, *others = failures or [find_root_cause([])]
     related = [*best.related, *(d.cls for d in others if d.tier <= Tier.LIKELY and d.cls != "unknown")]
     related += [cls for other in others for cls in other.related if cls == "nan_loss"]
     echoes = [*best.echoes, *(d.summary for d in others if d.tier > Tier.LIKELY and d.cls != best.cls)]
@@ -112,7 +112,7 @@ def _raised(event: ExceptionRaised, catalogue: Catalogue) -> list[Finding]:
 
 
 def _unnumber(finding: Finding) -> None:
-    """Its text came from no file, so line numbers would mislead."""
+    """Drop the line numbers of a finding whose text came from the probe, and not from a file."""
     finding.printed = finding.printed._replace(number=0)
     finding.context = [line._replace(number=0) for line in finding.context]
     for frame in finding.raised.frames if finding.raised else []:
@@ -133,7 +133,7 @@ def _exit(scene: Scene, catalogue: Catalogue) -> list[Finding]:
     findings = []
     if scene.oom_killed:
         findings.append(
-            _known(OUT_OF_MEMORY, "The kernel killed a process for lack of memory.", Tier.VERDICT)
+            _known(OUT_OF_MEMORY, "The kernel killed a process for lack of memory.", Tier.EXTERNAL)
         )
     if scene.exit_code:
         text = f"The command ended with exit code {scene.exit_code}."
@@ -145,7 +145,7 @@ def _exit(scene: Scene, catalogue: Catalogue) -> list[Finding]:
 def _stream(
     rank: int | None, path: Path, scene: Scene, witnessed: list[Finding], catalogue: Catalogue
 ) -> Ending:
-    """The stream's evidence, less what the probe knows better."""
+    """The evidence in one log file, without the exceptions that the probe has reported itself."""
     read = Transcript()
     with suppress(OSError, NotText), path.open("rb") as file:
         read = log_files.read(file, catalogue, path.name, rank)

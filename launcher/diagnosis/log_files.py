@@ -1,4 +1,4 @@
-"""Diagnoses logs as people keep them: a file, a stream, or a folder of one or several jobs."""
+"""Diagnoses plain logs: a file, a stream, or a folder with the logs of one or several jobs."""
 
 import re
 from io import BufferedReader
@@ -6,9 +6,9 @@ from pathlib import Path
 
 from launcher.diagnosis import excerpt, text, transcript
 from launcher.diagnosis.catalogue import Catalogue
-from launcher.diagnosis.judge import judge
+from launcher.diagnosis.last_run import ending
 from launcher.diagnosis.result import Diagnosis
-from launcher.diagnosis.runs import ending
+from launcher.diagnosis.root_cause import find_root_cause
 from launcher.diagnosis.transcript import Transcript
 
 LOG_NAME = re.compile(
@@ -30,13 +30,13 @@ def read(
 
 def diagnose_stream(file: BufferedReader, catalogue: Catalogue) -> Diagnosis:
     try:
-        return judge([ending(read(file, catalogue))])
+        return find_root_cause([ending(read(file, catalogue))])
     except text.NotText as error:
         return _no_log(str(error))
 
 
 def diagnose_files(paths: list[Path], folder: Path, catalogue: Catalogue) -> Diagnosis:
-    """One answer from the files of one job."""
+    """One diagnosis from all the log files of one job."""
     endings = []
     for path in paths:
         name = path.relative_to(folder).as_posix()
@@ -49,14 +49,14 @@ def diagnose_files(paths: list[Path], folder: Path, catalogue: Catalogue) -> Dia
         except text.NotText:
             continue
     return (
-        judge(endings)
+        find_root_cause(endings)
         if endings
         else _no_log("The folder holds no log with any text (*.log, *.out, *.err, *.txt).")
     )
 
 
 def jobs(folder: Path) -> dict[str, list[Path]]:
-    """The folder's logs by job id ("" where names hold none), and of several attempts only the last."""
+    """The folder's logs by job id, which is "" if the names hold none. Only the last attempt's are kept."""
     found: dict[str, list[Path]] = {}
     for path in sorted(folder.rglob("*")):
         if LOG_NAME.search(path.name) and path.is_file() and not _is_hidden(path.relative_to(folder)):

@@ -1,4 +1,7 @@
-"""The lines that give a log its structure, as RE2 patterns that are matched along with the signatures."""
+"""Patterns for the lines that give a log its structure, such as tracebacks, progress and start banners.
+
+They are RE2 patterns, matched in the same pass as the signatures.
+"""
 
 from enum import Enum
 

@@ -16,7 +16,7 @@ OURS = re.compile(r"/launcher/probe/")
 
 
 def blame(stacks: dict[int, str]) -> Diagnosis:
-    """`stacks` holds what faulthandler printed in each rank. One that printed nothing is stopped or stuck."""
+    """Diagnose a hang from each rank's faulthandler dump. A rank with an empty one is stopped or stuck."""
     frames = {rank: _main_thread(text) for rank, text in sorted(stacks.items())}
     waiting = [rank for rank, stack in frames.items() if stack and WAITING.search(stack[0].path)]
     busy = [rank for rank in frames if rank not in waiting]
@@ -44,7 +44,7 @@ def blame(stacks: dict[int, str]) -> Diagnosis:
 
 
 def _main_thread(text: str) -> list[Frame]:
-    """Innermost first. faulthandler prints the main thread last."""
+    """The main thread's frames, innermost first. faulthandler prints that thread last."""
     frames = (parse_frame(line) for line in lines.split(THREAD.split(text)[-1]))
     return [frame for frame in frames if frame and not OURS.search(frame.path)]
 

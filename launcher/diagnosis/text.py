@@ -1,4 +1,4 @@
-"""A log, however it was saved, as blocks of UTF-8."""
+"""Reads a log as blocks of UTF-8, whether it is plain, gzipped or UTF-16."""
 
 import codecs
 import gzip
@@ -31,7 +31,7 @@ def blocks(file: BufferedReader) -> Iterator[bytes]:
 
 
 def _pieces(file: BufferedIOBase) -> Iterator[bytes]:
-    """Whole blocks, and then whatever came before the end or before damage to an archive."""
+    """The file in whole blocks, then the remainder. A damaged archive is read as far as the damage."""
     held = b""
     with suppress(EOFError, zlib.error, gzip.BadGzipFile):
         while more := file.read1(BLOCK - len(held)):

@@ -1,4 +1,4 @@
-"""Rebuilds one process's tracebacks, and their chains, from its lines."""
+"""Parses Python tracebacks, chained ones included, from the lines that one process printed."""
 
 import re
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ FRAMES = [
 ]
 _ERROR = r"(?:[A-Za-z_][\w.]{0,120})?(?:Error|Exception|Interrupt|SystemExit|StopIteration)"
 ERROR = re.compile(rf"(?P<type>{_ERROR}(?:\(\w{{1,60}}\))?)(?::(?P<message>.*)|$)")
-# Straight after frames, more is believed: any class's name, or an error behind a prefix that we do not know.
+# Straight after frames we accept more as an exception: any class name, or an error behind an unknown prefix.
 ANY_CLASS = re.compile(
     r"(?P<type>(?:\w{1,40}\.){1,9}(?:[A-Z]\w{1,60}|error|timeout)|(?:[A-Z][a-z]{1,20}){2,8})"
     r"(?::(?P<message> .*)|$)"
@@ -59,6 +59,8 @@ class Frame:
 
 @dataclass
 class Raised:
+    """One exception, with the frames of its traceback."""
+
     type: str
     message: str
     printed: Printed
@@ -79,11 +81,11 @@ class Chain:
     """Exceptions that were printed together, the earliest first."""
 
     members: list[Raised] = field(default_factory=list)
-    ignored: bool = False  # Python said that it carried on
+    ignored: bool = False  # Python printed "Exception ignored" or the like, and carried on
 
     @property
     def is_uncaught(self) -> bool:
-        """A traceback runs from the handler down, so only an uncaught one starts at the program's top."""
+        """A traceback starts at the frame that caught it, so an uncaught one starts at the program's top."""
         return any(raised.frames and raised.frames[0].is_outermost for raised in self.members)
 
 
@@ -98,7 +100,7 @@ def parse_frame(line: Printed) -> Frame | None:
 
 
 class Reader:
-    """Takes one stream's lines in order. `chain` is the latest chain, which may yet grow."""
+    """Parses one process's lines in order. `chain` is the latest chain of exceptions, and may still grow."""
 
     def __init__(self) -> None:
         self.chain = Chain()
@@ -113,7 +115,7 @@ class Reader:
         return min(self._since_frame, self.since_error) >= PATIENCE
 
     def take(self, line: Printed) -> bool:
-        """Whether the line is part of a traceback."""
+        """Read the next line, and return whether it is part of a traceback."""
         text = line.text
         self.since_error += 1
         if "Traceback (most recent call last)" in text:

@@ -1,4 +1,4 @@
-"""Reads one log into the evidence that it holds, in order, with the rank that each piece came from."""
+"""Reads one log into an ordered list of findings, each with the rank that it came from."""
 
 import re
 from collections import defaultdict
@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from launcher.diagnosis import lines
-from launcher.diagnosis.catalogue import Catalogue, Signature
+from launcher.diagnosis.catalogue import EXTERNAL, Catalogue, Signature
 from launcher.diagnosis.excerpt import Passage
 from launcher.diagnosis.findings import Finding, from_chain, tier_of
 from launcher.diagnosis.lines import Printed
 from launcher.diagnosis.marks import Mark
-from launcher.diagnosis.progress import Progress
-from launcher.diagnosis.reports import Reports
+from launcher.diagnosis.progress_lines import ProgressLines
+from launcher.diagnosis.rank_reports import RankReports
 from launcher.diagnosis.result import Tier
 from launcher.diagnosis.tracebacks import Chain, Reader
 
@@ -27,41 +27,45 @@ STEPS_PER_BLOCK = 10  # a low guess for the progress in a block that was left ou
 
 @dataclass
 class Point:
+    """A position in a log, as the number of lines and of progress lines before it."""
+
     order: int
     step: int
 
 
 @dataclass
 class Transcript:
+    """All that one log shows: its findings, where runs start and finish, and how training moved."""
+
     findings: list[Finding] = field(default_factory=list)
     starts: list[Point] = field(default_factory=list)
     finishes: list[Point] = field(default_factory=list)
-    progress: Progress = field(default_factory=Progress)
-    reports: Reports = field(default_factory=Reports)
+    progress: ProgressLines = field(default_factory=ProgressLines)
+    reports: RankReports = field(default_factory=RankReports)
     file: str | None = None
 
 
 @dataclass
-class _Sighting:
-    """Where a chain began. It is judged at the end, once it can grow no more."""
+class _PendingChain:
+    """A chain of exceptions and where it began. It becomes a finding at the end, when it is complete."""
 
     chain: Chain
     at: Point
     rank: int | None
-    retold: bool
-    sequels: list[Finding] = field(default_factory=list)
+    relayed: bool
+    continuations: list[Finding] = field(default_factory=list)
 
 
 def read(
     passages: Iterable[Passage], catalogue: Catalogue, file: str | None = None, rank: int | None = None
 ) -> Transcript:
-    """`rank` is whose file this is, if it is one rank's."""
-    scribe = _Scribe(catalogue)
+    """Build the transcript of one log. Give `rank` if the whole file is one rank's output."""
+    builder = _TranscriptBuilder(catalogue)
     for passage in passages:
-        scribe.skip(passage.skipped_progress)
+        builder.skip(passage.skipped_progress)
         for line in lines.split(passage.text, passage.first_line):
-            scribe.take(line)
-    transcript = scribe.close()
+            builder.take(line)
+    transcript = builder.close()
     transcript.file = file
     for finding in transcript.findings:
         finding.file = file
@@ -69,13 +73,13 @@ def read(
     return transcript
 
 
-class _Scribe:
+class _TranscriptBuilder:
     def __init__(self, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
         self.out = Transcript()
         self.readers: dict[str, Reader] = defaultdict(Reader)
-        self.latest: dict[str, _Sighting] = {}
-        self.sightings: list[_Sighting] = []
+        self.latest: dict[str, _PendingChain] = {}
+        self.chains: list[_PendingChain] = []
         self.order = 0
 
     @property
@@ -97,7 +101,7 @@ class _Scribe:
             if reader.since_error == 0:
                 self._raised(line, reader.chain)
             # What follows a frame is source code, unless another process got in between.
-            found = [e for e in found if isinstance(e, Signature) and e.role in ("verdict", "exit")]
+            found = [e for e in found if isinstance(e, Signature) and e.role in (EXTERNAL, "exit")]
         signatures = [entry for entry in found if isinstance(entry, Signature)]
         if signatures:
             self._matched(line, signatures, reader)
@@ -112,10 +116,10 @@ class _Scribe:
     def _raised(self, line: Printed, chain: Chain) -> None:
         latest = self.latest.get(line.stream)
         if latest is None or latest.chain is not chain:
-            retold, rank = self.out.reports.claim()
-            latest = _Sighting(chain, self.here, rank if rank is not None else line.rank, retold)
+            relayed, rank = self.out.reports.claim_exception()
+            latest = _PendingChain(chain, self.here, rank if rank is not None else line.rank, relayed)
             self.latest[line.stream] = latest
-            self.sightings.append(latest)
+            self.chains.append(latest)
 
     def _matched(self, line: Printed, signatures: list[Signature], reader: Reader) -> None:
         if signatures[0].role == "noise" or self.out.reports.is_about_a_bystander(line):
@@ -125,20 +129,20 @@ class _Scribe:
                 continue
             finding = Finding(signature, line, tier_of(signature), self.out.reports.rank_in(line))
             finding.order, finding.step = self.order, self.out.progress.steps
-            if not finding.is_exit and finding.cls != "cancelled" and signature.role != "verdict":
+            if not finding.is_exit and finding.cls != "cancelled" and signature.role != EXTERNAL:
                 if SURVIVED.search(line.text):
                     finding.tier = Tier.HINT
                 elif signature.role == "cause" and reader.since_error <= MESSAGE_LINES:
-                    self.latest[line.stream].sequels.append(finding)
+                    self.latest[line.stream].continuations.append(finding)
             self.out.findings.append(finding)
 
     def close(self) -> Transcript:
-        for sighting in self.sightings:
-            finding = from_chain(sighting.chain, self.catalogue, sighting.sequels, fatal=sighting.retold)
+        for pending in self.chains:
+            finding = from_chain(pending.chain, self.catalogue, pending.continuations, fatal=pending.relayed)
             if finding:
-                finding.order, finding.step = sighting.at.order, sighting.at.step
-                finding.retold = sighting.retold
-                finding.rank = self.out.reports.rank_of(finding.printed, sighting.rank)
+                finding.order, finding.step = pending.at.order, pending.at.step
+                finding.relayed = pending.relayed
+                finding.rank = self.out.reports.rank_of(finding.printed, pending.rank)
                 self.out.findings.append(finding)
         self.out.findings.sort(key=lambda finding: finding.order)
         return self.out

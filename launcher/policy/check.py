@@ -1,4 +1,4 @@
-"""Finds the mistakes in a user's policy before the run starts, and not at the first failure."""
+"""Validates a policy at launch, so that a mistake in it does not wait for the first failure."""
 
 from collections.abc import Collection
 

@@ -1,4 +1,4 @@
-"""Recognises a finite collapse in a loss curve: the loss rose far above where it had been, and stayed.
+"""Detects a collapse in a loss curve: the loss stays finite, but rises far and does not come back.
 
 scripts/bench/collapse.py measures the rule. Run it after changing any number here.
 """
@@ -7,13 +7,13 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-BLOCK = 5  # losses in one median, which a bad batch or two cannot move
+BLOCK = 5  # losses per block; we use each block's median, which a bad batch or two cannot move
 WINDOW = 5  # blocks whose median is the level of the loss
-OPENING = 7  # blocks in which a model learns what is easy, such as the mean of the targets
-MEMORY = 1 / 3  # of the run so far: the baseline takes that long to follow a rise, and follows a fall at once
-NOISE_BLOCKS = 20  # over which the noise is averaged; few, since it shrinks with the loss
+OPENING = 7  # the first blocks, in which a model learns what is easy, such as the mean of the targets
+MEMORY = 1 / 3  # the baseline follows a rise over this share of the run so far, and a fall at once
+NOISE_BLOCKS = 20  # blocks over which the noise is averaged; few, since it shrinks with the loss
 
-# To be far, a rise above the baseline must exceed each of these.
+# A rise above the baseline counts as far only if it exceeds each of these.
 GAIN_SHARE = 0.2  # of the fall so far; low, since even a dead model keeps the easy part of it
 LATER_SHARE = 0.5  # of the fall since the opening; a model that keeps most of that is still of use
 SIZE_SHARE = 0.15  # of the baseline, so that a quiet curve's small steps do not count
@@ -26,10 +26,10 @@ LEARNED = 0.25  # of the first loss; after a smaller fall, as in a GAN or from a
 BLOWN = 30  # times the first loss
 HUGE = 1000  # since the first loss may be near zero by chance
 
-STAY = 200  # steps; most spikes that heal have done so by then
-STAY_AT_END = 15  # steps; nothing can heal any more, so only bad batches have to be ruled out
-HEALING = 0.15  # of a far rise; a model that wins back this much is given its STAY anew
-SOUND = 0.25  # of a far rise; a climb that has come further is no place to go back to
+STAY = 200  # steps for which the loss must stay high; most spikes that recover have done so by then
+STAY_AT_END = 15  # steps, once training has ended: no recovery can follow, so just rule out bad batches
+HEALING = 0.15  # of a far rise; if the loss comes down by this much, the count towards STAY restarts
+SOUND = 0.25  # of a far rise; a step at which the loss had risen by more is no target for a rollback
 
 
 class Collapse(NamedTuple):
@@ -39,7 +39,7 @@ class Collapse(NamedTuple):
 
 
 class CollapseDetector:
-    """Follows one model's loss, fed in order of steps."""
+    """Watches one model's loss for a collapse. Give it the losses in order of steps."""
 
     def __init__(self) -> None:
         self._losses: list[float] = []  # of the block under way
@@ -48,7 +48,7 @@ class CollapseDetector:
         self._first = self._opened = self._best = self._baseline = self._level = self._noise = 0.0
         self._sound = (0, 0.0)  # the step and the level
         self._usual = 0  # blocks that were not high
-        self._high = self._stuck = 0  # blocks in a row that were, and those since the last healing
+        self._high = self._stuck = 0  # high blocks in a row, and those since the loss last came down
         self._healed_to = 0.0
 
     def add(self, step: int, loss: float) -> None:
@@ -81,7 +81,7 @@ class CollapseDetector:
         if rise > far or level > max(blown, HUGE):
             self._high, self._stuck = self._high + 1, self._stuck + 1
             if self._high <= WINDOW:  # the level has yet to settle
-                self._healed_to = min(level, self._first)  # above the first loss, a fall wins nothing back
+                self._healed_to = min(level, self._first)  # a fall counts only below the first loss
             elif level < self._healed_to - HEALING * far:
                 self._healed_to, self._stuck = level, 0
             return
@@ -99,7 +99,7 @@ class CollapseDetector:
             self._best = min(self._best, self._baseline)
 
     def _least_rise(self) -> float:
-        """What would be far in a curve that has not drifted up."""
+        """The smallest rise that counts as far, leaving aside any upward drift of the baseline."""
         gain, later_gain = self._first - self._best, self._opened - self._best
         share = SIZE_SHARE if gain > LEARNED * abs(self._first) else 1
         size = abs(self._baseline)

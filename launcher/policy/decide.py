@@ -1,49 +1,52 @@
-"""Whether to go on after a failure, and how."""
+"""Decides after a failure whether to stop or to try again, and with which action and remedies."""
 
 from typing import cast
 
-from launcher.diagnosis.classes import DIVERGENCES
+from launcher.diagnosis.classes import DIVERGENCES, FailureClass
 from launcher.policy.actions import Action
-from launcher.policy.failures import Failure, since_progress
-from launcher.policy.ladder import Climb, Options, last_good_step
+from launcher.policy.failures import Failure, current_streak
+from launcher.policy.ladder import LadderSearch, Options, last_good_step
 from launcher.policy.remedies import CATALOGUE, Remedies
 from launcher.policy.rules import Decision, Policy
 
 
 def decide(policy: Policy, history: list[Failure], options: Options) -> Decision:
-    """`history` holds the failures since the run was last launched; the last is the one to answer."""
-    failure, streak = history[-1], since_progress(history)
+    """Respond to the last failure in `history`, which holds all since the run was last launched."""
+    failure, streak = history[-1], current_streak(history)
     cls = failure.diagnosis.cls
-    # Searching for unused parameters would only hide a NaN that starves a branch.
+    # A NaN can make a model skip a branch. find_unused_parameters alone would then just hide the NaN.
     hidden_nan = cls == "ddp_unused_parameters" and "nan_loss" in failure.diagnosis.related
-    lead = "nan_loss" if hidden_nan else _ladder_of(policy, cls)
+    lead: FailureClass = "nan_loss" if hidden_nan else _ladder_of(policy, cls)
     before = last_good_step(failure) if lead in DIVERGENCES else None
-    climb = Climb(policy, options, streak, _facts(history, streak, options), _added(streak))
+    search = LadderSearch(policy, options, streak, _facts(history, streak, options), _added(streak))
 
     def stop(reason: str) -> Decision:
-        return Decision("stop", reason, climb.in_force(_added(streak)), skipped=climb.skipped, before=before)
+        return Decision(
+            "stop", reason, search.in_force(_added(streak)), skipped=search.skipped, before=before
+        )
 
     if reason := _reason_to_stop(policy, history, streak, options):
         return stop(reason)
-    if (index := climb.take(lead)) is None:
+    if (index := search.take(lead)) is None:
         tried = any(past.decision and lead in past.decision.rungs for past in streak[:-1])
         return stop("no remedy that is left can help" if tried else "no remedy can be applied")
     rungs = {lead: index}
-    if hidden_nan and (index := climb.take(cls)) is not None:
+    if hidden_nan and (index := search.take(cls)) is not None:
         rungs[cls] = index
 
     rung = policy.ladders[lead][rungs[lead]]
-    added = {name: climb.added[name] for name in rungs}
+    added = {name: search.added[name] for name in rungs}
     repeats = sum(past.diagnosis.cls == cls for past in streak[:-1])
-    # Waiting helps a fault to pass; it does nothing for a changed setting, and the queue waits by itself.
+    # Back off only before a plain restart, to let a transient fault pass. A remedy gains nothing by a wait,
+    # and a requeue waits anyway.
     waits = repeats and not rung.remedies and rung.action == "restart"
     return Decision(
-        action=cast(Action, rung.action),  # `check` has seen to that
+        action=cast(Action, rung.action),  # validated by `check`
         reason=f"{lead}, rung {rungs[lead] + 1} of its ladder",
-        remedies=climb.in_force(climb.added),
+        remedies=search.in_force(search.added),
         rungs=rungs,
         added=added,
-        skipped=list(dict.fromkeys(climb.skipped)),
+        skipped=list(dict.fromkeys(search.skipped)),
         delay=min(policy.max_backoff, policy.backoff * 2 ** min(repeats - 1, 30)) if waits else 0.0,
         before=last_good_step(failure) if rung.action == "rollback" else None,
         depth=rung.depth,
@@ -51,7 +54,7 @@ def decide(policy: Policy, history: list[Failure], options: Options) -> Decision
     )
 
 
-def _ladder_of(policy: Policy, cls: str) -> str:
+def _ladder_of(policy: Policy, cls: FailureClass) -> FailureClass:
     return "nan_loss" if cls == "collapse" and cls not in policy.ladders else cls
 
 
@@ -72,16 +75,18 @@ def _reason_to_stop(
     return None
 
 
-def _added(streak: list[Failure]) -> dict[str, Remedies]:
-    added: dict[str, Remedies] = {}
+def _added(streak: list[Failure]) -> dict[FailureClass, Remedies]:
+    """The remedies that this streak's earlier decisions added, by class of failure."""
+    added: dict[FailureClass, Remedies] = {}
     for past in streak[:-1]:
         for cls, extra in (past.decision.added if past.decision else {}).items():
-            added.pop(cls, None)  # the latest goes last, and so has the last word on a flag
+            added.pop(cls, None)  # move it to the end, so that the latest setting of a flag wins
             added[cls] = {name: value for name, value in extra.items() if not CATALOGUE[name].once}
     return added
 
 
 def _facts(history: list[Failure], streak: list[Failure], options: Options) -> set[str]:
+    """The facts that hold for the last failure, for a rung's `when` and `unless`."""
     failure = history[-1]
     cls, host = failure.diagnosis.cls, failure.diagnosis.host
     facts = set(failure.diagnosis.facts)

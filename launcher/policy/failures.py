@@ -1,4 +1,8 @@
-"""A run's failures as the policy sees them, and what counts as progress."""
+"""A run's failures as the policy sees them, grouped into streaks.
+
+A streak is a series of failures that the run has not got past. It ends when the run gets beyond the steps
+that failed, and then every rung of every ladder is available again.
+"""
 
 from dataclasses import dataclass, field
 
@@ -10,26 +14,30 @@ from launcher.policy.rules import Decision
 
 @dataclass
 class Failure:
+    """One failed attempt: its diagnosis, how far it got, and what the policy decided."""
+
     diagnosis: Diagnosis
     remedies: Remedies = field(default_factory=dict)  # in force when it happened
     start: int = 0  # the step that the attempt started from
     step: int = 0
-    onset: int | None = None
-    checkpoint: int = 0  # the step of the newest healthy one; 0 if the script does not load them
-    unavailable: dict[str, str] = field(default_factory=dict)
+    onset: int | None = None  # of a divergence: the last step at which the loss looked sound
+    checkpoint: int = 0  # the step of the newest healthy checkpoint; 0 if the script does not load any
+    unavailable: dict[str, str] = field(
+        default_factory=dict
+    )  # remedies and actions that cannot work, and why
     decision: Decision | None = None
     stage: int | None = None
-    further: bool | None = False  # it began beyond every earlier attempt; None: it may have, unseen
+    further: bool | None = False  # whether it began beyond every earlier attempt; None if we cannot tell
 
     @property
     def free(self) -> bool:
-        """The scheduler ended an attempt that had got further."""
+        """Whether it costs no budget: the scheduler interrupted an attempt that had got further."""
         return self.diagnosis.cls in SCHEDULER_CLASSES and (
             self.checkpoint > self.start or bool(self.further)
         )
 
     def repeats(self, other: "Failure") -> bool:
-        """Both began the script's schedule anew, and failed alike after the same work."""
+        """Whether both attempts ran the script from its start, and failed alike after as many steps."""
         ours, theirs = (
             (one.diagnosis.cls, one.diagnosis.summary, one.stage, one.step - one.start, one.remedies)
             for one in (self, other)
@@ -39,13 +47,13 @@ class Failure:
         return ours == theirs and self.step > self.start and is_rerun and self.further is False
 
 
-def since_progress(history: list[Failure]) -> list[Failure]:
-    """The latest failures that the run has not got past. Never empty."""
+def current_streak(history: list[Failure]) -> list[Failure]:
+    """The latest failures that the run has not got past. The last failure is always among them."""
     streak: list[Failure] = []
     for failure in history:
         # The scheduler's interruptions say nothing about the step that they fell on.
         hurdles = (past.step for past in streak if past.diagnosis.cls not in SCHEDULER_CLASSES)
-        # One that was saved during a divergence is about to be rolled back.
+        # A checkpoint from after a divergence began does not count, as it is about to be rolled back.
         sound = failure.checkpoint if failure.onset is None else min(failure.checkpoint, failure.onset)
         has_passed = sound > max(failure.start, *hurdles, 0) and not (streak and failure.repeats(streak[-1]))
         is_elsewhere = (
@@ -53,7 +61,7 @@ def since_progress(history: list[Failure]) -> list[Failure]:
             and None not in (failure.stage, streak[-1].stage)
             and failure.stage != streak[-1].stage
         )
-        # Where its saves cannot be placed, only the next start shows what an attempt has gained.
+        # If we do not know the steps of its checkpoints, only the next start shows an attempt's gain.
         has_gained = failure.further and (is_elsewhere or not failure.start)
         may_have_gained = failure.further is None and failure.diagnosis.cls in SCHEDULER_CLASSES
         if (has_passed and not is_elsewhere) or has_gained or may_have_gained:

@@ -1,46 +1,48 @@
-"""Finds the next rung of one class's ladder."""
+"""Searches a failure class's ladder for the next rung that can be used."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from launcher.diagnosis.classes import FailureClass
 from launcher.policy import remedies
 from launcher.policy.failures import Failure
 from launcher.policy.remedies import CATALOGUE, Remedies
 from launcher.policy.rules import Policy, Rung
 
-OPT_IN = ("skip_batches",)
+OPT_IN = ("skip_batches",)  # remedies that are used only if `policy.allow` names them
 
 
 @dataclass
 class Options:
-    """What the place allows."""
+    """What the run's limits, its executor and its recipe allow the policy to do."""
 
     attempts: int = 100
     scheduler: bool = False  # the job can be requeued
-    excludable: Callable[[], bool] = lambda: False  # without the node at fault; slow, so asked last
+    excludable: Callable[[], bool] = lambda: False  # can it run without the faulty node? Slow to ask
     obstacle: Callable[[Remedies], str | None] = lambda remedies: None  # why this set cannot be carried out
 
 
 @dataclass
-class Climb:
-    """The state of a search up the ladders, for one failure."""
+class LadderSearch:
+    """The search for a response to one failure. It records the rungs that it skips, and why."""
 
     policy: Policy
     options: Options
-    streak: list[Failure]  # since the last progress; the last one is being decided
+    streak: list[Failure]  # see `current_streak`; the last one is being decided
     facts: set[str]
-    added: dict[str, Remedies]  # the rung in force for each class, the latest last
+    added: dict[FailureClass, Remedies]  # the remedies of each class's current rung, the latest last
     skipped: list[str] = field(default_factory=list)
 
-    def in_force(self, added: dict[str, Remedies]) -> Remedies:
-        # What was in force at the last progress has earned its place.
+    def in_force(self, added: dict[FailureClass, Remedies]) -> Remedies:
+        """The remedies for the next attempt: those from before this streak, combined with `added`."""
+        # Keep the remedies with which the run got past its earlier failures.
         total = {name: value for name, value in self.streak[0].remedies.items() if not CATALOGUE[name].once}
         for extra in added.values():
             total = remedies.combine(total, extra)
         return total
 
-    def take(self, cls: str) -> int | None:
-        """Put the next rung in place of this class's current one, and return its index."""
+    def take(self, cls: FailureClass) -> int | None:
+        """Replace this class's current rung with the next usable one. Returns its index, or None."""
         costly = [past.decision for past in self.streak[:-1] if past.decision and not past.free]
         taken = [decision for decision in costly if cls in decision.rungs]
         others = {other: extra for other, extra in self.added.items() if other != cls}

@@ -1,4 +1,4 @@
-"""Reads from a loss curve where a divergence began."""
+"""Finds the step at which a loss curve began to diverge."""
 
 import math
 from statistics import median
@@ -8,12 +8,12 @@ WINDOW = 5
 
 
 class Onset(NamedTuple):
-    step: int  # the last one that looked sound
+    step: int  # the last step at which the loss looked sound
     sudden: bool  # the loss went from normal to non-finite, as in an overflow
 
 
 def find_onset(losses: list[tuple[int, float]]) -> Onset | None:
-    """`losses` end at the failure. None when they are too few to tell."""
+    """`losses` are (step, loss) pairs that end at the failure. Returns None if there are too few."""
     finite = [(step, loss) for step, loss in losses if math.isfinite(loss)]
     if len(finite) < 2:
         return None
@@ -31,6 +31,6 @@ def find_onset(losses: list[tuple[int, float]]) -> Onset | None:
     )
     if sound >= last - 1:
         return Onset(finite[sound][0] - 1, sudden=True)
-    while sound > 0 and values[sound - 1] < values[sound]:  # back down to the foot of the climb
+    while sound > 0 and values[sound - 1] < values[sound]:  # walk back to where the rise began
         sound -= 1
     return Onset(finite[sound][0] - 1, sudden=False)

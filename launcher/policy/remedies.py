@@ -1,8 +1,9 @@
-"""What each remedy means, who can apply it, and whether it changes the numerics."""
+"""The catalogue of remedies: what each means, who applies it, and whether it changes the numerics."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from launcher.util.errors import UsageError, nearest
 
@@ -12,13 +13,15 @@ Remedies = dict[str, Value]
 
 @dataclass(frozen=True)
 class Remedy:
+    """A change to how the trainer runs that may cure a failure, such as a lower learning rate."""
+
     meaning: str  # `{}` stands for the value
-    by: str  # who applies it where no recipe maps it: probe, environment, scheduler or nobody
+    by: Literal["probe", "environment", "scheduler", "nobody"]  # who applies it where no recipe maps it
     numerics: bool = False
     kind: type = bool  # a float is a factor, and two of them multiply
     opposite: str = ""  # the meaning of `false`
     env: dict[str, str] = field(default_factory=dict)
-    replaces: str = ""
+    replaces: str = ""  # another remedy, which this one switches off
     once: bool = False  # holds for a single attempt
     staged: bool = False  # holds only for the stage that failed, where the probe applies it
 
@@ -110,7 +113,7 @@ def describe(remedies: Remedies) -> list[str]:
 
 
 def numerical(remedies: Remedies) -> Remedies:
-    """Those that make the run another experiment than the one that was asked for."""
+    """The remedies that change the numerics, so that the result differs from the plain command's."""
     return {name: value for name, value in remedies.items() if CATALOGUE[name].numerics}
 
 
@@ -119,6 +122,7 @@ def staged(remedies: Remedies) -> Remedies:
 
 
 def combine(base: Remedies, added: Remedies) -> Remedies:
+    """`base` with `added` on top. Two factors for the same remedy are multiplied."""
     combined = dict(base)
     for name, value in added.items():
         earlier = base.get(name)

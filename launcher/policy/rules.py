@@ -1,11 +1,13 @@
-"""Ladders and budgets as `conf/policy/` states them, and the decision that they lead to."""
+"""The schema of the files in `conf/policy/`, and the `Decision` that a policy leads to."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
+from launcher.diagnosis.classes import FailureClass
 from launcher.policy.actions import Action
 from launcher.policy.remedies import CATALOGUE, Remedies
 
+# The conditions that a rung can name in `when` and `unless`.
 FACTS = {
     "half_precision": "the script asks for fp16 or bf16",
     "sudden": "the loss went from normal to non-finite without climbing",
@@ -26,24 +28,28 @@ FACTS = {
 
 @dataclass
 class Rung:
-    action: str = "restart"
-    remedies: list[str] = field(default_factory=list)  # the whole set, spelt as in `apply=`
+    """One entry in a ladder: an action, the remedies to apply with it, and when it may be used."""
+
+    action: str = "restart"  # a `RungAction` once `check` has passed it
+    remedies: list[str] = field(default_factory=list)  # as in `apply=`; they replace the previous rung's
     when: list[str] = field(default_factory=list)  # facts that must all hold
     unless: list[str] = field(default_factory=list)
     times: int = 1
-    depth: int = 1  # of a rollback: 2 goes one kept checkpoint further back
+    depth: int = 1  # for a rollback: 2 goes one kept checkpoint further back
 
 
 @dataclass
 class Policy:
+    """The `policy.*` keys: a ladder for each class of failure, and the limits on retrying."""
+
     ladders: dict[str, list[Rung]] = field(default_factory=dict)
     restart: bool = True
-    numerics: bool = True  # whether remedies may change them
+    numerics: bool = True  # whether remedies may change the numerics
     forbid: list[str] = field(default_factory=list)
-    allow: list[str] = field(default_factory=list)  # what is off unless asked for: see docs/failures.md
+    allow: list[str] = field(default_factory=list)  # opt-in remedies; see docs/reference/remedies.md
     collapse: Literal["warn", "rollback"] = "warn"  # in a run that has not diverged before
     nan_grace: int = 2  # steps in which the script may mend non-finite weights by itself
-    failures: int = 10  # without progress, all classes together
+    failures: int = 10  # the longest streak of failures, all classes together
     backoff: float = 2.0  # seconds before the second repeat; doubled for each further one
     max_backoff: float = 300.0
     min_lr_scale: float = 0.01
@@ -59,11 +65,13 @@ class Policy:
 
 @dataclass
 class Decision:
+    """What to do after a failure. Ledgers store it, so its fields cannot be renamed."""
+
     action: Action
     reason: str
     remedies: Remedies = field(default_factory=dict)  # all that are in force for the next attempt
-    rungs: dict[str, int] = field(default_factory=dict)  # the rung taken, by class
-    added: dict[str, Remedies] = field(default_factory=dict)  # what that rung brought, by class
+    rungs: dict[FailureClass, int] = field(default_factory=dict)  # the rung taken, by class
+    added: dict[FailureClass, Remedies] = field(default_factory=dict)  # that rung's remedies, by class
     skipped: list[str] = field(default_factory=list)  # rungs passed over, each with its reason
     delay: float = 0.0
     before: int | None = None  # a rollback goes to a checkpoint at or before this step

@@ -12,8 +12,9 @@ from launcher.policy import remedies
 from launcher.policy.collapse import Collapse
 from launcher.policy.remedies import Remedies
 
-FAR_SHORT = 0.75  # of the known total
-AFTER_A_SIGNAL = ("none", "unknown", "network")  # what the logs say when a rank has left on request
+FAR_SHORT = 0.75  # ending before this share of the total steps is a doubt
+# The classes that the logs suggest when a rank has exited because it was asked to.
+AFTER_A_SIGNAL: tuple[FailureClass, ...] = ("none", "unknown", "network")
 UNVERIFIED = (
     "This run is unverified. The probe could not watch the weights, so the exit status is the only sign of "
     "success."
@@ -28,15 +29,17 @@ SKIPPED_ADVICE = (
 
 
 class Signalled(NamedTuple):
+    """A rank that received a signal to stop."""
+
     signal: Signals
     rank: int
 
 
 class Diverged(NamedTuple):
-    """A model that ended non-finite in a script which went on."""
+    """A model that ended with non-finite weights, while the script carried on."""
 
     step: int
-    is_trial: bool  # of a search, or a test of learning rates
+    is_trial: bool  # a trial of a hyperparameter search, or a learning-rate range test
     is_range_test: bool
     is_saved: bool
 
@@ -58,38 +61,40 @@ class Earlier(NamedTuple):
 
 @dataclass
 class Evidence:
+    """All that the supervisor observed about an attempt, as the input to `judge`."""
+
     exited_0: bool = True
     stopped_for: Diagnosis | None = None  # the supervisor's reason, where it ended the attempt
     logs: Diagnosis = field(default_factory=lambda: Diagnosis("none"))  # with the ranks' exceptions
     crashed_at_shutdown: bool = False  # after every rank's script had ended
     swallowed: bool = False  # the trainer failed, and what had started it exited 0
-    vanished: bool = False  # the trainer reached no end at all
+    vanished: bool = False  # the trainer disappeared, with neither an exit nor an exception
     signalled: Signalled | None = None  # a rank handled a request to stop, before anything had failed
-    caught: str | None = (
-        None  # an exception that the script answered with output or an exit, and no step after it
-    )
-    passed_over: str | None = None  # the error of a process that had trained, and that no other took up
+    caught: str | None = None  # an exception that the script printed or exited on, with no step after it
+    passed_over: str | None = None  # a training process's error, after which no other continued its work
     trained: bool = False  # there was a backward pass
     watched: bool = False  # the probe could read the weights
     origin: int = 0  # the step that it started from
     step: int | None = None  # None: it took none
     position: tuple[int, int] | None = None  # its last step and the total, where the trainer tells that
     nonfinite_rank: int | None = None
-    nonfinite_losses: bool = False  # its last ones all were
+    nonfinite_losses: bool = False  # its last losses were all non-finite
     models: int = 0
     diverged: list[Diverged] = field(default_factory=list)
-    ends_on_trial: bool = False  # so the last loss curve is no result's
+    ends_on_trial: bool = False  # the last model was a trial, so its loss curve is not the result's
     collapse: Collapse | None = None
     rolls_back_collapse: bool = False
     differing_ranks: tuple[int, int] | None = None
     world: tuple[int, int] | None = None  # how many ranks worked together, and how many should have
     shared_file: SharedFile | None = None
     earlier: Earlier | None = None
-    idle: Remedies = field(default_factory=dict)  # asked for, and never seen to take effect
+    idle: Remedies = field(default_factory=dict)  # remedies that were never seen to take effect
     remarks: list[str] = field(default_factory=list)  # doubts that the probe has worded itself
 
 
 class Verdict(NamedTuple):
+    """The attempt's failure, if it failed, and the reasons to doubt its result."""
+
     failure: Diagnosis | None
     doubts: list[str]
 
@@ -98,12 +103,13 @@ def judge(seen: Evidence) -> Verdict:
     failure = seen.stopped_for or _open_failure(seen) or _hidden_failure(seen)
     if failure is None:
         return Verdict(None, list(dict.fromkeys(_doubts(seen))))
-    # What it has saved is still what the user is left with.
+    # Unless a rollback follows, the collapsed checkpoints remain, so the collapse is still a doubt.
     is_standing = seen.collapse and failure.cls not in DIVERGENCES
     return Verdict(failure, [collapse_text(seen.collapse)] if seen.collapse and is_standing else [])
 
 
 def _open_failure(seen: Evidence) -> Diagnosis | None:
+    """The failure that a non-zero exit status shows."""
     if seen.exited_0 or seen.crashed_at_shutdown:
         return None
     if seen.signalled and seen.signalled.signal == Signals.SIGTERM and seen.logs.cls in AFTER_A_SIGNAL:
@@ -112,7 +118,7 @@ def _open_failure(seen: Evidence) -> Diagnosis | None:
 
 
 def _hidden_failure(seen: Evidence) -> Diagnosis | None:
-    """An exit status of 0 proves little: a wrapper can swallow a failure, and a trainer a signal."""
+    """A failure despite exit status 0: a wrapper may swallow an error, or a trainer exit 0 on a signal."""
     logged = None if seen.logs.cls == "none" else seen.logs
     if seen.logs.cls == "nan_loss" and (seen.nonfinite_rank is not None or not seen.watched):
         return logged
@@ -169,7 +175,10 @@ def _doubts(seen: Evidence) -> Iterator[str]:
 
 
 def _did_nothing(seen: Evidence) -> bool:
-    """A script that has loaded the state in which it failed had no training left to do."""
+    """Whether it took no step, although it started from before the step of the earlier failure.
+
+    A script that resumed at that very step may simply have had no training left to do.
+    """
     return bool(seen.earlier and seen.step is None and seen.origin < seen.earlier.step)
 
 

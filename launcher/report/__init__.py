@@ -1,1 +1,1 @@
-"""How a run explains itself: on the terminal, in a page and in notifications."""
+"""Presents runs to people: terminal messages, `launch status`, the HTML report and notifications."""

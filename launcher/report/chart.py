@@ -1,4 +1,4 @@
-"""The loss across attempts, as one SVG with no script."""
+"""Draws the loss of all attempts as one SVG chart without JavaScript."""
 
 import math
 from bisect import bisect_right
@@ -21,6 +21,8 @@ COLOURS = {"kept": "#2563eb", "abandoned": "#a1a1aa", "rollback": "#d97706", "fa
 
 @dataclass
 class Curve:
+    """One attempt's losses, split into the steps that were kept and those that were rolled back."""
+
     stretch: Stretch
     kept: list[Point]
     abandoned: list[Point]
@@ -54,7 +56,7 @@ def curves(folder: RunFolder, stretches: list[Stretch]) -> list[Curve]:
 
 
 def _bounds(found: list[Curve]) -> tuple[float, float]:
-    """A divergence leaves through the top, rather than flatten all the rest."""
+    """The range of the loss axis. A divergence is clipped at the top, or it would flatten the rest."""
     losses = sorted(loss for curve in found for _, loss in curve.kept + curve.abandoned)
     kept = [loss for curve in found for _, loss in curve.kept] or losses
     low, usual = losses[0], losses[len(losses) * 9 // 10]
@@ -64,7 +66,7 @@ def _bounds(found: list[Curve]) -> tuple[float, float]:
 
 
 def loss_chart(folder: RunFolder, stretches: list[Stretch]) -> str | None:
-    """None when no loss was recorded. The markup holds numbers only, and none of the user's text."""
+    """The SVG, or None if no loss was recorded. It holds none of the user's text, so it needs no escaping."""
     found = curves(folder, stretches)
     if not any(curve.kept or curve.abandoned for curve in found):
         return None

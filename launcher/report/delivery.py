@@ -1,4 +1,8 @@
-"""Delivers one event to Apprise and the hook, and prints what went wrong. Runs in a session of its own."""
+"""The subprocess that sends one notification to the Apprise URLs and the user's hook.
+
+It reads its request from stdin and prints any problems to stdout. It runs in its own session, so that it can
+kill a hook that hangs.
+"""
 
 import json
 import os
@@ -15,7 +19,7 @@ KINDS = {"succeeded": "success", "failed": "failure"}
 _MENTION = re.compile(r"(?<=@)(?=everyone|here|channel|all\b)|(?<=<)(?=[!@#])")
 
 
-def complain(problem: str) -> None:
+def report_problem(problem: str) -> None:
     os.write(1, f"{problem}\n".encode(errors="replace"))
 
 
@@ -23,13 +27,13 @@ def notify(urls: list[str], event: dict[str, Any]) -> None:
     try:
         import apprise
     except ImportError:
-        return complain("needs Apprise: pip install 'launcher[notify]'")
+        return report_problem("needs Apprise: pip install 'launcher[notify]'")
     title, body = (_MENTION.sub("\u200b", event[key]) for key in ("title", "text"))
     kind = apprise.NotifyType(KINDS.get(event["event"], "warning"))
 
     def send(service: apprise.Apprise, scheme: str) -> None:
         if not service.notify(body, title, kind, body_format=apprise.NotifyFormat.TEXT):
-            complain(f"was not accepted at the {scheme} URL.")
+            report_problem(f"was not accepted at the {scheme} URL.")
 
     senders = []
     for url in urls:
@@ -38,7 +42,7 @@ def notify(urls: list[str], event: dict[str, Any]) -> None:
             senders.append(Thread(target=send, args=(service, scheme)))
             senders[-1].start()
         else:
-            complain(f"was not sent: Apprise does not understand the {scheme} URL.")
+            report_problem(f"was not sent: Apprise does not understand the {scheme} URL.")
     for sender in senders:
         sender.join()
 
@@ -48,30 +52,30 @@ def call(hook: list[str], cwd: str, event: dict[str, Any]) -> None:
     try:
         code = subprocess.run(hook, input=line, text=True, cwd=cwd, stdout=subprocess.DEVNULL).returncode
     except OSError as error:
-        return complain(f"did not reach the hook {hook[0]}: {error.strerror}.")
+        return report_problem(f"did not reach the hook {hook[0]}: {error.strerror}.")
     if code:
-        complain(f"made the hook exit with status {code}.")
+        report_problem(f"made the hook exit with status {code}.")
 
 
-def deliver(parcel: dict[str, Any], seconds: float) -> None:
+def deliver(request: dict[str, Any], seconds: float) -> None:
     channels = []
-    if parcel["hook"]:
-        channels.append(Thread(target=call, args=(parcel["hook"], parcel["cwd"], parcel["event"])))
-    if parcel["urls"]:
-        channels.append(Thread(target=notify, args=(parcel["urls"], parcel["event"])))
+    if request["hook"]:
+        channels.append(Thread(target=call, args=(request["hook"], request["cwd"], request["event"])))
+    if request["urls"]:
+        channels.append(Thread(target=notify, args=(request["urls"], request["event"])))
     deadline = time.monotonic() + seconds
     for channel in channels:
         channel.start()
     for channel in channels:
         channel.join(max(0, deadline - time.monotonic()))
     if any(channel.is_alive() for channel in channels):
-        complain(f"was given up after {seconds:g} s without an answer.")
+        report_problem(f"was given up after {seconds:g} s without an answer.")
 
 
 if __name__ == "__main__":
     try:
-        parcel = json.load(sys.stdin)
-        deliver(parcel, parcel["seconds"])
+        request = json.load(sys.stdin)
+        deliver(request, request["seconds"])
     finally:
         if os.getpgrp() == os.getpid():
-            os.killpg(os.getpid(), signal.SIGKILL)  # with a hook that hangs, and whatever a hook left behind
+            os.killpg(os.getpid(), signal.SIGKILL)  # also ends a hung hook, and a hook's children

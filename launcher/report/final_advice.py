@@ -1,9 +1,9 @@
-"""What to do about a run that gave up, given what it has tried already."""
+"""The advice for a run that gave up, which takes into account the remedies that it has tried."""
 
 from launcher.policy import remedies
 from launcher.run.replay import Attempt, Run
 
-NEAR = 4  # steps: the probe looks for a NaN only every so many
+NEAR = 4  # failures this many steps apart count as the same step, as the probe checks only that often
 SAME_PLACE = "Each time it came near step {:,}, which points at the data: inspect the batches just before."
 SKIP = "policy.allow=[skip_batches] lets the launcher drop their updates."
 ANYWHERE = (
@@ -14,7 +14,7 @@ ANYWHERE = (
 
 
 def parting_advice(run: Run) -> str:
-    """The last failure's own advice, unless that would recommend what did not help."""
+    """The last diagnosis's advice, unless that would recommend a remedy that has already failed."""
     last = run.last
     if not last or not last.diagnosis:
         return ""
@@ -29,18 +29,20 @@ def parting_advice(run: Run) -> str:
     sentences = [f"The NaN came even with {'; with '.join(tried)}."]
     if last.decision and last.decision.skipped:
         sentences.append(f"Not tried: {'; '.join(dict.fromkeys(last.decision.skipped))}.")
-    return " ".join([*sentences, last.diagnosis.advice if _is_recipes(run) else _what_is_left(diverged)])
+    return " ".join(
+        [*sentences, last.diagnosis.advice if _recipe_has_advice(run) else _what_is_left(diverged)]
+    )
 
 
 def _confirmed(attempt: Attempt) -> str:
-    """A remedy that never took effect has not been tried."""
+    """Describe the attempt's numerical remedies, leaving out any that never took effect."""
     applied = attempt.finished.applied if attempt.finished else []
     numerical = remedies.numerical(attempt.began.remedies)
     return " and ".join(remedies.describe({name: numerical[name] for name in numerical if name in applied}))
 
 
-def _is_recipes(run: Run) -> bool:
-    """Whether the advice was written for this very trainer."""
+def _recipe_has_advice(run: Run) -> bool:
+    """Whether the recipe gives its own advice on a NaN loss, written for this trainer."""
     config = run.opened.provenance.get("config", {}) if run.opened else {}
     return "nan_loss" in config.get("recipe", {}).get("advice", {})
 

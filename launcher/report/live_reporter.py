@@ -1,4 +1,4 @@
-"""All that watches a live run. Whatever breaks in here is a warning, never the run's failure."""
+"""Reports on a run while it is under way. An error in reporting is a warning, and never fails the run."""
 
 import importlib
 import threading
@@ -16,32 +16,34 @@ from launcher.run.status_check import Status
 from launcher.util.terminal import Terminal, say
 
 PLAIN_INTERVAL = 60.0  # seconds between lines of progress in a file or pipe
-WARM_UP_DELAY = 0.3  # leaves the interpreter to the loop while it starts the first attempt
+PRELOAD_DELAY = 0.3  # seconds; lets the supervisor start the first attempt without competing for the GIL
 
 
 @contextmanager
-def _harmless(what: str) -> Iterator[None]:
+def _warn_on_error(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         say(f"Warning: {what} failed: {type(error).__name__}: {error}", "yellow")
 
 
-def _warm_up() -> None:
-    """Load the page's libraries while the run trains, so that its end need not wait for them."""
+def _preload() -> None:
+    """Import the HTML report's libraries during training, so that they do not delay the run's end."""
     with suppress(Exception):  # writing the page will meet the same error, and say so
         importlib.import_module("launcher.report.page").template("run.html")
 
 
 class LiveReporter:
+    """The supervisor's listener: it prints messages, sends notifications and writes the final report."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._terminal = Terminal()
         self._notifier = Notifier(plan)
         self._in_force: Remedies = {}
         self._last_plain_line = time.monotonic()
-        self._warm_up = threading.Timer(WARM_UP_DELAY, _warm_up)
-        self._warm_up.start()
+        self._preload = threading.Timer(PRELOAD_DELAY, _preload)
+        self._preload.start()
 
     def record(self, record: AnyRecord, run: Run) -> None:
         """`run` already includes `record`."""
@@ -50,11 +52,11 @@ class LiveReporter:
         elif isinstance(record, Finished):
             self._terminal.show("")
         elif isinstance(record, Ended):
-            with _harmless("the report"):
+            with _warn_on_error("the report"):
                 self._write_pages(run)
-        with _harmless("a notification"):
+        with _warn_on_error("a notification"):
             self._notifier.record(record, run)
-        with _harmless("the narration"):
+        with _warn_on_error("the narration"):
             ended = isinstance(record, Ended)
             for remark in (
                 narration.closing(self._plan.folder, run) if ended else narration.narrate(record, run)
@@ -65,7 +67,7 @@ class LiveReporter:
         self._terminal.output(rank, kind, data)
 
     def progress(self, progress: Progress) -> None:
-        with _harmless("the live view"):
+        with _warn_on_error("the live view"):
             line = narration.live_line(progress, self._in_force)
             if self._terminal.live:
                 self._terminal.show(line)
@@ -74,13 +76,13 @@ class LiveReporter:
                 say(line)
 
     def close(self) -> None:
-        self._warm_up.cancel()
+        self._preload.cancel()
         self._notifier.close()
         self._terminal.close()
 
     def _write_pages(self, run: Run) -> None:
-        self._warm_up.cancel()
-        self._warm_up.join()
+        self._preload.cancel()
+        self._preload.join()
         from launcher.report import page
 
         page.write_run(Status(self._plan.folder, run, run.state))

@@ -1,4 +1,4 @@
-"""What the terminal says about each record, while training goes on, and at the end."""
+"""The terminal messages for a run: one for each ledger record, the status line and the closing summary."""
 
 import os
 import shlex
@@ -23,11 +23,12 @@ from launcher.run.records import (
     Requeued,
     Resumed,
 )
-from launcher.run.replay import Run
+from launcher.run.replay import Attempt, Run
+from launcher.run.states import RESUMABLE, State
 from launcher.shared.paths import RunFolder
 from launcher.util.units import format_duration
 
-STATE_COLOURS = {
+STATE_COLOURS: dict[State, str] = {
     "succeeded": "green",
     "failed": "red",
     "lost": "red",
@@ -38,12 +39,14 @@ LISTED_FAILURES = 5
 
 
 class Remark(NamedTuple):
+    """One message for the terminal."""
+
     text: str
     colour: str | None = None
 
 
 def short(path: Path | str) -> str:
-    """Relative, when it lies under the working folder."""
+    """The path relative to the working folder if it lies under it, and otherwise unchanged."""
     try:
         return str(Path(path).relative_to(os.getcwd()))
     except (ValueError, OSError):
@@ -51,15 +54,15 @@ def short(path: Path | str) -> str:
 
 
 def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
-    """`run` already includes `record`."""
+    """The messages for a new record. `run` already includes it."""
     match record:
         case Began():
             yield from _beginning(record, run)
         case Resumed() if record.number > 1:
             yield Remark(_origin(record, run))
         case Finished(diagnosis=Diagnosis() as diagnosis) if diagnosis.cls != "cancelled":
-            place = wording.place(run.attempts[-1], with_host=bool(run.started and run.started.hosts[1:]))
-            yield Remark(f"Attempt {record.number} failed{place}: {wording.cause(diagnosis)}", "red")
+            location = _location(run, run.attempts[-1])
+            yield Remark(f"Attempt {record.number} failed{location}: {wording.cause(diagnosis)}", "red")
             yield from (Remark(f"  {line}") for line in (diagnosis.summary, diagnosis.where) if line)
         case Decided(decision=decision):
             yield from (Remark(f"  Skipped: {skipped}") for skipped in decision.skipped)
@@ -75,6 +78,11 @@ def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
             )
         case Noted(text=text, warning=warning):
             yield Remark(f"Warning: {text}", "yellow") if warning else Remark(text)
+
+
+def _location(run: Run, attempt: Attempt) -> str:
+    """Where the attempt failed. The host is named only if the run has several."""
+    return wording.location(attempt, with_host=bool(run.started and run.started.hosts[1:]))
 
 
 def _beginning(began: Began, run: Run) -> Iterator[Remark]:
@@ -103,7 +111,7 @@ def _origin(resumed: Resumed, run: Run) -> str:
     return f"Attempt {resumed.number} starts{stage} from {origin}."
 
 
-def pace(progress: Progress) -> list[str]:
+def progress_parts(progress: Progress) -> list[str]:
     """Step, loss, speed and the time left, as far as they are known."""
     parts = []
     if progress.step:
@@ -118,19 +126,19 @@ def pace(progress: Progress) -> list[str]:
 
 
 def live_line(progress: Progress, in_force: remedies.Remedies) -> str:
-    parts = [f"attempt {progress.attempt}", *pace(progress), ", ".join(remedies.spell(in_force))]
+    parts = [f"attempt {progress.attempt}", *progress_parts(progress), ", ".join(remedies.spell(in_force))]
     return " | ".join(filter(None, parts))
 
 
-def account(run: Run, state: str) -> list[tuple[str, str]]:
+def history_lines(run: Run, state: State) -> list[tuple[str, str]]:
     """What failed, what was changed and what to do now, as labelled lines."""
     lines = [("Warning", text) for text in wording.warnings(run)]
     failures = wording.failures(run)
     if earlier := Counter(diagnosis.cls for _, diagnosis in failures[:-LISTED_FAILURES]):
         lines.append(("Earlier", ", ".join(f"{cls} ×{count}" for cls, count in earlier.items())))
     for attempt, diagnosis in failures[-LISTED_FAILURES:]:
-        place = wording.place(attempt, with_host=bool(run.started and run.started.hosts[1:]))
-        lines.append(("Failed", f"attempt {attempt.number}{place}: {wording.cause(diagnosis)}"))
+        location = _location(run, attempt)
+        lines.append(("Failed", f"attempt {attempt.number}{location}: {wording.cause(diagnosis)}"))
     if state == "failed" and run.last and (last := run.last.diagnosis):
         lines += [("Error", last.summary), ("Where", last.where or ""), ("Advice", parting_advice(run))]
     numerical, others = wording.differences(run)
@@ -142,8 +150,8 @@ def account(run: Run, state: str) -> list[tuple[str, str]]:
     return [(label, text) for label, text in lines if text]
 
 
-def pointers(folder: RunFolder, run: Run, state: str) -> list[tuple[str, str]]:
-    """Where the results are, and the commands that go on from here."""
+def next_steps(folder: RunFolder, run: Run, state: State) -> list[tuple[str, str]]:
+    """Labelled lines that say where the results are, and which commands the user can run next."""
     lines, name = [], shlex.quote(short(folder.path))
     finished = run.last.finished if run.last else None
     if finished and finished.checkpoint:
@@ -152,7 +160,7 @@ def pointers(folder: RunFolder, run: Run, state: str) -> list[tuple[str, str]]:
         lines.append(("Report", short(folder.report)))
     if run.attempts:
         lines.append(("Logs", f"launch logs {name}"))
-    if state in ("failed", "cancelled", "lost"):
+    if state in RESUMABLE:
         lines.append(("Continue", f"launch resume {name}"))
     if state != "running" and run.last and finished and finished.collapse_onset is not None:
         step = finished.collapse_onset if finished.checkpoint else 0
@@ -167,16 +175,16 @@ def labelled(lines: list[tuple[str, str]]) -> list[str]:
     return [f"  {label + ':':<12}{text}".replace("\n", "\n" + " " * 14) for label, text in lines]
 
 
-def verdict(run: Run, state: str) -> str:
+def outcome_line(run: Run, state: State) -> str:
     reason = wording.sentence(run.ended.reason) if run.ended and state != "succeeded" else ""
     return f"{wording.headline(run, state)} {reason}".strip()
 
 
-def colour(run: Run, state: str) -> str | None:
-    """Green is for a result that can be believed."""
+def colour(run: Run, state: State) -> str | None:
+    """The colour of a run's state. A success with doubts is yellow, not green."""
     return "yellow" if wording.is_doubted(run, state) else STATE_COLOURS.get(state)
 
 
 def closing(folder: RunFolder, run: Run) -> Iterator[Remark]:
-    yield Remark(verdict(run, run.state), colour(run, run.state))
-    yield from map(Remark, labelled(account(run, run.state) + pointers(folder, run, run.state)))
+    yield Remark(outcome_line(run, run.state), colour(run, run.state))
+    yield from map(Remark, labelled(history_lines(run, run.state) + next_steps(folder, run, run.state)))

@@ -1,4 +1,4 @@
-"""Which records are worth waking someone for, and their dispatch."""
+"""Decides which ledger records deserve a notification, and sends them in the background."""
 
 import json
 import subprocess
@@ -20,11 +20,11 @@ from launcher.util.terminal import say, visible
 PATIENCE = 20  # seconds for one event to reach all its endpoints
 
 
-def occasion(record: AnyRecord, run: Run) -> tuple[str, str] | None:
-    """The event's name and its news. A cancelled run is none: whoever stopped it knows."""
+def notable_event(record: AnyRecord, run: Run) -> tuple[str, str] | None:
+    """The event's name and text, or None. A cancellation is not notified: whoever stopped the run knows."""
     match record:
         case Ended(state="succeeded" | "failed"):
-            return record.state, narration.verdict(run, record.state)
+            return record.state, narration.outcome_line(run, record.state)
         case Decided(decision=decision) if decision.action == "wait_for_space":
             return "waiting_for_space", "The disk is full. The run goes on when there is room."
         case Collapsed(text=str()):
@@ -37,11 +37,11 @@ def occasion(record: AnyRecord, run: Run) -> tuple[str, str] | None:
 
 
 def event_for(plan: Plan, record: AnyRecord, run: Run) -> dict[str, Any] | None:
-    if not (found := occasion(record, run)):
+    if not (found := notable_event(record, run)):
         return None
     name, news = found
-    lines = [*narration.account(run, run.state), ("Folder", plan.run_dir)]
-    title = wording.outcome(run, name) if name in wording.VERDICTS else name.replace("_", " ")
+    lines = [*narration.history_lines(run, run.state), ("Folder", plan.run_dir)]
+    title = wording.outcome(run, record.state) if isinstance(record, Ended) else name.replace("_", " ")
     event = {
         "event": name,
         "time": record.time,
@@ -53,7 +53,7 @@ def event_for(plan: Plan, record: AnyRecord, run: Run) -> dict[str, Any] | None:
 
 
 class Notifier:
-    """Each event leaves in a process of its own, which ends itself when an endpoint takes too long."""
+    """Sends each event from its own subprocess, which gives up if an endpoint takes too long."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -70,8 +70,8 @@ class Notifier:
 
     def _deliver(self, event: dict[str, Any]) -> None:
         plan = self._plan
-        # On standard input, as a command line is open to every user of the machine.
-        parcel = {
+        # Sent on stdin, since URLs may hold tokens and every user of the machine can read a command line.
+        request = {
             "event": event,
             "urls": plan.notify,
             "hook": plan.hook,
@@ -81,7 +81,7 @@ class Notifier:
         try:
             problems = subprocess.run(
                 [sys.executable, "-m", "launcher.report.delivery"],
-                input=json.dumps(parcel),
+                input=json.dumps(request),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 text=True,

@@ -1,10 +1,11 @@
-"""Many runs at a glance: the rows and totals that `launch status` and a sweep's page share."""
+"""Summarises many runs as rows and totals, for `launch status` and for a sweep's report."""
 
 import os
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from launcher.diagnosis.classes import FailureClass
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy import remedies
 from launcher.report import wording
@@ -13,13 +14,14 @@ from launcher.run.states import State
 from launcher.run.status_check import Status
 
 BY_URGENCY: tuple[State, ...] = ("lost", "failed", "running", "cancelled", "pending", "succeeded")
-DOUBTED = " with doubts"
 
 
 @dataclass
 class Row:
+    """One run's line in a table of runs."""
+
     name: str
-    state: str
+    state: State
     label: str  # the state, and whether there are doubts
     job_id: str
     swept: dict[str, str]
@@ -33,6 +35,8 @@ class Row:
 
 @dataclass
 class Cause:
+    """One class of failure, and the runs that met it."""
+
     example: Diagnosis
     ended: list[str] = field(default_factory=list)  # the runs that gave up on it
     others: list[str] = field(default_factory=list)  # those that met it and went on
@@ -61,7 +65,7 @@ def row(status: Status, root: Path) -> Row:
     return Row(
         name=os.path.relpath(status.folder.path, root),
         state=status.state,
-        label=status.state + DOUBTED * wording.is_doubted(run, status.state),
+        label=status.state + wording.DOUBTED * wording.is_doubted(run, status.state),
         job_id=run.job_id or "",
         swept=run.opened.swept if run.opened else {},
         attempts=len(run.attempts),
@@ -78,7 +82,7 @@ def swept_keys(statuses: list[Status]) -> list[str]:
 
 
 def tally(statuses: list[Status]) -> str:
-    """`2 failed, 10 succeeded; numerics changed in 3`"""
+    """The runs counted by state, as in `2 failed, 10 succeeded; numerics changed in 3`."""
     counts = Counter(status.state for status in statuses)
     text = ", ".join(f"{counts[state]:,} {state}" for state in BY_URGENCY if counts[state])
     changed = sum(status.run.numerics_changed for status in statuses)
@@ -89,7 +93,7 @@ def tally(statuses: list[Status]) -> str:
 
 def causes(statuses: list[Status], root: Path) -> list[Cause]:
     """Failures by class, the class that ended the most runs first."""
-    found: dict[str, Cause] = {}
+    found: dict[FailureClass, Cause] = {}
     for status in statuses:
         fatal = status.run.last.diagnosis if status.state == "failed" and status.run.last else None
         for cls, diagnosis in {

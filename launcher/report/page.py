@@ -1,6 +1,7 @@
-"""The report: one self-contained HTML file for a run, and one for a sweep.
+"""Writes report.html, a self-contained page for a run or for a sweep.
 
-It is made from the losses and the ledger, which was cleared of secrets by the process that knew them.
+It is built only from the losses and the ledger. Secrets were masked when the ledger was written, by the
+process that knew them.
 """
 
 import json
@@ -61,7 +62,7 @@ def template(name: str) -> Template:
 
 
 def _last_steps(status: Status) -> dict[int, float]:
-    """An attempt's losses are flushed as it trains, so their file tells when it last did."""
+    """When each attempt took its last step: the time of its loss file, which is flushed as it trains."""
     times = {}
     for attempt in status.run.attempts:
         with suppress(OSError):
@@ -108,7 +109,10 @@ def write_sweep(root: Path, statuses: list[Status]) -> Path:
 
 
 def write_sweep_if_over(root: Path) -> None:
-    """For each element to call at its end: on a cluster, nothing else is left running."""
+    """Write the sweep's report if all its runs have ended.
+
+    Each run calls this as it ends, because on a cluster no other process is left to do it.
+    """
     statuses: list[Status] = []
     for folder in reversed(find_runs(root)):  # the last elements are the likeliest to be waiting
         run = read_run(folder)

@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 
 from launcher.checkpoints.thinning import spare_bytes
 from launcher.policy import remedies
-from launcher.report import narration, overview
+from launcher.report import narration, overview, wording
 from launcher.report.summary import checkpoint_time
 from launcher.run.quota import log_bytes
 from launcher.run.states import ACTIVE
@@ -25,11 +25,15 @@ def _ago(moment: float | None) -> str:
     return f"{format_duration(time.time() - moment)} ago" if moment else ""
 
 
+def _swept(row: overview.Row) -> str:
+    return " ".join(f"{key}={value}" for key, value in row.swept.items())
+
+
 def _freeable(statuses: list[Status]) -> str:
     spare = logs = 0
     for status in statuses:
         if status.state not in ACTIVE:
-            with suppress(OSError):  # another user's, for one
+            with suppress(OSError):  # the run may be another user's
                 spare += spare_bytes(status.folder.kept)
                 logs += log_bytes(status.folder)
     parts = [
@@ -42,19 +46,22 @@ def _freeable(statuses: list[Status]) -> str:
 
 def detail(status: Status) -> list[str]:
     run, row = status.run, overview.row(status, status.folder.path)
-    pace = [f"step {row.step}" if row.step else "", row.loss and f"loss {row.loss}"]
+    progress_parts = [f"step {row.step}" if row.step else "", row.loss and f"loss {row.loss}"]
     if status.state == "running" and status.progress and not run.attempts[-1].finished:
-        pace = narration.pace(status.progress)
+        progress_parts = narration.progress_parts(status.progress)
     lines = [
         ("Reason", status.why or (run.ended.reason if run.ended and status.state != "succeeded" else "")),
         ("Job", row.job_id),
-        ("Swept", " ".join(f"{key}={value}" for key, value in row.swept.items())),
-        ("Progress", ", ".join(filter(None, [f"attempt {row.attempts}" if row.attempts else "", *pace]))),
+        ("Swept", _swept(row)),
+        (
+            "Progress",
+            ", ".join(filter(None, [f"attempt {row.attempts}" if row.attempts else "", *progress_parts])),
+        ),
         ("Saved", _ago(checkpoint_time(status))),
         ("Ended", _ago(run.ended.time) if run.ended else ""),
         ("Remedies", ", ".join(remedies.spell(run.in_force))),
-        *narration.account(run, status.state),
-        *narration.pointers(status.folder, run, status.state),
+        *narration.history_lines(run, status.state),
+        *narration.next_steps(status.folder, run, status.state),
         ("Space", _freeable([status])),
     ]
     state = paint(row.label, narration.colour(run, status.state), STDOUT)
@@ -67,7 +74,7 @@ def _cells(row: overview.Row) -> dict[str, str]:
         "RUN": row.name,
         "STATE": row.label,
         "JOB": row.job_id,
-        "SWEPT": " ".join(f"{key}={value}" for key, value in row.swept.items()),
+        "SWEPT": _swept(row),
         "TRIES": str(row.attempts),
         "STEP": row.step,
         "LOSS": row.loss,
@@ -77,8 +84,12 @@ def _cells(row: overview.Row) -> dict[str, str]:
     }
 
 
+def _colour(row: overview.Row) -> str | None:
+    return "yellow" if row.label.endswith(wording.DOUBTED) else narration.STATE_COLOURS.get(row.state)
+
+
 def _aligned(rows: Sequence[overview.Row], width: int | None) -> list[str]:
-    """Without the columns that are empty in every row."""
+    """The rows as aligned lines under a header, without the columns that are empty in every row."""
     table = [{title: " ".join(visible(cell).split()) for title, cell in _cells(row).items()} for row in rows]
     titles = [title for title in table[0] if any(cells[title] for cells in table)]
     table.insert(0, {title: title for title in titles})
@@ -87,10 +98,9 @@ def _aligned(rows: Sequence[overview.Row], width: int | None) -> list[str]:
     if width and "NOTE" in widths:
         widths["NOTE"] = max(24, width - sum(widths[title] + 2 for title in titles[:-1]))
     lines = []
-    for cells in table:
+    for cells, colour in zip(table, [None, *map(_colour, rows)], strict=True):
         fitted = {title: set_cell_size(cells[title], size) for title, size in widths.items()}
-        doubted = "yellow" if cells["STATE"].endswith(overview.DOUBTED) else None
-        fitted["STATE"] = paint(fitted["STATE"], narration.STATE_COLOURS.get(cells["STATE"], doubted), STDOUT)
+        fitted["STATE"] = paint(fitted["STATE"], colour, STDOUT)
         lines.append("  ".join(fitted.values()).rstrip())
     return lines
 

@@ -10,7 +10,7 @@ from launcher.run.status_check import Status
 
 
 def step_and_loss(status: Status) -> tuple[int | None, float | None]:
-    """The latest that are known."""
+    """The latest known step and loss. A non-finite loss is returned as None."""
     step, loss = wording.last_step(status.run), wording.last_loss(status.run)
     if status.progress and not status.run.attempts[-1].finished and status.progress.step:
         step, loss = status.progress.step, status.progress.loss

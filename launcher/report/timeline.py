@@ -1,4 +1,4 @@
-"""What a ledger implies: which steps survive, under which remedies, and where the time went."""
+"""Works out from a ledger which steps were kept, which remedies they had, and where the time went."""
 
 import math
 from collections import defaultdict
@@ -17,7 +17,7 @@ class Stretch:
     attempt: Attempt
     start: int
     end: int
-    kept: int  # the steps after this one were abandoned: a later attempt went back behind them
+    kept: int  # the steps after this one were abandoned, because a later attempt started from before them
 
 
 @dataclass
@@ -29,11 +29,11 @@ class Change:
     start: int
     end: int | None  # None: to the end
     confirmed: bool
-    stage: int | None = None  # the one that it is confined to, in a run that has several
+    stage: int | None = None  # the only stage that it applies to, in a run that has several
 
 
 def stretches(run: Run, latest_step: int | None = None) -> list[Stretch]:
-    """`latest_step` is how far an attempt that has not finished has come."""
+    """One `Stretch` for each attempt. `latest_step` is the current step of an unfinished attempt."""
     found = []
     branch_points: dict[int, float] = defaultdict(lambda: math.inf)  # by stage
     for attempt in reversed(run.attempts):
@@ -55,7 +55,7 @@ def stretches(run: Run, latest_step: int | None = None) -> list[Stretch]:
 
 
 def is_inherited(run: Run, attempt: Attempt) -> bool:
-    """Whether the attempt was answered by a later supervisor than the one that began it."""
+    """Whether the response to this attempt was decided by a later supervisor, as after a requeue."""
     later = run.records[run.records.index(attempt.began) :]
     return isinstance(next((each for each in later if isinstance(each, Started | Decided)), None), Started)
 

@@ -7,14 +7,16 @@ from itertools import pairwise
 from launcher.diagnosis.classes import CLASSES
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy import remedies
+from launcher.policy.actions import Action
 from launcher.policy.rules import Decision
 from launcher.policy.verdict import UNVERIFIED
 from launcher.report.timeline import Change, changes
 from launcher.run.records import Opened
 from launcher.run.replay import Attempt, Run
+from launcher.run.states import State
 from launcher.util.units import counted, format_duration
 
-VERDICTS = {
+OUTCOMES: dict[State, str] = {
     "pending": "Waiting to start",
     "running": "Running",
     "succeeded": "Finished",
@@ -22,7 +24,7 @@ VERDICTS = {
     "cancelled": "Stopped",
     "lost": "Lost",
 }
-ACTIONS = {
+ACTIONS: dict[Action, str] = {
     "restart": "Restarting",
     "rollback": "Rolling back",
     "previous_checkpoint": "Trying another checkpoint",
@@ -31,6 +33,7 @@ ACTIONS = {
     "exclude_node": "Leaving out a node",
     "stop": "Stopping",
 }
+DOUBTED = " with doubts"
 AFTER_COLLAPSE = "The run goes on. After `launch stop`, `launch resume --step` can take it back."
 CODE_CHANGED = "The code was modified between attempts {} and {}. snapshot=true prevents that."
 _DOUBLE_QUOTED = re.compile(r"""(?=.*')[^"$`\\!]*""")
@@ -58,16 +61,16 @@ def _of_stage(attempt: Attempt) -> str:
     return f" of stage {stage}" if stage and stage > 1 else ""
 
 
-def is_doubted(run: Run, state: str) -> bool:
+def is_doubted(run: Run, state: State) -> bool:
     return state in ("succeeded", "running") and bool(run.doubts)
 
 
-def outcome(run: Run, state: str) -> str:
-    return VERDICTS[state] + " with doubts" * is_doubted(run, state)
+def outcome(run: Run, state: State) -> str:
+    return OUTCOMES[state] + DOUBTED * is_doubted(run, state)
 
 
-def headline(run: Run, state: str) -> str:
-    """`Finished at step 600, after 2 attempts.`"""
+def headline(run: Run, state: State) -> str:
+    """A sentence such as `Finished at step 600, after 2 attempts.`"""
     if not run.ended or not run.attempts:
         return f"{outcome(run, state)}."
     where = f" at step {step:,}{_of_stage(run.attempts[-1])}," if (step := last_step(run)) else ""
@@ -75,7 +78,7 @@ def headline(run: Run, state: str) -> str:
 
 
 def failures(run: Run) -> list[tuple[Attempt, Diagnosis]]:
-    """A cancelled attempt did not fail."""
+    """The attempts that failed, with their diagnoses. A cancelled attempt is not among them."""
     diagnosed = [(attempt, attempt.diagnosis) for attempt in run.attempts if attempt.diagnosis]
     return [(attempt, diagnosis) for attempt, diagnosis in diagnosed if diagnosis.cls != "cancelled"]
 
@@ -84,7 +87,7 @@ def cause(diagnosis: Diagnosis) -> str:
     return f"{diagnosis.cls} ({CLASSES[diagnosis.cls]})" if diagnosis.cls in CLASSES else diagnosis.cls
 
 
-def place(attempt: Attempt, with_host: bool = True) -> str:
+def location(attempt: Attempt, with_host: bool = True) -> str:
     """` at step 84 on rank 1 of node7`, or as much of that as is known."""
     step, diagnosis = attempt.finished.step if attempt.finished else None, attempt.diagnosis
     parts = []
@@ -98,7 +101,10 @@ def place(attempt: Attempt, with_host: bool = True) -> str:
 
 
 def response(decision: Decision, inherited: bool) -> str:
-    """`Rolling back, with learning rate ×0.5.` After an inherited failure, the wait is over already."""
+    """A sentence such as `Rolling back, with learning rate ×0.5.`
+
+    `inherited` says that a later supervisor decided, so any delay or time in the queue is over already.
+    """
     text = f"Leaving out {decision.exclude}" if decision.exclude else ACTIONS[decision.action]
     if inherited and decision.action == "requeue":
         text = "Going on, now that the job is back from the queue"
@@ -123,7 +129,7 @@ def _change(change: Change, asked: remedies.Remedies) -> str:
 
 
 def differences(run: Run) -> tuple[list[str], list[str]]:
-    """The remedies behind the result: those that change the numerics, and the others."""
+    """The remedies that the result was trained with, in words: the numerical ones, and the others."""
     asked: remedies.Remedies = {}
     for record in run.records:
         if isinstance(record, Opened):
@@ -142,7 +148,7 @@ def unverified(run: Run) -> bool:
 
 
 def warnings(run: Run) -> list[str]:
-    """The doubts. To be unverified is one only if the script was seen to train, but is always said."""
+    """The run's doubts, and a note if it is unverified. That is a doubt only if it was seen to train."""
     return list(dict.fromkeys([*run.doubts, *[UNVERIFIED] * unverified(run)]))
 
 
@@ -155,7 +161,7 @@ def code_changes(run: Run) -> list[tuple[int, int]]:
 
 
 def next_command(run: Run) -> str | None:
-    """Starts a new run with the remedies that this one ended with. None when there are none."""
+    """A command that starts a new run with this one's final remedies, or None if there are none."""
     common = run.last.began.remedies_in(0) if run.last and run.has_stages else run.remedies
     lasting = {
         n: value for n, value in common.items() if n in run.in_force and not remedies.CATALOGUE[n].once
@@ -169,6 +175,9 @@ def next_command(run: Run) -> str | None:
 
 
 def command_line(arguments: list[str]) -> str:
-    """For a shell. Hydra's values often hold single quotes, each of which `shlex` would spell `'"'"'`."""
+    """Quote a `launch` command for a shell.
+
+    Hydra's values often hold single quotes, which `shlex` would spell `'"'"'`, so those get double quotes.
+    """
     words = (f'"{word}"' if _DOUBLE_QUOTED.fullmatch(word) else shlex.quote(word) for word in arguments)
     return " ".join(["launch", *words])

@@ -1,10 +1,10 @@
-"""The frozen plan: all that a supervisor needs, settled before anything starts."""
+"""The plan of a run: its settings, fully resolved at launch and saved for the supervisor."""
 
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,13 +15,17 @@ from launcher.shared.paths import RunFolder, relocation
 from launcher.slurm.job_settings import Slurm
 from launcher.util.errors import UsageError
 
+Executor = Literal["local", "slurm"]
+
 
 @dataclass
 class Hang:
-    timeout: float | None = None  # seconds without progress; set, it kills without further evidence
+    """The `hang.*` keys, which say when a stalled run counts as hung."""
+
+    timeout: float | None = None  # seconds without progress; if set, that alone counts as a hang
     startup: float = 1800.0  # seconds allowed before the first sign of progress
     warn: float = 300.0
-    patience: float = 1800.0  # without a timeout: the least stall that may be called a hang
+    patience: float = 1800.0  # if there is no timeout: the shortest stall that may count as a hang
 
 
 @dataclass
@@ -35,15 +39,15 @@ class Limits:
 class Switch:
     """How a trainer's own arguments or variables carry out a remedy."""
 
-    args: list[str] = field(default_factory=list)  # appended; `{value}` is the remedy's
+    args: list[str] = field(default_factory=list)  # appended; `{value}` is the remedy's value
     env: dict[str, str] = field(default_factory=dict)
-    multiply: list[str] = field(default_factory=list)  # arguments whose number takes the remedy's factor
+    multiply: list[str] = field(default_factory=list)  # arguments to multiply by the remedy's factor
     divide: list[str] = field(default_factory=list)
 
 
 @dataclass
-class Place:
-    """A file or folder that a var names."""
+class RequiredPath:
+    """A file or folder that a recipe needs, and whose path the user gives in a var."""
 
     about: str = ""
     holds: list[str] = field(default_factory=list)  # globs that must match inside it
@@ -51,17 +55,24 @@ class Place:
 
 @dataclass
 class Needs:
-    """What the preflight looks for. `paths` and `values` are by the name of a var."""
+    """What a recipe needs, for the preflight to check. `paths` and `values` are keyed by a var's name."""
 
-    paths: dict[str, Place] = field(default_factory=dict)
+    paths: dict[str, RequiredPath] = field(default_factory=dict)
     values: dict[str, str] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)
     gpus: int = 0  # per node
     disk: str | None = None
 
+    @property
+    def descriptions(self) -> dict[str, str]:
+        """What each required var should be, by its name."""
+        return self.values | {name: path.about for name, path in self.paths.items()}
+
 
 @dataclass
 class Recipe:
+    """A description of one trainer: its command, checkpoints, progress lines and flags for remedies."""
+
     name: str = ""
     about: str = ""
     command: list[str] = field(default_factory=list)  # as after `--`
@@ -75,7 +86,7 @@ class Recipe:
 
 @dataclass
 class Source:
-    """What the plan was made from, so that `launch resume` can take overrides. As secret as the plan."""
+    """What the plan was built from, so that `launch resume` can apply overrides. It may hold secrets."""
 
     settings: dict[str, Any] = field(default_factory=dict)
     command: list[str] = field(default_factory=list)  # the words after `--`
@@ -83,18 +94,26 @@ class Source:
 
 
 @dataclass
-class Plan:
+class Workload:
+    """The part of a plan that says what to run and where, with every path and count resolved."""
+
     name: str
     run_dir: str  # absolute
     cwd: str  # absolute; where the trainer runs
     command: list[str]  # with its placeholders; without the torchrun part
     python: str
-    torchrun: list[str] | None = None  # the user's own options for it; None: once per node, without it
+    torchrun: list[str] | None = None  # the user's torchrun options; None: run once per node, without it
     nodes: int = 1
-    nproc: int = 1  # ranks per node, resolved to a number
-    executor: str = "local"
+    nproc: int = 1  # ranks per node
+    executor: Executor = "local"
     vars: dict[str, str] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class RunOptions:
+    """The keys that a user's `Settings` and a `Plan` have in common. One added here appears in both."""
+
     unset: list[str] = field(default_factory=list)
     setup: list[str] = field(default_factory=list)  # shell lines
     prefix: list[str] = field(default_factory=list)
@@ -103,10 +122,19 @@ class Plan:
     warm: bool = True
     snapshot: bool = False
     stop_signal: str = "SIGTERM"  # asks the trainer to save and end
-    grace: float = 30.0  # seconds that it gets for that
+    grace: float = 30.0  # seconds between that signal and SIGKILL
     notify: list[str] = field(default_factory=list)  # Apprise URLs
     hook: list[str] = field(default_factory=list)  # a command that receives each event as JSON
     signatures: list[str] = field(default_factory=list)  # the user's own signature files
+
+
+@dataclass
+class Plan(RunOptions, Workload):
+    """Everything that a supervisor needs to know about one run. It is saved as plan.json.
+
+    The fields' names are that file's keys. `Workload`'s come first, then `RunOptions`', then these.
+    """
+
     recipe: Recipe = field(default_factory=Recipe)
     policy: Policy = field(default_factory=Policy)
     hang: Hang = field(default_factory=Hang)
@@ -114,15 +142,20 @@ class Plan:
     limits: Limits = field(default_factory=Limits)
     slurm: Slurm = field(default_factory=Slurm)
     swept: dict[str, str] = field(default_factory=dict)  # this element's values in a sweep
-    arguments: list[str] = field(default_factory=list)  # `launch` with these makes this one run
+    arguments: list[str] = field(default_factory=list)  # the command line that would launch this run alone
     launched_in: str = ""  # the folder that those arguments were typed in
     torchrun_module: str = "torch.distributed.run"
-    follow_python: bool = False  # `python` was a guess, and yields to one that setup or prefix puts on PATH
+    follow_python: bool = False  # `python` is a guess: prefer one that setup or prefix puts on PATH
     source: Source = field(default_factory=Source)
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.run_dir)
+
+    @property
+    def placeholders(self) -> dict[str, str]:
+        """The values of the placeholders that are the same for every attempt."""
+        return self.vars | {"run_dir": self.run_dir}
 
     @property
     def names_checkpoint(self) -> bool:
@@ -134,7 +167,7 @@ class Plan:
         return bool(self.resume_args) or self.names_checkpoint
 
     def save(self) -> None:
-        # Commands and notification URLs may hold tokens, so this file is the owner's alone.
+        # Commands and notification URLs may hold tokens, so only the owner may read this file.
         write_atomically(self.folder.plan, msgspec.json.format(msgspec.json.encode(self)), mode=0o600)
 
 
@@ -147,7 +180,7 @@ def load_plan(run_dir: Path | str) -> Plan:
 
 
 def relocated(plan: Plan, folder: RunFolder) -> Plan:
-    """The plan of a run whose folder has been moved, alone or with the project around it."""
+    """The plan with its paths updated, after the run's folder or the whole project has been moved."""
     place = relocation(plan.run_dir, str(folder.path))
 
     def moved(value: Any) -> Any:
@@ -162,7 +195,7 @@ def relocated(plan: Plan, folder: RunFolder) -> Plan:
         )
 
     def followed(word: str) -> str:
-        """A relative path into the run's folder, where that has left the working folder behind."""
+        """Rewrite a relative path into the run's folder, if that moved and the working folder did not."""
         name, equals, value = word.rpartition("=")
         old = os.path.normpath(os.path.join(plan.cwd, value))
         is_inside = Path(old).is_relative_to(plan.run_dir) and not Path(plan.cwd).is_relative_to(plan.run_dir)

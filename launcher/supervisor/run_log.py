@@ -32,9 +32,9 @@ class RunLog:
         if isinstance(record, Finished):
             record.doubts = self._redact(record.doubts)
             if diagnosis := record.diagnosis:
-                record.diagnosis = msgspec.convert(
-                    self._redact(msgspec.to_builtins(diagnosis)), type(diagnosis)
-                )
+                # A password may be a word such as "network", but the class gives nothing away.
+                fields = self._redact(msgspec.to_builtins(diagnosis)) | {"cls": diagnosis.cls}
+                record.diagnosis = msgspec.convert(fields, type(diagnosis))
         elif isinstance(record, Noted):
             record.text = self._redact(record.text)
         elif isinstance(record, Ended):

@@ -9,7 +9,7 @@ class UsageError(Exception):
 
 
 class GiveUp(Exception):
-    """A run cannot go on, whatever its policy would like. It ends as failed, with this reason."""
+    """The run cannot continue, whatever the policy says. It ends as failed, with this as the reason."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""The supervisor's standard streams: the trainer's output, our own lines, and a live line below them."""
+"""Writes to the supervisor's stdout and stderr: the trainer's output, our messages and a status line."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def visible(text: str) -> str:
-    """Control characters spelt out, so that a log's text cannot act on a terminal or hide in a page."""
+    """Escape control characters, so that text from a log cannot control a terminal or hide in a page."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -38,7 +38,7 @@ def paint(text: str, colour: str | None, descriptor: int) -> str:
 
 
 def say(text: str, colour: str | None = None) -> None:
-    """Our own words, on stderr. Never fails, and never waits while a `Terminal` is open."""
+    """Print a `[launch]` message on stderr. It never raises, and never blocks while a `Terminal` is open."""
     lines = (f"[launch] {paint(line, colour, STDERR)}\n" for line in visible(text).split("\n"))
     data = "".join(lines).encode()
     if Terminal.current:
@@ -48,7 +48,7 @@ def say(text: str, colour: str | None = None) -> None:
 
 
 def _write(descriptor: int, data: bytes) -> None:
-    """Unbuffered, so that a closed terminal or pipe leaves nothing for Python to trip over at exit."""
+    """Write unbuffered, so that Python has nothing to flush at exit to a closed terminal or pipe."""
     with suppress(OSError):
         while data:
             try:
@@ -58,7 +58,7 @@ def _write(descriptor: int, data: bytes) -> None:
 
 
 class Terminal:
-    """Writes from a thread of its own, so that a frozen SSH session or a full pipe holds up no restart."""
+    """Writes output from its own thread, so that a frozen SSH session or full pipe cannot delay a restart."""
 
     current: "Terminal | None" = None
 

@@ -1,4 +1,4 @@
-"""Sizes and durations, as people type and read them."""
+"""Parses and formats sizes, durations and counts."""
 
 import re
 

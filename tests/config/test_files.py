@@ -118,3 +118,11 @@ def test_plain_reading(shell):
             yamlfile.read(shell.write("a.yaml", content))
     with pytest.raises(UsageError, match="Cannot read"):
         yamlfile.read(shell.cwd)
+
+
+def test_both_views_of_a_file_expand_merge_keys_alike(shell):
+    content = "a: &a {x: p, y: p}\nb: &b {<<: *a, y: q}\nc: {<<: [*b, {z: r}], x: r}\nd: *b"
+    document = yamlfile.Document(shell.write("a.yaml", content))
+    assert document.as_text() == document.as_values()
+    assert document.as_text()["c"] == {"x": "r", "y": "q", "z": "r"}
+    assert document.as_text()["c"]["y"].origin.endswith("a.yaml, line 2")

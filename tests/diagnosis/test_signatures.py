@@ -1,11 +1,13 @@
 """Each signature against a message in its library's words. Those of GPUs and schedulers are stand-ins."""
 
+from typing import get_args
+
 import pytest
 from logs import OOM, SITE, diagnose, torchrun_report, traceback
 
 from launcher.diagnosis import catalogue
 from launcher.diagnosis.advice import advice
-from launcher.diagnosis.classes import CLASSES
+from launcher.diagnosis.classes import CLASSES, FailureClass
 from launcher.util.errors import UsageError
 
 # class | the line, raised if it starts with "!" | optionally the innermost frame's file and function
@@ -168,6 +170,11 @@ def test_nccls_results_in_the_words_of_both_backends(form, wanted, result, last)
 def test_an_abort_by_the_newer_nccl_backend_is_no_crash(wanted, reason):
     log = f"Aborting process on rank 0 due to {reason}\n" + torchrun_report(0, code=-6)
     assert diagnose(log).cls == wanted
+
+
+def test_the_type_and_the_table_of_classes_agree():
+    assert get_args(FailureClass) == tuple(CLASSES)
+    assert all(map(advice, CLASSES))
 
 
 def test_built_in_signatures_are_whole():

@@ -65,3 +65,8 @@ def test_main_restores_the_signal_handlers(launch, monkeypatch):
     before = [signal.getsignal(number) for number in signal.valid_signals()]
     assert main(launch.training(command=["true"])) == 0
     assert [signal.getsignal(number) for number in signal.valid_signals()] == before
+
+
+def test_a_password_that_spells_a_class_does_not_hide_it(launch):
+    launch.train("env.DB_PASSWORD=unknown", command=FLAKY, check=0)
+    assert launch.classes() == ["unknown", None]

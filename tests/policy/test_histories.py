@@ -11,7 +11,7 @@ from policies import default_policy
 from launcher.checkpoints.schema import Checkpoint
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy.decide import decide
-from launcher.policy.failures import since_progress
+from launcher.policy.failures import current_streak
 from launcher.policy.ladder import Options
 from launcher.policy.remedies import CATALOGUE, numerical
 from launcher.policy.rules import FACTS
@@ -99,7 +99,7 @@ class Histories(RuleBasedStateMachine):
     def budgets_hold_and_so_every_history_ends(self):
         history = self.ledger.run.failures()
         assert sum(not failure.free for failure in history) <= self.options.attempts
-        assert sum(not failure.free for failure in since_progress(history)) <= self.policy.failures + 1
+        assert sum(not failure.free for failure in current_streak(history)) <= self.policy.failures + 1
         assert all(failure.checkpoint > failure.start for failure in history if failure.free)
 
 

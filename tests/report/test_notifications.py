@@ -51,7 +51,8 @@ def replay(reporter, records):
 
 def events(records):
     found = (
-        notifications.occasion(record, fold(records[: index + 1])) for index, record in enumerate(records)
+        notifications.notable_event(record, fold(records[: index + 1]))
+        for index, record in enumerate(records)
     )
     return [name for name, _ in filter(None, found)]
 

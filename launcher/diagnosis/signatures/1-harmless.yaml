@@ -1,5 +1,5 @@
 # Alarming text that never ends a run. Files are read in name order, and the first signature that fits wins.
-# docs/diagnose.md explains the fields.
+# docs/reference/classes.md explains the fields.
 - name: polling-timeout
   library: Python
   role: noise

@@ -1,4 +1,4 @@
-# What is left of Python's exceptions, judged by where they were raised.
+# All other Python exceptions, classified by where they were raised.
 - name: loader-exception
   library: torch
   class: data_error

@@ -1,4 +1,4 @@
-"""What launchers say about their ranks: torchrun's summary, mp.spawn's, and ranks named in messages."""
+"""Reads what a log says about ranks: torchrun's summary, mp.spawn's, and ranks named in messages."""
 
 import re
 
@@ -18,16 +18,18 @@ NAMED = re.compile(
 )
 
 
-class Reports:
+class RankReports:
+    """Collects the ranks' hosts, which rank failed first, and which were signalled by torchrun."""
+
     def __init__(self) -> None:
         self.hosts: dict[int, str] = {}
-        self.first_failed: int | None = None  # whom torchrun calls the root cause, which is only a guess
+        self.first_failed: int | None = None  # torchrun's "root cause", which is only its guess
         self._global: dict[int, int] = {}
         self._signalled: set[str] = set()
         self._forced: set[str] = set()
         self._host: str | None = None
         self._subject: int | None = None
-        self._retelling = self._root_is_next = False
+        self._relaying = self._root_is_next = False
 
     def take(self, line: Printed) -> None:
         text = line.text
@@ -44,21 +46,24 @@ class Reports:
             if self._root_is_next:
                 self.first_failed, self._root_is_next = self._subject, False
         elif found := SPAWNED.search(text):
-            self._subject, self._retelling = int(found[1]), True
+            self._subject, self._relaying = int(found[1]), True
         elif "Root Cause (first" in text:
             self._root_is_next = True
         elif "Error executing job" in text:  # Hydra, which cuts the outer frames off
-            self._subject, self._retelling = None, True
+            self._subject, self._relaying = None, True
         elif "traceback : Traceback" in text:
-            self._retelling = True
+            self._relaying = True
 
-    def claim(self) -> tuple[bool, int | None]:
-        """Whether the exception that has just been read was announced as fatal, and as whose."""
-        retold, self._retelling = self._retelling, False
-        return retold, self._subject if retold else None
+    def claim_exception(self) -> tuple[bool, int | None]:
+        """Whether the exception just read was announced as fatal, and if so, for which rank."""
+        relayed, self._relaying = self._relaying, False
+        return relayed, self._subject if relayed else None
 
     def is_about_a_bystander(self, line: Printed) -> bool:
-        """How a rank ended says nothing once torchrun has signalled it, but for a SIGKILL from elsewhere."""
+        """Whether the line reports the exit of a rank that torchrun itself ended.
+
+        An exit by SIGKILL counts as torchrun's doing only if torchrun said that it had to force it.
+        """
         found = PID.search(line.text)
         ended = self._forced if ": -9 " in line.text else self._signalled
         return found is not None and found[1] in ended
@@ -74,11 +79,11 @@ class Reports:
         return known
 
     def reported_rank(self, line: Printed) -> int | None:
-        """The rank in torchrun's line about an exit status, which is local until the summary tells better."""
+        """The rank in torchrun's line about an exit status: global if the summary maps it, else local."""
         return self._from_local(LOCAL_RANK.search(line.text))
 
     def device_rank(self, line: Printed) -> int | None:
-        """The rank that a launcher gives the GPU which the line names."""
+        """The rank that would normally use the GPU named in the line."""
         return self._from_local(DEVICE.search(line.text))
 
     def _from_local(self, found: re.Match[str] | None) -> int | None:

@@ -1,4 +1,4 @@
-"""Follows a log's progress lines: how far training moved, and whether its loss ended as NaN."""
+"""Reads a log's progress bars and loss lines: how far training moved, and whether the loss ended as NaN."""
 
 import re
 
@@ -19,7 +19,9 @@ NAN_LOSS = re.compile(
 NAN_TERM = re.compile(r"(?<!val_)(?<!eval_)loss\w{0,30}\W{1,8}nan\b|\d {2,20}nan {2,20}\d.{0,200}\d%\|", re.I)
 
 
-class Progress:
+class ProgressLines:
+    """Counts the lines that show a new training step, and keeps the latest ones with a NaN loss."""
+
     def __init__(self) -> None:
         self.steps = 0
         self.nan: list[Printed] = []  # lines with a NaN in some loss, since the last one without

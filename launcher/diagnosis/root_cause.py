@@ -1,28 +1,29 @@
-"""Ranks the evidence, causes above echoes, and words the answer."""
+"""Ranks the findings, so that a cause beats the errors that follow from it, and builds the `Diagnosis`."""
 
 import math
 import re
 
 from launcher.diagnosis.advice import BEHIND_NAN, advice
-from launcher.diagnosis.catalogue import compiled, encode
+from launcher.diagnosis.catalogue import EXTERNAL, compiled, encode
+from launcher.diagnosis.classes import FailureClass
 from launcher.diagnosis.findings import Finding
+from launcher.diagnosis.last_run import Ending
 from launcher.diagnosis.lines import Printed, cut
 from launcher.diagnosis.result import Diagnosis, Line, Tier
-from launcher.diagnosis.runs import Ending
 
 WIDTH = 400
 NAN_STEPS = 3  # steps with a NaN loss, and none without, at the end of a log that shows no error
-# Failures that say nothing themselves, and that a NaN loss just before accounts for.
+# Classes and signatures that name no cause. If the loss was NaN just before, the NaN is the cause.
 AFTER_NAN = {"unknown", "bare-assertion", "loss-keys-differ", "device_assert"}
 OWN_CHECK = ("assert ", "raise RuntimeError", "raise ValueError", "raise Exception")
 # A rank that reports one of these is waiting for the one at fault.
-BYSTANDERS = {"hang", "network", "cancelled", "preempted", "time_limit", "node_failure"}
+BYSTANDERS: set[FailureClass] = {"hang", "network", "cancelled", "preempted", "time_limit", "node_failure"}
 PATH = re.compile(r"""(?:: |file )['"]([^'"\n]{1,1000})['"]\W{0,2}$""")
-ABOUT_FILES = {"checkpoint_corrupt", "disk_full", "io_error", "data_error"}
+ABOUT_FILES: set[FailureClass] = {"checkpoint_corrupt", "disk_full", "io_error", "data_error"}
 
 
-def judge(endings: list[Ending], nan_seen: bool = False) -> Diagnosis:
-    """One answer from the logs of one job. `nan_seen`: the probe saw a non-finite loss at the end."""
+def find_root_cause(endings: list[Ending], nan_seen: bool = False) -> Diagnosis:
+    """Diagnose one job from all its logs. `nan_seen` says that the probe saw a non-finite last loss."""
     findings = [finding for ending in endings for finding in ending.findings]
     if any(ending.finished for ending in endings) and not any(map(_is_final, findings)):
         findings = []
@@ -38,11 +39,11 @@ def judge(endings: list[Ending], nan_seen: bool = False) -> Diagnosis:
             )
         return Diagnosis("none", "The log shows no failure.", advice=advice("none"), tier=Tier.HINT)
 
-    seen = _most_telling(ranked, endings)
+    seen = _best_finding(ranked, endings)
     root = next(
         (f for f in sorted(findings, key=_precedence) if f.explains(seen) and f.cls != seen.cls), seen
     )
-    answer = _worded(root, seen, ranked)
+    answer = _as_diagnosis(root, seen, ranked)
     answer.rank = _rank(root, seen, endings)
     answer.host = next(
         (h for e in endings for r, h in e.transcript.reports.hosts.items() if r == answer.rank), None
@@ -58,7 +59,7 @@ def judge(endings: list[Ending], nan_seen: bool = False) -> Diagnosis:
 
 
 def _is_own_check(finding: Finding) -> bool:
-    """Whether the script stopped itself, in words that we do not know."""
+    """Whether it is an `assert` or `raise` in the user's code, with a message that no signature knows."""
     if finding.signature.name != "exception" or not (finding.raised and finding.raised.frames):
         return False
     frame = finding.raised.frames[-1]
@@ -68,15 +69,15 @@ def _is_own_check(finding: Finding) -> bool:
 def _is_final(finding: Finding) -> bool:
     """Whether it outweighs a line that says training finished."""
     is_late_error = finding.raised is not None and finding.step > 0 and finding.tier == Tier.LIKELY
-    return finding.uncaught or finding.is_exit or finding.signature.role == "verdict" or is_late_error
+    return finding.uncaught or finding.is_exit or finding.signature.role == EXTERNAL or is_late_error
 
 
 def _precedence(finding: Finding) -> tuple[Tier, float]:
     return finding.tier, math.inf if finding.time is None else finding.time
 
 
-def _most_telling(ranked: list[Finding], endings: list[Ending]) -> Finding:
-    """The best finding or, of several like it, that of the rank which torchrun saw fail first."""
+def _best_finding(ranked: list[Finding], endings: list[Ending]) -> Finding:
+    """The top finding. Among equals, prefer the rank that torchrun saw fail first."""
     best = ranked[0]
     if best.time is not None:
         return best
@@ -101,12 +102,12 @@ def _rank(root: Finding, seen: Finding, endings: list[Ending]) -> int | None:
     return next((rank for rank in candidates if rank is not None), None)
 
 
-def _worded(root: Finding, seen: Finding, ranked: list[Finding]) -> Diagnosis:
-    """`seen` is the failure as it showed, and `root` what explains it; often they are one."""
+def _as_diagnosis(root: Finding, seen: Finding, ranked: list[Finding]) -> Diagnosis:
+    """`seen` is the failure as it appeared, and `root` is what explains it. Often they are the same."""
     frames = [frame for finding in (seen, root) if finding.raised for frame in finding.raised.frames]
     own = next((frame for frame in reversed(frames) if frame.is_users), None)
     if seen.signature.role == "exit":
-        own = None  # these are the launcher's frames
+        own = None  # the traceback is that of torchrun or the like, not of a rank
     evidence = [_line(own.printed, seen.file)] if own else []
     for finding in dict.fromkeys((root, seen)):
         evidence += [_line(line, finding.file, finding) for line in (finding.printed, *finding.context)]
@@ -135,7 +136,7 @@ def _line(printed: Printed, file: str | None, finding: Finding | None = None) ->
 
 
 def _clipped(text: str, finding: Finding | None) -> str:
-    """The part of a long line that matched, with nothing that a terminal would act on."""
+    """Shorten a long line to the part that matched, and blank out control characters."""
     if len(text) > WIDTH:
         data, pattern = encode(text), finding and finding.signature.match
         found = compiled(pattern).search(data) if pattern else None
