@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ..shared.events import Abilities
+
 if TYPE_CHECKING:
     from .state import Probe
 
@@ -25,7 +27,7 @@ def report(probe: Probe) -> None:
     if any(str(p.dtype) in ("torch.float16", "torch.bfloat16") for p in probe.weights.parameters()):
         probe.fact("half_precision")
         unable.setdefault("fp32", "the model itself is cast to half precision")
-    probe.emit("abilities", available=[name for name in _NAMES if name not in unable], unavailable=unable)
+    probe.emit(Abilities(available=[name for name in _NAMES if name not in unable], unavailable=unable))
     for name, reason in unable.items():
         if name in probe.remedies:
             probe.unavailable(name, reason)

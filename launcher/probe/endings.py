@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 import os
@@ -11,7 +12,7 @@ import time
 import traceback
 from typing import Any
 
-from ..shared import jsonlines
+from ..shared import events, jsonlines
 from . import ranks
 from .patching import around, around_everywhere
 from .state import Probe
@@ -26,7 +27,7 @@ class Endings:
 
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
-        self._seen: dict[str, Any] | None = None
+        self._seen: events.ExceptionRaised | None = None
         self._seen_as = (0, 0)  # the exception's id, and the ticks then
         self._exiting = False
         self._destroying_since = math.inf
@@ -110,7 +111,7 @@ class Endings:
             if (caught := probe.caught.unanswered()) and ranks.is_outermost():
                 ranks.claim_if_vacant(probe)
             if caught:
-                probe.emit("caught", error=caught.text, step=caught.step)
+                probe.emit(events.ExceptionCaught(caught.text, caught.step))
             if not probe.claimed:
                 self._note_sequel()
         if not probe.claimed:
@@ -126,15 +127,16 @@ class Endings:
                 probe.stages.leave()
         probe.write_losses()
         probe.emit(
-            "exit", step=probe.step, finite=finite, total=probe.beat.total, trial=probe.watch.is_trial()
+            events.RankExited(probe.step, finite, total=probe.beat.total, trial=probe.watch.is_trial())
         )
 
     def _note_sequel(self) -> None:
         """What failed before this script, without having trained, was a check and not the job."""
         probe, path = self.probe, self.probe.folder.rank(self.probe.rank, "events")
         if ranks.could_train(probe) and ranks.is_outermost() and path.exists():
-            event = {"kind": "sequel", "time": time.time(), "rank": probe.rank, "pid": os.getpid()}
-            jsonlines.append(path, json.dumps(event).encode())
+            event = events.LaterScript()  # not through `emit`, as this process has claimed no rank
+            event.time, event.rank, event.pid = time.time(), probe.rank, os.getpid()
+            jsonlines.append(path, json.dumps(events.encode(event)).encode())
 
     def _note_exit(self, code: Any, fatal: bool) -> None:
         # Hydra and mp.spawn exit from the handler of the exception that matters.
@@ -161,8 +163,8 @@ class Endings:
                 self._seen, self._seen_as = _describe(error), (id(error), self.probe.beat.ticks)
             if fatal:
                 self._confirm()
-            elif new:
-                self.probe.emit("exception", **(self._seen or {}), fatal=False)
+            elif new and self._seen is not None:
+                self.probe.emit(self._seen)
             if new:
                 self._look_for_nan()
         return True
@@ -170,7 +172,9 @@ class Endings:
     def _confirm(self) -> bool:
         if self._seen is not None and not self.probe.failed:
             self.probe.failed = True
-            self.probe.emit("exception", **self._seen, fatal=True)
+            confirmed = copy.copy(self._seen)  # the original may still be waiting to be written
+            confirmed.fatal = True
+            self.probe.emit(confirmed)
         return True
 
     def _look_for_nan(self) -> None:
@@ -190,7 +194,8 @@ def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _describe(error: BaseException) -> dict[str, Any]:
+def _describe(error: BaseException) -> events.ExceptionRaised:
+    """The event for an exception that is first seen now. It keeps this time when it is confirmed."""
     kind = type(error)
     if error.__traceback__ is None:  # an exit that is yet to be raised
         stack = [frame for frame in traceback.extract_stack() if not _ours(frame.filename)]
@@ -198,12 +203,10 @@ def _describe(error: BaseException) -> dict[str, Any]:
         lines += traceback.format_exception_only(kind, error)
     else:
         lines = traceback.format_exception(kind, error, error.__traceback__)
-    return {
-        "time": time.time(),
-        "type": kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}",
-        "message": str(error),
-        "traceback": "".join(lines),
-    }
+    name = kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+    event = events.ExceptionRaised(name, str(error), "".join(lines), fatal=False)
+    event.time = time.time()
+    return event
 
 
 def _ours(path: str) -> bool:

@@ -6,12 +6,12 @@ it preloads libraries, and each of its children calls `activate`.
 
 from __future__ import annotations
 
-import json
 import os
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ..shared.events import ProbeSettings
 from ..shared.paths import AttemptFolder
 from ..shared.variables import ATTEMPT_VARIABLE
 from . import ranks, signals
@@ -48,8 +48,7 @@ def activate() -> None:
     probe.active = True
     probe.folder = AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE]).absolute())
     with probe.guard("reading its settings"):
-        probe.settings = json.loads(probe.folder.settings.read_bytes())
-        probe.remedies = probe.settings.get("remedies") or {}
+        probe.configure(ProbeSettings.read(probe.folder.settings))
     with probe.guard("finding its rank"):
         ranks.claim_at_start(probe)
     with probe.guard("watching how the script ends"):

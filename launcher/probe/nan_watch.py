@@ -9,6 +9,7 @@ import math
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+from ..shared.events import ModelBegan, ModelDiverged, ModelRecovered, NonFinite
 from . import ranks
 from .model_state import BUFFER
 from .skips import FINAL_SKIPS, NO_UPDATES, Skips
@@ -51,7 +52,7 @@ class NanWatch:
     @property
     def _grace(self) -> int:
         """The user's word that the script mends its model by itself, within that many steps."""
-        return self.probe.settings.get("nan_grace", 0)
+        return self.probe.settings.nan_grace if self.probe.has_settings else 0
 
     def meet(self, optimizer: Any) -> Training:
         """Before each update. With a new optimizer, the script has left the model before."""
@@ -76,7 +77,7 @@ class NanWatch:
             is_second_half = training.stage.step == training.stage.start.step + 1  # of a GAN, say
             if training.is_new_model and not is_second_half:
                 maximizes = any(group.get("maximize") for group in self.probe.weights.groups())
-                self.probe.emit("model", number=training.number, step=self.probe.step, maximizes=maximizes)
+                self.probe.emit(ModelBegan(training.number, self.probe.step, maximizes))
 
     def after_step(self) -> None:
         self._batches = 0
@@ -168,13 +169,13 @@ class NanWatch:
             self._suspected = None
             if training and training.diverged:
                 training.diverged = False
-                self.probe.emit("recovered", number=training.number)
+                self.probe.emit(ModelRecovered(training.number))
         return flaw
 
-    def _confirm(self, what: str, **fields: Any) -> None:
+    def _confirm(self, what: str, since: int | None = None) -> None:
         training = self.trainings.latest
         if not (training and training.stage and self._suspected):
-            stop(self.probe, what, **fields)
+            stop(self.probe, what, since)
         is_looped = training.series.is_looped()
         training.is_pooled |= is_looped and ranks.is_worker()
         is_later_fold = training.stage.has_checkpoint and training.series.count > 1
@@ -183,7 +184,7 @@ class NanWatch:
         ) and not training.stage.saved_flaw
         is_patient = may_be_trial and time.monotonic() - self._suspected[1] < PATIENCE
         if not (training.is_search or is_patient):
-            stop(self.probe, what, **fields)
+            stop(self.probe, what, since)
         if not training.diverged:
             self._report(training, training.is_search, training.is_range_test)
 
@@ -227,22 +228,16 @@ class NanWatch:
 
     def _report(self, training: Training, is_trial: bool, is_range_test: bool) -> None:
         training.diverged = True
-        self.probe.emit(
-            "diverged",
-            number=training.number,
-            step=self.probe.step,
-            trial=is_trial,
-            range_test=is_range_test,
-            saved=bool(training.stage and training.stage.saved_flaw),
-        )
+        is_saved = bool(training.stage and training.stage.saved_flaw)
+        self.probe.emit(ModelDiverged(training.number, self.probe.step, is_trial, is_range_test, is_saved))
 
 
 def _is_power_of_two(number: int) -> bool:
     return not number & (number - 1)
 
 
-def stop(probe: Probe, what: str, **fields: Any) -> NoReturn:
+def stop(probe: Probe, what: str, since: int | None = None) -> NoReturn:
     probe.write_losses()
     probe.stages.stay()
-    probe.emit("nonfinite", step=probe.step, what=what, **fields)
+    probe.emit(NonFinite(probe.step, what, since))
     probe.halt(what)

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..shared.events import JoinedGroup, RankStarted
 from ..shared.variables import BEATS_VARIABLE, NODE_VARIABLE, STACK_SIGNAL
 from .patching import around_everywhere
 
@@ -31,7 +32,7 @@ def install(torch: Any, probe: Probe) -> None:
         claim_to_train(probe)
         with probe.guard("finding its rank"):
             probe.joined |= torch.distributed.get_world_size() > 1
-            probe.emit("joined", world=torch.distributed.get_world_size())
+            probe.emit(JoinedGroup(torch.distributed.get_world_size()))
         return result
 
     if torch.distributed.is_available():
@@ -112,7 +113,7 @@ def _claim(probe: Probe, strength: int, rank: int, world: int, own_streams: bool
     probe.claimed, probe.rank, probe.world = True, rank, world
     probe.losses.path = {world - 1: probe.folder.last_losses, 0: probe.folder.losses}.get(rank)
     is_daemon = is_worker() and sys.modules["multiprocessing"].current_process().daemon
-    probe.emit("start", world=world, worker=is_worker(), daemon=is_daemon)
+    probe.emit(RankStarted(world, worker=is_worker(), daemon=is_daemon))
     with probe.guard("starting the heartbeat"):
         probe.beat.open(probe.folder.rank(rank, "beat"), os.environ.get(BEATS_VARIABLE))
     with probe.guard("preparing for stack dumps"):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import sys
 import weakref
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ..shared.events import ReplicaSample
 from . import fingerprints
 from .tensors import capturing
 
@@ -23,7 +25,8 @@ class Replicas:
         self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP's
         self.are_shards = False  # a framework gives each rank its own part of the model
         self._final: Any = None
-        self._latest: dict[str, Any] = {}
+        self._blank: ReplicaSample | None = None  # what the samples of `_parameters` have in common
+        self._sampled_step: int | None = None
         self._parameters: list[Any] = []
         self._version = -1
         probe.on("end", lambda: self._final and self._final())
@@ -31,7 +34,7 @@ class Replicas:
     def before_update(self, optimizer: Any, step: int) -> None:
         """Not after one, when a script may be about to average its weights."""
         is_due = step > 1 and (not step % _EVERY or not step & (step - 1))
-        if is_due and self.probe.world > 1 and step != self._latest.get("step") and not capturing():
+        if is_due and self.probe.world > 1 and step != self._sampled_step and not capturing():
             self._choose(optimizer)
             self._sample(step)
 
@@ -44,7 +47,7 @@ class Replicas:
             self._final.detach()
         self._final = weakref.finalize(optimizer, self._finish)
         self._final.atexit = False
-        self._parameters, self._latest = [], {}
+        self._parameters, self._blank, self._sampled_step = [], None, None
         torch, stage = sys.modules["torch"], self.probe.stages.current
         if self.are_shards or not stage or not torch.distributed.is_initialized():
             return
@@ -61,20 +64,20 @@ class Replicas:
         if group is not None or (is_whole and self.probe.losses.latest):
             self._parameters = _spread(trained)
             shapes = fingerprints.checksum([tuple(parameter.shape) for parameter in trained])
-            self._latest = {"segment": stage.start.segment, "shapes": shapes, "group": group}
+            self._blank = ReplicaSample(stage.start.segment, shapes, group, step=None, weights=[])
 
-    def _sample(self, step: int | None) -> None:
-        self._latest["step"] = step
-        if parts := fingerprints.readable(self._parameters):
-            self.probe.emit("replica", **self._latest, weights=list(map(fingerprints.sample, parts)))
+    def _sample(self, step: int | None, untouched: bool | None = None) -> None:
+        self._sampled_step = step
+        if self._blank and (parts := fingerprints.readable(self._parameters)):
+            weights = list(map(fingerprints.sample, parts))
+            self.probe.emit(replace(self._blank, step=step, weights=weights, untouched=untouched))
 
     def _finish(self) -> None:
         """At the end, or when the optimizer goes, which may be after the device has failed."""
         with suppress(Exception):
             if self._parameters and self.probe.claimed and not capturing():
                 # One rank may have loaded its best weights for a test.
-                self._latest["untouched"] = self._parameters[0]._version == self._version
-                self._sample(None)
+                self._sample(None, untouched=self._parameters[0]._version == self._version)
         self._parameters = []
 
 

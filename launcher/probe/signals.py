@@ -7,6 +7,7 @@ import signal
 from contextlib import suppress
 from typing import Any
 
+from ..shared.events import SignalHandled
 from .patching import around
 from .state import Probe
 
@@ -21,7 +22,7 @@ def install(probe: Probe) -> None:
         def __call__(self, number: int, frame: Any) -> Any:
             probe.signalled = True
             if probe.claimed:
-                probe.emit("signal", number=number, step=probe.step)
+                probe.emit(SignalHandled(number, probe.step))
             with probe.muting(False):  # it may save, in the midst of a save
                 return self.handler(number, frame)
 

@@ -14,6 +14,7 @@ from ..checkpoints import journal, verify
 from ..checkpoints.inventory import Inventory
 from ..checkpoints.journal import Journal, Start
 from ..shared import jsonlines
+from ..shared.events import StageBegan
 from ..shared.paths import RunFolder
 from . import fingerprints, nan_watch, position, ranks
 from .model_state import ModelState
@@ -42,7 +43,7 @@ class Stages:
 
     @cached_property
     def kept(self) -> Path:
-        return RunFolder(os.path.realpath(self.probe.settings["run_dir"])).kept
+        return RunFolder(os.path.realpath(self.probe.settings.run_dir)).kept
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -50,11 +51,11 @@ class Stages:
 
     @property
     def _folder(self) -> Path:
-        return journal.folder(self.kept, self.probe.settings["number"])
+        return journal.folder(self.kept, self.probe.settings.number)
 
     @property
     def segment(self) -> str:
-        return self.current.start.segment if self.current else f"{self.probe.settings['number']}.none"
+        return self.current.start.segment if self.current else f"{self.probe.settings.number}.none"
 
     def record(self, *records: Any) -> None:
         if self._journal is None:
@@ -81,7 +82,7 @@ class Stages:
             except OSError:
                 pass
             self._journal = (os.getpid(), rank, world), Journal(path)
-            self._name = f"{self.probe.settings['number']}.{world}.{number}"
+            self._name = f"{self.probe.settings.number}.{world}.{number}"
             return
 
     def built(self, optimizer: Any) -> None:
@@ -150,7 +151,7 @@ class Stages:
 
     def switch(self, stage: Stage) -> None:
         stage.left, self.current, self.probe.step = False, stage, stage.step
-        self.probe.remedies = {**(self.probe.settings.get("remedies") or {}), **stage.remedies}
+        self.probe.remedies = {**self.probe.settings.remedies, **stage.remedies}
 
     def _note_counters(self, stage: Stage) -> None:
         known = len(stage.counters)
@@ -193,7 +194,7 @@ class Stages:
         if known := self.inventory.generations.get(start.parent or ""):
             stage.counters = dict.fromkeys(known.counters if start.how == journal.RESUMED else (), 0)
             stage.model_state = ModelState(was_spoilt=not known.healthy)
-        stage.remedies = probe.settings.get("staged", {}).get(str(start.stage), {})
+        stage.remedies = probe.settings.staged.get(str(start.stage), {})
         self.unused -= optimizers[:1]
         self.live = [*(old for old in self.live if old.optimizers or old is before), stage]
         self._earlier = [*self._earlier[-100:], start]
@@ -211,7 +212,7 @@ class Stages:
         usable = [optimizer for optimizer in optimizers if hasattr(optimizer, "param_groups")]
         is_restart = bool(self.inventory.stages)
         # What `resume_args` has added is no setting of the stage's.
-        arguments = [word for word in sys.argv if word not in self.probe.settings.get("resume_words", ())]
+        arguments = [word for word in sys.argv if word not in self.probe.settings.resume_words]
         start = Start(
             f"{self._name}.{self._begun}",
             traits=fingerprints.traits(usable[0], arguments) if usable else [],
@@ -232,7 +233,7 @@ class Stages:
 
     def follows_a_taker(self) -> bool:
         """Whether a shell script has passed `resume_args` on to an earlier process too, which used them."""
-        is_given = set(self.probe.settings.get("resume_words", ())) <= set(sys.argv)
+        is_given = set(self.probe.settings.resume_words) <= set(sys.argv)
         if self.current or not is_given or ranks.is_helper():
             return False
         lines = (line for path in self._folder.glob(f"{self.probe.rank}.*") for line in jsonlines.read(path))
@@ -242,7 +243,7 @@ class Stages:
         probe = self.probe
         self.record(start if probe.rank == 0 else start._replace(integers={}))
         if self._begun <= 100:
-            probe.emit("stage", number=start.stage, step=start.step)
+            probe.emit(StageBegan(start.stage, start.step))
         if start.problem == "diverged":
             nan_watch.stop(probe, verify.PROBLEMS["diverged"])
         if start.problem:

@@ -14,7 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Callable, Iterator, NoReturn
 
-from ..shared import jsonlines
+from ..shared import events, jsonlines
+from ..shared.events import Event, ProbeSettings
 from ..shared.heartbeat import Heartbeat
 from ..shared.paths import AttemptFolder
 from . import imports
@@ -42,7 +43,8 @@ class Probe:
         self.failed = False  # the rank's failure is on record
         self.signalled = False  # the script has handled a signal, so its end may be no finish
         self.thread: int | None = None  # that trains; None before the first backward pass
-        self.settings: dict[str, Any] = {}
+        self.has_settings = False
+        self._settings: ProbeSettings | None = None
         self.remedies: dict[str, Any] = {}
         self.folder = AttemptFolder(Path())
         self.rank = 0
@@ -55,14 +57,24 @@ class Probe:
         self.unsettled: list[Any] = []  # saves that count as complete once the script has gone on
         self.passes = Passes()
         self.unable: dict[str, str] = {}  # what cannot be done for this trainer, and why
-        self._unsent: deque[dict[str, Any]] = deque(maxlen=10_000)
+        self._unsent: deque[Event] = deque(maxlen=10_000)
         self._sending = threading.RLock()  # a signal handler may emit while its thread is sending
-        self._said: set[tuple[str, str]] = set()
+        self._said: set[tuple[type[Event], str]] = set()
         self._listeners: dict[str, list[Callback]] = {}
         self.steps = Steps(self)
         self.watch = NanWatch(self)
         self.replicas = Replicas(self)
         self.caught = Caught(self)
+
+    def configure(self, settings: ProbeSettings) -> None:
+        self.has_settings, self._settings, self.remedies = True, settings, settings.remedies
+
+    @property
+    def settings(self) -> ProbeSettings:
+        """Raises if they could not be read, so that nothing is ever written to a guessed run folder."""
+        if self._settings is None:
+            raise LookupError("its settings could not be read")
+        return self._settings
 
     @property
     def step(self) -> int:
@@ -78,17 +90,19 @@ class Probe:
     def has_news(self) -> bool:
         return bool(self._unsent)
 
-    def emit(self, kind: str, **fields: Any) -> None:
+    def emit(self, event: Event) -> None:
         """Record an event. It waits in memory while the process has no rank or the disk is full."""
         if self.active:
-            self._unsent.append({"kind": kind, "time": time.time(), **fields})
+            event.time = event.time or time.time()
+            self._unsent.append(event)
             self.send()
 
     def send(self) -> None:
         with self._sending:
             while self.claimed and self._unsent:
                 event = self._unsent.popleft()
-                line = json.dumps(_plain({"rank": self.rank, "pid": os.getpid(), **event}), default=str)
+                event.rank, event.pid = self.rank, os.getpid()
+                line = json.dumps(_plain(events.encode(event)), default=str)
                 try:
                     jsonlines.append(self.folder.rank(self.rank, "events"), line.encode())
                 except OSError:
@@ -96,24 +110,31 @@ class Probe:
                     return
 
     def applied(self, remedy: str) -> None:
-        self._emit_once("applied", remedy, remedy=remedy)
+        if self._is_first(events.RemedyApplied, remedy):
+            self.emit(events.RemedyApplied(remedy))
 
     def unavailable(self, remedy: str, reason: str) -> None:
-        self._emit_once("unavailable", remedy, remedy=remedy, reason=reason)
+        if self._is_first(events.RemedyUnavailable, remedy):
+            self.emit(events.RemedyUnavailable(remedy, reason))
 
     def trains(self) -> None:
-        self._emit_once("trains", "")
+        if self._is_first(events.Trains):
+            self.emit(events.Trains())
 
     def doubt(self, text: str) -> None:
-        self._emit_once("doubt", text, text=text)
+        if self._is_first(events.Doubt, text):
+            self.emit(events.Doubt(text))
 
     def fact(self, name: str) -> None:
-        self._emit_once("fact", name, name=name)
+        if self._is_first(events.Fact, name):
+            self.emit(events.Fact(name))
 
-    def _emit_once(self, kind: str, key: str, **fields: Any) -> None:
-        if self.active and (kind, key) not in self._said:
-            self._said.add((kind, key))
-            self.emit(kind, **fields)
+    def _is_first(self, kind: type[Event], subject: str = "") -> bool:
+        """True once for each kind and subject. Some callers run in every step, so repeats build no event."""
+        if not self.active or (kind, subject) in self._said:
+            return False
+        self._said.add((kind, subject))
+        return True
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -164,11 +185,11 @@ class Probe:
 
     def warn(self, what: str, error: Exception) -> None:
         text = f"The probe failed at {what}: {type(error).__name__}: {error}"
-        if self.active:
-            self._emit_once("warning", what, text=text, traceback=traceback.format_exc())
-        else:
+        if not self.active:
             with suppress(OSError):
                 print(f"[launch] warning: {text}", file=sys.stderr)
+        elif self._is_first(events.ProbeWarning, what):
+            self.emit(events.ProbeWarning(text, traceback.format_exc()))
 
     def after_import(self, name: str, callback: Callable[[Any], object]) -> None:
         def guarded(module: Any) -> None:

@@ -6,7 +6,9 @@ the events of an older release, so a `kind` or a field is never renamed, and a n
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, ClassVar, Iterable, TypeVar
 
 
@@ -23,6 +25,12 @@ class ProbeSettings:
     nan_grace: int = 0  # steps in which the script may mend non-finite weights by itself
     replace: bool = True  # whether a save may be written elsewhere and renamed into place
     patterns: list[str] = field(default_factory=list)  # a recipe's globs of checkpoints
+
+    @classmethod
+    def read(cls, path: Path) -> ProbeSettings:
+        """Unknown keys are ignored. Raises if the file is missing, is not JSON, or lacks a required key."""
+        stored = json.loads(path.read_bytes())
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
 
 
 class Event:
@@ -244,6 +252,7 @@ class RankExited(Event):
 
 
 _BY_KIND: dict[str, Any] = {cls.kind: cls for cls in Event.__subclasses__()}
+_OMITTED_IF_NONE = ("traceback", "since", "untouched")  # fields that a line has only where they apply
 _Some = TypeVar("_Some", bound=Event)
 
 
@@ -252,7 +261,8 @@ def of_type(events: Iterable[Event], cls: type[_Some]) -> list[_Some]:
 
 
 def encode(event: Event) -> dict[str, Any]:
-    return {"kind": event.kind, "time": event.time, "rank": event.rank, "pid": event.pid, **vars(event)}
+    line = {"kind": event.kind, "time": event.time, "rank": event.rank, "pid": event.pid, **vars(event)}
+    return {name: value for name, value in line.items() if value is not None or name not in _OMITTED_IF_NONE}
 
 
 def decode(line: dict[str, Any]) -> Event:

@@ -26,6 +26,7 @@ from torch import nn
 
 from launcher.probe import data_parallel
 from launcher.probe.state import Probe
+from launcher.shared.events import Event, ProbeSettings
 from launcher.shared.paths import AttemptFolder
 
 CASES = {}
@@ -236,6 +237,12 @@ def refused_process_group():
     dist.init_process_group("gloo")
 
 
+@dataclasses.dataclass
+class Returned(Event):
+    kind = "returned"
+    value: object
+
+
 def be_rank(function, folder, number, world):
     global rank
     rank = number
@@ -246,14 +253,14 @@ def be_rank(function, folder, number, world):
     numpy.random.seed(rank)
     probe = Probe()
     probe.active = probe.claimed = True
-    probe.rank, probe.folder, probe.remedies = rank, AttemptFolder(folder / "attempt"), {"ddp": True}
-    probe.settings = {"run_dir": str(folder)}
+    probe.rank, probe.folder = rank, AttemptFolder(folder / "attempt")
+    probe.configure(ProbeSettings(number=1, run_dir=str(folder), keep=0, remedies={"ddp": True}))
     if world > 1:
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(world))
         where = {"init_method": f"file://{folder}/attempt/store", "rank": rank, "world_size": world}
         dist.init_process_group = functools.partial(dist.init_process_group, **where)
         data_parallel.install(torch, probe)
-    probe.emit("returned", value=function())
+    probe.emit(Returned(function()))
     atexit._run_exitfuncs()
 
 

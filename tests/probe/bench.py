@@ -68,7 +68,7 @@ class Attempt:
             "run_dir": str(root / "run"),
             "remedies": remedies or {},
             "keep": 2,
-            "layout": {"patterns": [], "pointers": [], "links": []},
+            "patterns": [],
             "nproc": 1,
         }
         self.folder.settings.write_text(json.dumps(settings))

@@ -118,10 +118,13 @@ def test_events_wait_until_the_disk_takes_them(script):
     attempt = script("""
         import resource
         from _launcher.probe.install import probe
+        from _launcher.shared.events import CheckpointSaved
+        saved = CheckpointSaved("last.pt", step=1)
+        saved.loss = float("nan")
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         size = probe.folder.rank(3, "events").stat().st_size
         resource.setrlimit(resource.RLIMIT_FSIZE, (size + 9, limits[1]))
-        probe.emit("saved", loss=float("nan"))
+        probe.emit(saved)
         assert probe.folder.rank(3, "events").stat().st_size == size + 9
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     """).run(**RANK)

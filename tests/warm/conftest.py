@@ -42,7 +42,8 @@ class Attempts:
         self.number += 1
         self.attempt = self.plan.folder.attempt(self.number)
         self.attempt.path.mkdir(parents=True)
-        self.attempt.settings.write_text(json.dumps({"number": self.number, "run_dir": self.plan.run_dir}))
+        settings = {"number": self.number, "run_dir": self.plan.run_dir, "keep": 0}
+        self.attempt.settings.write_text(json.dumps(settings))
         with socket.create_server(("127.0.0.1", 0)) as spare:
             spec = AttemptSpec(self.number, "127.0.0.1", spare.getsockname()[1], env=env)
         self.invocation = render(self.plan, spec, 0)

@@ -50,7 +50,7 @@ NATIVE = (
 
 
 def mute(probe: Probe) -> None:
-    root = os.path.join(probe.settings["run_dir"], "shadow", str(probe.rank))
+    root = os.path.join(probe.settings.run_dir, "shadow", str(probe.rank))
     # Sockets and compilers need real temporary files, while the script's outputs may lie in /tmp too.
     scratch = tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(prefix="rank-")
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)

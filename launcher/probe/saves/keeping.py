@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ...checkpoints import files, journal
 from ...checkpoints.files import Stamp
+from ...shared.events import ProbeWarning
 from ..state import Probe
 from .pause import Pause
 
@@ -52,7 +53,7 @@ class Keeper:
         return False
 
     def can_replace(self, path: str) -> bool:
-        return self.probe.settings.get("replace", True) and files.is_replaceable(path, self.scratch)
+        return self.probe.settings.replace and files.is_replaceable(path, self.scratch)
 
     def keep(self, pause: Pause, path: str, fate: int) -> None:
         """A file is linked only if its path is to get a new one, so no writer ever reaches a kept copy."""
@@ -64,7 +65,7 @@ class Keeper:
             is_origin or fate == UNLINKED or (tracked and (not tracked.stamps or stamp.fits(tracked.stamps)))
         )
         is_pinned = is_origin or (tracked is not None and self._is_passed_over(tracked))
-        if is_own and (is_pinned or self.probe.settings["keep"]):
+        if is_own and (is_pinned or self.probe.settings.keep):
             folder = journal.PINNED if is_pinned else journal.SPARE
             name = journal.kept_name(
                 folder, tracked.step if tracked else pause.step * (not is_origin), path, stamp
@@ -114,4 +115,4 @@ class Keeper:
     def _warn(self, text: str) -> None:
         if text[:12] not in self._warned:
             self._warned.add(text[:12])
-            self.probe.emit("warning", text=text)
+            self.probe.emit(ProbeWarning(text))

@@ -14,6 +14,7 @@ from ...checkpoints.files import SMALL, Stamp
 from ...checkpoints.formats import dcp
 from ...checkpoints.journal import LIKENESS, Holds
 from ...checkpoints.restore.choice import declared
+from ...shared.events import CheckpointSaved, LoneSave
 from ...shared.paths import is_under
 from .. import fingerprints, position, ranks
 from ..nan_watch import BAD_WEIGHTS
@@ -56,14 +57,12 @@ class Recorder:
 
     @cached_property
     def patterns(self) -> list[str]:
-        return [
-            os.path.realpath(each) for each in (self.probe.settings.get("layout") or {}).get("patterns", ())
-        ]
+        return [os.path.realpath(each) for each in self.probe.settings.patterns]
 
     @property
     def watching(self) -> bool:
         """False for our own file operations too."""
-        return "run_dir" in self.probe.settings and not getattr(self.probe.muted, "on", False)
+        return self.probe.has_settings and not getattr(self.probe.muted, "on", False)
 
     @contextmanager
     def working(self, what: str) -> Iterator[None]:
@@ -267,7 +266,7 @@ class Recorder:
             self.announce(pause, path)
 
     def announce(self, pause: Pause, path: str) -> None:
-        self.probe.emit("saved", path=path, step=pause.step)
+        self.probe.emit(CheckpointSaved(path, pause.step))
         # The first few show whether copies of the script, each on its own, write the same files.
         if self._announced < LONE_SAVES and not self.probe.joined:
             self._announced += 1
@@ -276,7 +275,7 @@ class Recorder:
                 each.device.type == "cpu" and each.is_shared() for each in self.probe.weights.parameters()[:1]
             )
             weights = [] if is_shared else [each for each, _ in pause.fingerprints or ()]
-            self.probe.emit("lone_save", path=path, step=pause.step, weights=sorted(weights))
+            self.probe.emit(LoneSave(path, pause.step, sorted(weights)))
 
     def begin_folder(self, folder: str, state: Any) -> str | None:
         """None if this is the part of an asynchronous save that runs in the background."""
