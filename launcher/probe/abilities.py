@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..shared.events import Abilities
 
 if TYPE_CHECKING:
-    from .state import Probe
+    from .core import Probe
 
 _NAMES = ("nan_watch", "lr_scale", "fp32")
 

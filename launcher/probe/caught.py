@@ -12,7 +12,7 @@ from ..shared.paths import is_installed
 from .patching import around
 
 if TYPE_CHECKING:
-    from .state import Probe
+    from .core import Probe
 
 
 class Error(NamedTuple):

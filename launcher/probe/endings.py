@@ -14,12 +14,15 @@ from typing import Any
 
 from ..shared import events, jsonlines
 from . import ranks
+from .core import Probe
 from .patching import around, around_everywhere
-from .state import Probe
 
 # Seconds in destroy_process_group, with an exception on its way, after which the rank has failed
 # whether or not the script would have caught it.
 _PATIENCE = 10.0
+# Frames from these folders are left out of the traceback that is made up for a call of `exit`.
+_PROBE = os.path.dirname(__file__)
+_OUR_FOLDERS = (_PROBE, *(os.path.join(_PROBE, name) for name in ("divergence", "model", "remedies")))
 
 
 class Endings:
@@ -210,4 +213,4 @@ def _describe(error: BaseException) -> events.ExceptionRaised:
 
 
 def _ours(path: str) -> bool:
-    return os.path.dirname(path) == os.path.dirname(__file__)
+    return os.path.dirname(path) in _OUR_FOLDERS

@@ -14,17 +14,23 @@ from typing import Any
 from ..shared.events import ProbeSettings
 from ..shared.paths import AttemptFolder
 from ..shared.variables import ATTEMPT_VARIABLE
-from . import ranks, signals
+from . import ranks, remedies, signals
+from .core import Probe
 from .endings import Endings
-from .state import Probe
 
-# These patch torch in every run, and look up settings and remedies only when they are called.
-_OBSERVERS = ("ranks", "abilities", "steps", "precision", "ddp", "loaders", "ticker", "frameworks", "saves")
-# These patch nothing unless one of their remedies is in force.
-_ON_REQUEST = {
-    "kernels": ("cudnn_off", "plain_attention"),
-    "data_parallel": ("ddp", "one_device"),
-}
+# The modules that patch torch in every run, in this order. A fork server installs them before it knows the
+# attempt, so their patches look up settings and remedies only when they are called.
+_OBSERVERS = (
+    "ranks",
+    "abilities",
+    "steps",
+    "remedies.precision",
+    "remedies.ddp_options",
+    "remedies.loaders",
+    "background",
+    "frameworks",
+    "saves",
+)
 
 probe = Probe()
 _endings = Endings(probe)
@@ -55,22 +61,12 @@ def activate() -> None:
         _endings.install()
         signals.install(probe)
     prepare()
-    probe.after_import("torch", _remedy)
+    probe.after_import("torch", lambda torch: remedies.install(torch, probe))
     with probe.guard("watching for warm restarts"):
-        import_module("..warm.witness", __package__).install(probe)
+        import_module("..warm.import_notes", __package__).install(probe)
 
 
 def _observe(torch: Any) -> None:
     for part in _OBSERVERS:
-        _install(part, torch)
-
-
-def _remedy(torch: Any) -> None:
-    for part, remedies in _ON_REQUEST.items():
-        if any(remedy in probe.remedies for remedy in remedies):
-            _install(part, torch)
-
-
-def _install(part: str, torch: Any) -> None:
-    with probe.guard(f"installing {part}"):
-        import_module(f".{part}", __package__).install(torch, probe)
+        with probe.guard(f"installing {part.rpartition('.')[2]}"):
+            import_module(f".{part}", __package__).install(torch, probe)

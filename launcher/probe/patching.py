@@ -79,3 +79,9 @@ def around_everywhere(module: Any, name: str, advice: Callable[..., Any]) -> boo
             if names.get(name) is original:
                 names[name] = getattr(module, name)
     return True
+
+
+def pin(owner: Any, setter: str, value: Any) -> None:
+    """Call `owner.setter(value)`, and make every later call set that value too, whatever it asks for."""
+    if around(owner, setter, lambda original, _wanted: original(value)):
+        getattr(owner, setter)(value)

@@ -18,7 +18,7 @@ from ..shared.variables import BEATS_VARIABLE, NODE_VARIABLE, STACK_SIGNAL
 from .patching import around_everywhere
 
 if TYPE_CHECKING:
-    from .state import Probe
+    from .core import Probe
 
 OWNER_VARIABLE = "LAUNCHER_OWNER"
 SCRIPT_VARIABLE = "LAUNCHER_SCRIPT"  # the pid of the outermost Python process

@@ -11,7 +11,7 @@ from ..checkpoints import journal
 from ..checkpoints.files import Stamp
 from ..checkpoints.inventory import KnownFile
 from ..shared.paths import is_under
-from . import position
+from . import call_stack
 
 if TYPE_CHECKING:
     from .stages import Stages
@@ -50,7 +50,7 @@ class Reads:
 
     def _note_handed(self) -> None:
         """A loop over trials comes by the same line again. An evaluation has a line of its own."""
-        stages, site = self.stages, position.site()
+        stages, site = self.stages, call_stack.site()
         is_first = not self._takers
         if stages.current is None:
             self._takers.setdefault(site, stages.built_count)

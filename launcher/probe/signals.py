@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from ..shared.events import SignalHandled
+from .core import Probe
 from .patching import around
-from .state import Probe
 
 _WATCHED = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 

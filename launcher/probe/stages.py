@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import weakref
@@ -12,18 +13,76 @@ from typing import TYPE_CHECKING, Any
 
 from ..checkpoints import journal, verify
 from ..checkpoints.inventory import Inventory
-from ..checkpoints.journal import Journal, Start
+from ..checkpoints.journal import CONTINUED, RESUMED, UNPLACED, Journal, Start
 from ..shared import jsonlines
 from ..shared.events import StageBegan
 from ..shared.paths import RunFolder
-from . import fingerprints, nan_watch, position, ranks
-from .model_state import ModelState
+from . import call_stack, ranks
+from .divergence import nan_watch
+from .model import fingerprints
+from .model.model_state import ModelState
+from .model.tensors import are_finite, weak_storage
 from .reads import Reads
-from .stage import Stage
-from .tensors import are_finite
 
 if TYPE_CHECKING:
-    from .state import Probe
+    from .core import Probe
+
+
+class Stage:
+    def __init__(self, start: Start, optimizers: list[Any]) -> None:
+        self.start = start
+        self.step = start.step
+        self.optimizers = weakref.WeakSet(optimizers[:1])  # those that have stepped, or are about to
+        self.peers = weakref.WeakSet(optimizers)  # those that were there from the beginning
+        self.helpers: set[int] = set()  # the shapes of the other models that were trained in its midst
+        self.counters: dict[str, int] = {}  # the script's variables that count, with their first values
+        self.counted_at = 0  # how many steps it had taken when those were last looked for
+        self.remedies: dict[str, Any] = {}
+        self.left = False
+        self.saved: str | None = None  # its latest generation
+        self.saved_flaw: str | None = None  # what was not finite at its latest save
+        self.is_abandoned = False  # it diverged, and was a trial
+        self.has_checkpoint = start.how in (RESUMED, UNPLACED)  # a healthy one, from after its first update
+        self.model_state = ModelState()
+        self.has_known_format = False
+        self.exported_at = start.step - 2  # the step at which an optimizer's state dict was last asked for
+        # By the time that another optimizer takes the parameters over, the first may be gone.
+        self._storages: list[Any] = []
+        self._values: dict[int, list[float]] = {}
+        self.note_save(flaw=None)
+
+    def count(self, integers: dict[str, int]) -> dict[str, int]:
+        """The counters among `integers`: they begin near the first step, and grow no faster than steps."""
+        for name, first in self.start.integers.items():
+            is_early = first <= self.start.step + 1 or self.start.how == UNPLACED or self.start.path
+            if is_early and 0 < integers.get(name, 0) - first <= self.step - self.start.step + 1:
+                self.counters.setdefault(name, first)
+        return {name: integers[name] for name in self.counters if name in integers}
+
+    def note_save(self, flaw: str | None) -> None:
+        self.saved_flaw = flaw
+        self.has_checkpoint |= not flaw and self.step > self.start.step
+        for optimizer in list(self.optimizers)[:1]:
+            parts = fingerprints.readable(fingerprints.chosen(optimizer))
+            self._storages = list(map(weak_storage, parts))
+            self._values = {key.cdata: fingerprints.values(part) for key, part in zip(self._storages, parts)}
+
+    def shares_weights(self, optimizer: Any) -> bool:
+        parts = fingerprints.readable(fingerprints.parameters(optimizer))
+        return any(weak_storage(part).cdata in self._values for part in parts)
+
+    def goes_on_in(self, optimizer: Any) -> bool:
+        """Whether it has the same parameters, and they have not been drawn anew as for another fold."""
+        pairs = [
+            pair
+            for part in fingerprints.readable(fingerprints.parameters(optimizer))
+            if (old := self._values.get(weak_storage(part).cdata))
+            for pair in zip(old, fingerprints.values(part))
+        ]
+        distance = sum(abs(old - new) ** 2 for old, new in pairs)
+        return (
+            bool(pairs) and math.isfinite(distance) and distance <= sum(abs(old) ** 2 for old, _ in pairs) / 2
+        )
 
 
 class Stages:
@@ -155,7 +214,7 @@ class Stages:
 
     def _note_counters(self, stage: Stage) -> None:
         known = len(stage.counters)
-        stage.count(position.integers())
+        stage.count(call_stack.integers())
         if len(stage.counters) > known:
             self.record(journal.Went(stage.start.segment, stage.counters))
 
@@ -179,20 +238,15 @@ class Stages:
         start = verify.locate(seen, self.inventory)
         if again and start.traits == again.start.traits:
             start = again.start._replace(integers=start.integers)
-        elif (
-            before
-            and not again
-            and start.how != journal.RESUMED
-            and self._continues(start, before, optimizer)
-        ):
-            start = start._replace(step=before.step, how=journal.CONTINUED, parent=before.saved, problem=None)
+        elif before and not again and start.how != RESUMED and self._continues(start, before, optimizer):
+            start = start._replace(step=before.step, how=CONTINUED, parent=before.saved, problem=None)
             if start.traits[:2] == before.start.traits[:2]:  # the same optimizer, made anew
                 start = start._replace(stage=before.start.stage)
-        start = start._replace(provisional=early and start.how != journal.RESUMED)
+        start = start._replace(provisional=early and start.how != RESUMED)
         stage = Stage(start, optimizers)
         stage.saved = again.saved if again else None
         if known := self.inventory.generations.get(start.parent or ""):
-            stage.counters = dict.fromkeys(known.counters if start.how == journal.RESUMED else (), 0)
+            stage.counters = dict.fromkeys(known.counters if start.how == RESUMED else (), 0)
             stage.model_state = ModelState(was_spoilt=not known.healthy)
         stage.remedies = probe.settings.staged.get(str(start.stage), {})
         self.unused -= optimizers[:1]
@@ -216,7 +270,7 @@ class Stages:
         start = Start(
             f"{self._name}.{self._begun}",
             traits=fingerprints.traits(usable[0], arguments) if usable else [],
-            integers=position.integers(),
+            integers=call_stack.integers(),
             restored=any(each in self._restored for each in usable) or (idle and self._restores > 0),
             loaded=list(self.reads.loaded),
         )

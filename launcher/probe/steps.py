@@ -8,13 +8,14 @@ import time
 import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
-from . import abilities, fingerprints, ranks
+from . import abilities, ranks
+from .model import fingerprints
 from .patching import around, around_everywhere, around_users_method
-from .rates import Rates
+from .remedies.rates import Rates
 
 if TYPE_CHECKING:
-    from .stage import Stage
-    from .state import Probe
+    from .core import Probe
+    from .stages import Stage
 
 # Of steps that only repeat the last, one in this many is looked at in full. Periodic work must fall on those.
 FULL_LOOK = 16

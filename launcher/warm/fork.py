@@ -13,10 +13,10 @@ from typing import Any
 
 from ..probe.install import activate
 from . import agent, client
+from .import_notes import NOTES_VARIABLE, changes
 from .importer import Importer, update
 from .preload import stale_variable
 from .program import Program, run, run_module, run_script
-from .witness import NOTES_VARIABLE, changes
 
 
 def adopt(line: socket.socket, importer: Importer) -> Program:

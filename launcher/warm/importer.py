@@ -11,9 +11,9 @@ import threading
 from contextlib import suppress
 from typing import Any, Iterator
 
-from .pace import Pace
+from .import_notes import changes, is_users, source_of
 from .preload import Preload, Step
-from .witness import changes, is_users, source_of
+from .throttle import Pace
 
 # Without it, asking whether there is a GPU starts the driver, which does not survive a fork.
 GENTLE_CUDA_CHECK = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}

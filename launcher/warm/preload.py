@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterable, NamedTuple
 
-from .witness import changes, stamp
+from .import_notes import changes, stamp
 
 # These change from one attempt to the next, and no native library reads them when it is loaded.
 PER_ATTEMPT = ("LAUNCHER_", "MASTER_", "TORCHELASTIC_", "WANDB_")

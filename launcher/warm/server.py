@@ -15,10 +15,10 @@ from ..probe.install import prepare
 from ..shared import jsonlines
 from . import agent, client
 from .fork import adopt
+from .import_notes import note
 from .importer import Importer, Unfit, check_fit
 from .preload import Preload, Step
 from .program import Program
-from .witness import note
 
 LULL = 500  # milliseconds without a request, after which the restart is over and spares are made
 

@@ -24,8 +24,8 @@ import torch._dynamo
 import torch.distributed as dist
 from torch import nn
 
-from launcher.probe import data_parallel
-from launcher.probe.state import Probe
+from launcher.probe import remedies
+from launcher.probe.core import Probe
 from launcher.shared.events import Event, ProbeSettings
 from launcher.shared.paths import AttemptFolder
 
@@ -259,7 +259,7 @@ def be_rank(function, folder, number, world):
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(world))
         where = {"init_method": f"file://{folder}/attempt/store", "rank": rank, "world_size": world}
         dist.init_process_group = functools.partial(dist.init_process_group, **where)
-        data_parallel.install(torch, probe)
+        remedies.install(torch, probe)
     probe.emit(Returned(function()))
     atexit._run_exitfuncs()
 

@@ -94,7 +94,7 @@ def test_cuda_0_is_the_ranks_own_gpu(monkeypatch, listed, local_rank, seen):
     """The driver is a stand-in, which reports the variable that CUDA would read."""
     import torch
 
-    from launcher.probe.data_parallel.devices import put_own_first
+    from launcher.probe.remedies.data_parallel.devices import put_own_first
 
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(torch._C, "_cuda_init", lambda: os.environ["CUDA_VISIBLE_DEVICES"], raising=False)

@@ -47,7 +47,7 @@ def test_no_step_waits_for_a_loss_with_a_stand_in_for_cuda(probed):
     """The stand-in is a device that lags ten steps behind the host. It counts each wait for it."""
     attempt = probed(
         """
-        from _launcher.probe import losses, tensors
+        from _launcher.probe.model import losses, tensors
 
         now, waits = 0, []
         class Event:

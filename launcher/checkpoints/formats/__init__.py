@@ -1,16 +1,29 @@
-"""What a library knows better about its own checkpoints. No format needs a file here to be rolled back."""
+"""Knowledge of particular checkpoint formats, one file for each library.
+
+Any format can be rolled back without a file here. A file only adds what its library knows better. To add
+one, write `NAME.py` here and add NAME to `_NAMES`. It defines one or both of these functions:
+
+- `is_whole(path) -> bool | None`: whether the file was written to its end. None for a file of another
+  format, or if the file does not show it. It must never unpickle anything.
+- `folder(path) -> str | None`: the folder that the library resumes from, if `path` is the file by which its
+  checkpoints are recognised, and otherwise None. It goes by the name alone, as the file may be gone.
+"""
 
 from __future__ import annotations
 
-from . import archives, dcp, deepspeed, huggingface
+from importlib import import_module
+
+_NAMES = ("dcp", "deepspeed", "huggingface", "archives")  # the most general last
+_FORMATS = [import_module(f".{name}", __name__) for name in _NAMES]
 
 
 def is_whole(path: str) -> bool | None:
-    """None unless the file itself shows it. Nothing pickled is run, nor even read."""
-    return True if dcp.is_marker(path) else archives.is_whole(path)
+    """Whether a file was written to its end, by the first format that can tell. None if none can."""
+    answers = (each.is_whole(path) for each in _FORMATS if hasattr(each, "is_whole"))
+    return next((answer for answer in answers if answer is not None), None)
 
 
 def resume_folders(paths: list[str]) -> list[str]:
-    """Of the files of one save, the folders that a library takes as a whole. The outermost comes first."""
-    found = {library.folder(path) for path in paths for library in (huggingface, deepspeed, dcp)}
+    """The folders that a library would resume from, given the files of one save. The outermost is first."""
+    found = {each.folder(path) for each in _FORMATS if hasattr(each, "folder") for path in paths}
     return sorted(filter(None, found), key=lambda folder: (len(folder), folder))

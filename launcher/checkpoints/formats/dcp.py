@@ -7,9 +7,13 @@ import os
 MARKER = ".metadata"
 
 
-def is_marker(path: str) -> bool:
+def _is_marker(path: str) -> bool:
     return os.path.basename(path) == MARKER
 
 
+def is_whole(path: str) -> bool | None:
+    return True if _is_marker(path) else None
+
+
 def folder(path: str) -> str | None:
-    return os.path.dirname(path) if is_marker(path) else None
+    return os.path.dirname(path) if _is_marker(path) else None

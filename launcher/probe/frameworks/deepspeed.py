@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from .. import fingerprints
-from ..state import Probe
+from ..core import Probe
+from ..model import fingerprints
 
 _ENGINE = "deepspeed.runtime.engine", "DeepSpeedEngine"
 _HALF_SECTIONS = ("fp16", "bf16", "bfloat16", "torch_autocast", "amp")

@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 from typing import Any
 
-from ..state import Probe
+from ..core import Probe
 
 _TYPES = ("param_dtype", "reduce_dtype", "buffer_dtype")
 

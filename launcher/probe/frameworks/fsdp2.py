@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..core import Probe
 from ..patching import around
-from ..state import Probe
 from .fsdp import full_precision
 
 _TYPES = ("param_dtype", "reduce_dtype", "output_dtype")

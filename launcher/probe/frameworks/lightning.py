@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..state import Probe
+from ..core import Probe
 
 
 def install(torch: Any, probe: Probe) -> None:

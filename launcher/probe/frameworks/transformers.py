@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..state import Probe
+from ..core import Probe
 
 
 def install(torch: Any, probe: Probe) -> None:

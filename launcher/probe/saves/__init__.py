@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..state import Probe
+from ..core import Probe
 from . import audit, serializers
 from .recorder import Recorder
 

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, Iterable
 
 from ...checkpoints.journal import LIKENESS, Holds
-from .. import fingerprints
+from ..model import fingerprints
 
 # A longer list is data, and not worth the time.
 _MOST_ITEMS = 1000

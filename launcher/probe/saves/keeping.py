@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ...checkpoints import files, journal
 from ...checkpoints.files import Stamp
 from ...shared.events import ProbeWarning
-from ..state import Probe
+from ..core import Probe
 from .pause import Pause
 
 # What is about to happen to a file.

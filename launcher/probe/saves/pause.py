@@ -10,7 +10,7 @@ from ...checkpoints.journal import Holds
 from ...shared.paths import is_under
 
 if TYPE_CHECKING:
-    from ..stage import Stage
+    from ..stages import Stage
 
 MOST_FILES = 16  # from one line of the script; more are samples or predictions
 MOST_FOLDERS = 1000

@@ -16,11 +16,12 @@ from ...checkpoints.journal import LIKENESS, Holds
 from ...checkpoints.restore.choice import declared
 from ...shared.events import CheckpointSaved, LoneSave
 from ...shared.paths import is_under
-from .. import fingerprints, position, ranks
-from ..nan_watch import BAD_WEIGHTS
-from ..stage import Stage
-from ..state import Probe
-from ..tensors import are_finite, ranges
+from .. import call_stack, ranks
+from ..core import Probe
+from ..divergence.nan_watch import BAD_WEIGHTS
+from ..model import fingerprints
+from ..model.tensors import are_finite, ranges
+from ..stages import Stage
 from .contents import Contents
 from .keeping import EDITED, Keeper, Tracked
 from .pause import MOST_FILES, MOST_FOLDERS, Pause
@@ -143,7 +144,7 @@ class Recorder:
         stage = pause.stage
         if stage is None:
             return None
-        integers, optimizers = position.integers(), list(stage.optimizers)
+        integers, optimizers = call_stack.integers(), list(stage.optimizers)
         prints = [fingerprints.fingerprint(each) for each in optimizers if pause.step == stage.step]
         healthy = prints == pause.fingerprints or self._is_healthy(stage)
         if contents and healthy and self._holds_diverged(stage, contents):
@@ -155,7 +156,7 @@ class Recorder:
         if prints != pause.fingerprints or not healthy:
             pause.fingerprints = prints
             self.stages.record(journal.Saved(pause.id, healthy, prints, stage.count(integers)))
-        site, epoch = position.site(), verify.epoch(integers)
+        site, epoch = call_stack.site(), verify.epoch(integers)
         is_mid = epoch >= 0 and self.probe.passes.is_mid_epoch(site, epoch, pause.step)
         return holds and holds._replace(site=site, epoch=epoch if is_mid else None)
 
@@ -208,7 +209,7 @@ class Recorder:
         if path not in pause.files and fate is not None and (tracked or is_origin):
             self.keeper.keep(pause, path, fate)
         is_known = holds or is_origin or path in pause.files or (tracked and tracked.stamps is not None)
-        site = journal.TAINTED if pause.stage and pause.stage.saved_flaw else position.site()
+        site = journal.TAINTED if pause.stage and pause.stage.saved_flaw else call_stack.site()
         pause.counts[site] += not is_known
         if is_known or pause.counts[site] <= MOST_FILES:
             pause.waiting.setdefault(path, site if tracked or not os.path.lexists(path) else 0)

@@ -20,8 +20,8 @@ from launcher.shared.paths import PACKAGE
 from launcher.shared.variables import ATTEMPT_VARIABLE
 from launcher.supervisor.node.process_tree import ProcessTree
 from launcher.warm import client
+from launcher.warm.import_notes import NOTES_VARIABLE, note
 from launcher.warm.preload import Preload, edited, from_notes, stale_variable
-from launcher.warm.witness import NOTES_VARIABLE, note
 
 PATIENCE = 20.0  # seconds for an interpreter to start, or for a killed process to go
 

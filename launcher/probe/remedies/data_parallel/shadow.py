@@ -13,7 +13,7 @@ import shutil
 import threading
 from typing import Any, Callable, Iterator, Sequence
 
-from ..patching import around_everywhere
+from ...patching import around_everywhere
 
 READERS = ("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr")
 CHANGERS = ("remove", "unlink", "rmdir", "chmod", "chown", "utime", "truncate", "setxattr")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .tensors import Reading
+from ..model.tensors import Reading
 
 SCALE_FLOOR = 1e-4  # thirty overflows in a row from GradScaler's initial scale
 FINAL_SKIPS = 20  # a script that ends on this many skipped steps has not finished its training

@@ -13,7 +13,7 @@ from ..shared import jsonlines
 from ..shared.paths import is_installed
 
 if TYPE_CHECKING:
-    from ..probe.state import Probe
+    from ..probe.core import Probe
 
 # Who is to take notes (`ranks`, or the `command` itself), a colon, and the file for them.
 NOTES_VARIABLE = "LAUNCHER_WARM"

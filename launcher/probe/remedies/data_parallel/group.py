@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from .nests import Fingerprint
+from .pytrees import Fingerprint
 
 if TYPE_CHECKING:
-    from ..state import Probe
+    from ...core import Probe
 
 # A script that saw these might shard its loaders, or skip DataParallel, and so be another experiment.
 TELLTALES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RUN_ID")
 END = "the end of the script"
 
 
-class Ranks:
+class RankGroup:
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

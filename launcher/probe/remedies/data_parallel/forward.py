@@ -16,13 +16,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .nests import fingerprint, leaves, mapped, value_of
-from .ranks import Ranks
+from .group import RankGroup
+from .pytrees import fingerprint, leaves, mapped, value_of
 
 BUCKET_BYTES = 2**28
 
 
-def install(data_parallel: Any, ranks: Ranks) -> None:
+def install(data_parallel: Any, ranks: RankGroup) -> None:
     # Kept outside the module, so that copying or saving it takes nothing of ours along.
     stand_ins: weakref.WeakKeyDictionary[Any, StandIn] = weakref.WeakKeyDictionary()
 
@@ -45,7 +45,7 @@ def install(data_parallel: Any, ranks: Ranks) -> None:
 class StandIn:
     calls = itertools.count()
 
-    def __init__(self, module: nn.Module, dim: int, ranks: Ranks) -> None:
+    def __init__(self, module: nn.Module, dim: int, ranks: RankGroup) -> None:
         self.ranks, self.dim = ranks, dim
         self.replica = Replica(module)
         self.ddp: Any = None

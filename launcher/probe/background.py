@@ -10,8 +10,8 @@ import _thread
 import time
 from typing import Any
 
+from .core import Probe
 from .patching import around, wrapper_codes
-from .state import Probe
 
 _PERIOD = 0.5
 

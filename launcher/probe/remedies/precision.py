@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .patching import around
-from .state import Probe
+from ..core import Probe
+from ..patching import around
 
 
 def install(torch: Any, probe: Probe) -> None:

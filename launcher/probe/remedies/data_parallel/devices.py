@@ -8,10 +8,10 @@ from typing import Any, Callable
 
 import torch
 
-from .ranks import Ranks
+from .group import RankGroup
 
 
-def put_own_first(ranks: Ranks) -> None:
+def put_own_first(ranks: RankGroup) -> None:
     """Rotates the visible GPUs. Hiding the others would turn `if device_count() > 1` against DataParallel.
 
     That happens just before CUDA first reads the variable, because many scripts set it themselves.

@@ -9,15 +9,15 @@ import math
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from ..shared.events import ModelBegan, ModelDiverged, ModelRecovered, NonFinite
-from . import ranks
-from .model_state import BUFFER
-from .skips import FINAL_SKIPS, NO_UPDATES, Skips
-from .tensors import capturing
+from ...shared.events import ModelBegan, ModelDiverged, ModelRecovered, NonFinite
+from .. import ranks
+from ..model.model_state import BUFFER
+from ..model.tensors import capturing
+from .skipped_updates import FINAL_SKIPS, NO_UPDATES, Skips
 from .trials import Training, Trainings
 
 if TYPE_CHECKING:
-    from .state import Probe
+    from ..core import Probe
 
 REVIEW_STEPS = 4
 IDLE_BATCHES = 16  # a script that skips bad batches takes no more steps once its weights are bad

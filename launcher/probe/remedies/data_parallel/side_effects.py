@@ -11,11 +11,11 @@ import sys
 import tempfile
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
-from ..patching import around_everywhere
+from ...patching import around_everywhere
 from .shadow import Shadow
 
 if TYPE_CHECKING:
-    from ..state import Probe
+    from ...core import Probe
 
 # Made to be shared between processes, and often read by native code that knows nothing of the shadow.
 CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
@@ -49,7 +49,7 @@ NATIVE = (
 )
 
 
-def mute(probe: Probe) -> None:
+def disable(probe: Probe) -> None:
     root = os.path.join(probe.settings.run_dir, "shadow", str(probe.rank))
     # Sockets and compilers need real temporary files, while the script's outputs may lie in /tmp too.
     scratch = tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(prefix="rank-")

@@ -93,3 +93,8 @@ def ranges(parameters: Iterable[Any]) -> Iterator[tuple[Any, float, float]]:
         with torch.autocast("cpu", enabled=False):  # where `stack` refuses the other half type
             values = torch.stack(bounds).tolist()
         yield from zip(owners, values[0::2], values[1::2])
+
+
+def weak_storage(tensor: Any) -> Any:
+    """A weak reference to its memory. With one to the tensor itself, `Module.to` could no longer swap it."""
+    return sys.modules["torch.multiprocessing.reductions"].StorageWeakRef(storage(tensor))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Iterable, Tuple
 
-from ..shared.loss_curve import LOSS
+from ...shared.loss_curve import LOSS
 from .tensors import Reading, capturing, local
 
 _LATEST = 4  # steps in which a non-finite loss still bears on an exception

@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..shared.events import ReplicaSample
+from ...shared.events import ReplicaSample
 from . import fingerprints
 from .tensors import capturing
 
 if TYPE_CHECKING:
-    from .state import Probe
+    from ..core import Probe
 
 _EVERY = 1024  # steps, and before that at each power of two
 _TENSORS = 8

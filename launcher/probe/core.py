@@ -20,14 +20,14 @@ from ..shared.heartbeat import Heartbeat
 from ..shared.paths import AttemptFolder
 from . import imports
 from .caught import Caught
-from .losses import Losses
-from .nan_watch import NanWatch
-from .passes import Passes
+from .divergence.nan_watch import NanWatch
+from .epochs import Passes
+from .model.losses import Losses
+from .model.replicas import Replicas
+from .model.weights import Weights
 from .patching import around
-from .replicas import Replicas
 from .stages import Stages
 from .steps import Steps
-from .weights import Weights
 
 Callback = Callable[[], None]
 

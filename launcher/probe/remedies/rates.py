@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Callable
 
 if TYPE_CHECKING:
-    from .state import Probe
+    from ..core import Probe
 
 _Scaled = list  # of (group, its own rate, the scaled rate)
 

@@ -11,11 +11,12 @@ from functools import lru_cache
 from types import CodeType
 from typing import TYPE_CHECKING, Any, Tuple
 
-from . import fingerprints, position
-from .stage import weak_storage
+from .. import call_stack
+from ..model import fingerprints
+from ..model.tensors import weak_storage
 
 if TYPE_CHECKING:
-    from .stage import Stage
+    from ..stages import Stage
 
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LEAST_GROWTH = 1.02  # of the rate in each step of a range test
@@ -61,7 +62,7 @@ class Training:
     def __init__(self, number: int, series: Series, is_new_model: bool) -> None:
         self.number, self.series, self.is_new_model = number, series, is_new_model
         self.stage: Stage | None = None
-        self.functions = {frame.f_code for frame in position.frames()}  # under way at its first update
+        self.functions = {frame.f_code for frame in call_stack.frames()}  # under way at its first update
         self.diverged = False  # as the supervisor has been told
         self.is_pooled = False  # it is one of a worker process's tasks
         self._rate = self._growth = 0.0
@@ -125,7 +126,7 @@ def _addresses(memory: list[Any]) -> set[int]:
 def _calls() -> _Calls:
     """From the script's top level inwards. What lies outside has merely started it."""
     calls = []
-    for frame in position.frames():
+    for frame in call_stack.frames():
         calls.append((frame.f_code, frame.f_lineno))
         if frame.f_code.co_name == "<module>" and frame.f_globals is vars(sys.modules["__main__"]):
             break

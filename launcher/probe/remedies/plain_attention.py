@@ -10,11 +10,12 @@ import inspect
 import sys
 from typing import Any, Callable
 
-from .patching import around_everywhere
-from .state import Probe
+from ..core import Probe
+from ..patching import around_everywhere, pin
 
 Arguments = dict  # of a call, by name
 
+_TORCH_BACKENDS = {"flash": False, "mem_efficient": False, "cudnn": False, "math": True}
 _FLASH_FUNCTIONS = tuple(
     f"flash_attn_{lengths}{packing}func"
     for lengths in ("", "varlen_", "unpadded_")
@@ -26,7 +27,15 @@ class _Unsupported(Exception):
     pass
 
 
-def install(probe: Probe) -> None:
+def install(torch: Any, probe: Probe) -> None:
+    for backend, enabled in _TORCH_BACKENDS.items():  # scripts and libraries set these switches too
+        pin(torch._C, f"_set_sdp_use_{backend}", enabled)
+    if not getattr(torch.backends.cuda, "flash_sdp_enabled", lambda: True)():
+        probe.applied("plain_attention")
+    _replace_library_kernels(probe)
+
+
+def _replace_library_kernels(probe: Probe) -> None:
     def replace(module: Any, name: str, plain: Callable[[Arguments], Any]) -> None:
         def advice(original: Any, *args: Any, **kwargs: Any) -> Any:
             call = inspect.signature(original).bind(*args, **kwargs)

@@ -7,7 +7,7 @@ from collections import deque
 from types import FunctionType, ModuleType
 from typing import Any, Iterator
 
-from . import position
+from .. import call_stack
 
 _DEPTH = 4  # as in `trainer.callbacks[2].ema.shadow`
 _MOST_ITEMS = 10_000  # more are data
@@ -23,7 +23,7 @@ def holders() -> Iterator[tuple[str, str, Any]]:
     torch = sys.modules["torch"]
     data = torch.utils.data
     opaque = (type, ModuleType, FunctionType, torch.Tensor, data.Dataset, data.DataLoader)
-    scopes = [(frame.f_code.co_name, position.variables(frame)) for frame in position.frames()]
+    scopes = [(frame.f_code.co_name, call_stack.variables(frame)) for frame in call_stack.frames()]
     scopes.append(("<module>", list(vars(sys.modules["__main__"]).items())))  # which outlast their frame
     seen: dict[int, Any] = {}
     for function, variables in reversed(scopes):
@@ -52,5 +52,5 @@ def members_of(value: Any) -> list[tuple[str, Any]]:
         is_worth_it = value and len(value) <= _MOST_ITEMS and type(value[0]) not in _PLAIN
         return [(f"[{index}]", item) for index, item in enumerate(value)] if is_worth_it else []
     return [
-        (f".{key}", item) for key, item in position.fields(value, _MOST_ITEMS) if type(item) not in _PLAIN
+        (f".{key}", item) for key, item in call_stack.fields(value, _MOST_ITEMS) if type(item) not in _PLAIN
     ]
