@@ -25,7 +25,7 @@ class Version:
     generation: Generation
     holds: Holds | None = None
     rank: int = 0
-    site: int = 0
+    call_site: int = 0
     stamps: list[Stamp] = field(default_factory=list)  # several, where every rank writes the same file
     writers: dict[int, bool] = field(default_factory=dict)  # ranks that were not done, and whether busy
     ended_by: Generation | None = None  # the pause that overwrote or deleted it
@@ -91,7 +91,7 @@ class Segment:
     void: bool = False
     counters: dict[str, int] = field(default_factory=dict)
     generations: list[Generation] = field(default_factory=list)
-    inner_sites: set[int] = field(default_factory=set)  # from which it has saved in mid-epoch
+    mid_epoch_call_sites: set[int] = field(default_factory=set)  # from which it has saved in mid-epoch
 
 
 class Catalog:
@@ -103,7 +103,9 @@ class Catalog:
         self.copies: dict[str, Version | None] = {}  # None: it is of no file of the run's
         self.notes: dict[int, list[Any]] = defaultdict(list)  # by attempt: records that change no version
         self.attempt = 0
-        self._sites: dict[tuple[Segment, int], list[Generation]] = defaultdict(list)  # the first two saves
+        self._first_saves: dict[tuple[Segment, int], list[Generation]] = defaultdict(
+            list
+        )  # the first two saves
         self._offsets: dict[Path, int] = {}
         self._places: dict[int, Callable[[str], str | None]] = {}
         self._journal: Journal | None = None
@@ -246,7 +248,7 @@ class Catalog:
     @_apply.register(journal.Wrote)
     def _wrote(self, wrote: journal.Wrote, generation: Generation, rank: int) -> None:
         version = self._version(generation, wrote.path)
-        version.holds, version.site = wrote.holds, wrote.site or version.site
+        version.holds, version.call_site = wrote.holds, wrote.call_site or version.call_site
         if wrote.holds:
             self._compare_with_first(generation, wrote.holds)
         if rank < 0:
@@ -262,12 +264,12 @@ class Catalog:
 
     def _compare_with_first(self, generation: Generation, holds: Holds) -> None:
         """That a line saves in mid-epoch may show only the second time."""
-        generation.segment.inner_sites.update([] if holds.epoch is None else [holds.site])
-        saves = self._sites[generation.segment, holds.site]
+        generation.segment.mid_epoch_call_sites.update([] if holds.epoch is None else [holds.call_site])
+        saves = self._first_saves[generation.segment, holds.call_site]
         if len(saves) < 2 and generation not in saves:
             saves.append(generation)
             for version, first in saves[0].state:
-                if first.site == holds.site and first.epoch is None:
+                if first.call_site == holds.call_site and first.epoch is None:
                     version.holds = first._replace(epoch=holds.epoch)
 
     @_apply.register(journal.Made)

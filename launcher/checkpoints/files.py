@@ -106,7 +106,7 @@ def is_replaceable(path: str, scratch: str) -> bool:
 
 
 @contextmanager
-def successor(path: str, scratch: str, name: str) -> Iterator[str]:
+def replacement(path: str, scratch: str, name: str) -> Iterator[str]:
     """An empty file with the group, mode and attributes of `path`. Not beside it, where a listing looks."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         new = os.path.join(folder, name)

@@ -10,7 +10,7 @@ from .files import Stamp
 from .journal import Holds
 
 
-class Known(NamedTuple):
+class KnownGeneration(NamedTuple):
     """A generation."""
 
     stage: int
@@ -38,7 +38,7 @@ class KnownStage(NamedTuple):
 
 
 class Inventory(NamedTuple):
-    generations: dict[str, Known] = {}  # the oldest first
+    generations: dict[str, KnownGeneration] = {}  # the oldest first
     files: dict[str, KnownFile] = {}
     stages: list[KnownStage] = []
     expected: str | None = None  # the generation that the attempt should resume from
@@ -54,7 +54,7 @@ class Inventory(NamedTuple):
         except OSError:
             return cls()
         return cls(
-            {id_: Known(*known) for id_, known in generations.items()},
+            {id_: KnownGeneration(*known) for id_, known in generations.items()},
             {
                 path: KnownFile(generation, [Stamp(*stamp) for stamp in stamps], holds and Holds(*holds))
                 for path, (generation, stamps, holds) in files.items()

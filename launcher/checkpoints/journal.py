@@ -33,7 +33,7 @@ CONTINUED = "continued"  # a new stage, on the model that the one before has lef
 UNPLACED = "unplaced"  # it resumed from a state that we did not see being saved
 
 TAINTED = -1  # as `Wrote.site`: written after a diverged save, as a mark that the stage is done may be
-LIKENESS = 0.01  # as `Holds.weights`: a model, but not the live one; an EMA or a cast copy, say
+OTHER_WEIGHTS = 0.01  # as `Holds.weights`: a model, but not the live one; an EMA or a cast copy, say
 
 
 class Holds(NamedTuple):
@@ -41,7 +41,7 @@ class Holds(NamedTuple):
 
     weights: float = 0.0  # its share of the live parameters
     optimizer: bool = False
-    site: int = 0  # a checksum of the calls that led to the save
+    call_site: int = 0  # a checksum of the calls that led to the save
     epoch: int | None = None  # the script's own count, if it saved in the midst of one
 
 
@@ -85,7 +85,7 @@ class Wrote(NamedTuple):
     holds: Holds | None = None
     stamp: Stamp | None = None  # None: it has only been opened so far
     busy: bool = False  # a call that saves state is writing it
-    site: int = 0  # as in `Holds`; 0 if the file was there before, or is not beside the weights
+    call_site: int = 0  # as in `Holds`; 0 if the file was there before, or is not beside the weights
 
 
 class Made(NamedTuple):
@@ -150,6 +150,9 @@ class Undone(NamedTuple):
     pass
 
 
+# A record is stored under the name of its class and the names of its fields, so none of those may change.
+# These fields have been renamed in the code only. `Holds` and `Stamp` are stored as lists, by position.
+_STORED_AS = {"call_site": "site"}
 _RANKS = (Start, Went, Saved, Wrote, Made, Moved, Kept, Settled, Read)
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*_RANKS, Opened, Reviewed, Blamed, Undo, Undone)}
 
@@ -159,15 +162,22 @@ def folder(kept: Path, attempt: int) -> Path:
     return kept / "journal" / f"{attempt:03d}"
 
 
-def kept_name(shelf: str, step: int, path: str, token: object) -> str:
+def kept_name(subfolder: str, step: int, path: str, token: object) -> str:
     """`spare/step-000120.3f9a1c07b2e4.last.pt`. Ranks that keep one file give the same token."""
     own = os.fsdecode(os.fsencode(os.path.basename(path))[-200:])
-    return f"{shelf}/step-{step:06d}.{hashlib.sha256(ascii((path, token)).encode()).hexdigest()[:12]}.{own}"
+    return (
+        f"{subfolder}/step-{step:06d}.{hashlib.sha256(ascii((path, token)).encode()).hexdigest()[:12]}.{own}"
+    )
+
+
+def encode(record: Any) -> dict[str, Any]:
+    fields = {_STORED_AS.get(name, name): value for name, value in record._asdict().items()}
+    return {"kind": type(record).__name__, "time": time.time(), **fields}
 
 
 def decode(line: dict[str, Any]) -> Any:
     kind = _KINDS[line["kind"]]
-    fields = {name: line[name] for name in kind._fields if name in line}
+    fields = {name: line[key] for name in kind._fields if (key := _STORED_AS.get(name, name)) in line}
     for name, inner in (("stamp", Stamp), ("holds", Holds)):
         if fields.get(name):
             fields[name] = inner(*fields[name])
@@ -186,8 +196,7 @@ class Journal:
         with self._lock, suppress(OSError):
             was_stuck, mark = bool(self.unwritten), self.path.with_suffix(STUCK)
             for record in records:
-                line = {"kind": type(record).__name__, "time": time.time(), **record._asdict()}
-                self.unwritten.append(json.dumps(line, separators=(",", ":")).encode())
+                self.unwritten.append(json.dumps(encode(record), separators=(",", ":")).encode())
             try:
                 if self.unwritten:
                     jsonlines.append(self.path, b"\n".join(self.unwritten))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..shared.paths import is_under
-from .inventory import Inventory, Known, KnownFile, KnownStage
+from .inventory import Inventory, KnownFile, KnownGeneration, KnownStage
 from .journal import CONTINUED, RESUMED, UNPLACED, WEIGHTS_ONLY, Holds, Start
 
 PROBLEMS = {
@@ -18,13 +18,15 @@ PROBLEMS = {
 }
 
 
-class Seen(NamedTuple):
+class Observation(NamedTuple):
     start: Start  # with what the rank knows by itself
     fingerprints: list[list[int]]  # of each optimizer: its weights, and its state or 0
     finite: bool
     files: dict[str, KnownFile]  # those of the run's that it has read
     is_idle: bool  # no update follows: the script has ended, or has no optimizer
-    has_retaken: bool  # it has loaded the handed checkpoint into a second model, as it did into the first
+    has_reloaded_handed: (
+        bool  # it has loaded the handed checkpoint into a second model, as it did into the first
+    )
     earlier: list[Start]  # this rank's segments so far in the attempt
 
     @property
@@ -33,7 +35,7 @@ class Seen(NamedTuple):
         return self.start.restored and any(state for _, state in self.fingerprints)
 
 
-def locate(seen: Seen, inventory: Inventory) -> Start:
+def locate(seen: Observation, inventory: Inventory) -> Start:
     matches = _matches(seen, inventory)
     id_ = _generation(seen, inventory, matches)
     known = inventory.generations.get(id_ or "")
@@ -62,7 +64,7 @@ def locate(seen: Seen, inventory: Inventory) -> Start:
     return start._replace(problem=_fault_of_handed(start, seen, inventory))
 
 
-def _matches(seen: Seen, inventory: Inventory) -> list[set[str]]:
+def _matches(seen: Observation, inventory: Inventory) -> list[set[str]]:
     """For each optimizer's weights and for its state, the generations that had the same, if any did."""
     found = (
         {
@@ -77,7 +79,7 @@ def _matches(seen: Seen, inventory: Inventory) -> list[set[str]]:
     return list(filter(None, found))
 
 
-def _generation(seen: Seen, inventory: Inventory, matches: list[set[str]]) -> str | None:
+def _generation(seen: Observation, inventory: Inventory, matches: list[set[str]]) -> str | None:
     generations = inventory.generations
     read = {file.generation for file in seen.files.values() if file.holds}
     if matches:
@@ -92,11 +94,11 @@ def _generation(seen: Seen, inventory: Inventory, matches: list[set[str]]) -> st
     )
 
 
-def _has_first_weights(seen: Seen, stage: KnownStage) -> bool:
+def _has_first_weights(seen: Observation, stage: KnownStage) -> bool:
     return any(seen.start.traits[2:] == traits[2:] for traits in stage.traits)
 
 
-def _goes_on(seen: Seen, known: Known, files: list[Holds]) -> bool:
+def _goes_on(seen: Observation, known: KnownGeneration, files: list[Holds]) -> bool:
     """Whether the script takes up its schedule where it was, having loaded that generation's weights."""
     if seen.has_state or (seen.start.restored and any(holds.optimizer for holds in files)):
         return True
@@ -107,13 +109,13 @@ def _goes_on(seen: Seen, known: Known, files: list[Holds]) -> bool:
     return bool(files) and not known.finished and not any(state for _, state in known.fingerprints)
 
 
-def _has_moved_on(seen: Seen, stage: KnownStage) -> bool:
+def _has_moved_on(seen: Observation, stage: KnownStage) -> bool:
     if seen.has_state:
         return not _has_first_weights(seen, stage)
     return any(seen.start.integers.get(name, first) > first for name, first in stage.counters.items())
 
 
-def _stage(seen: Seen, inventory: Inventory) -> KnownStage | None:
+def _stage(seen: Observation, inventory: Inventory) -> KnownStage | None:
     """The stage of an earlier attempt that is most like this one. A script may skip those that are done."""
 
     def likeness(stage: KnownStage) -> tuple[int, ...]:
@@ -129,7 +131,7 @@ def _stage(seen: Seen, inventory: Inventory) -> KnownStage | None:
     return best if best and (len(inventory.stages) == 1 or likeness(best)[0]) else None
 
 
-def _torn(start: Start, seen: Seen, inventory: Inventory, is_mixed: bool) -> str | None:
+def _torn(start: Start, seen: Observation, inventory: Inventory, is_mixed: bool) -> str | None:
     """A doubtful generation, of which it has something but not all."""
     ids = {start.parent, *(file.generation for file in seen.files.values())}
     doubtful = [id_ for id_, known in inventory.generations.items() if id_ in ids and known.doubtful]
@@ -138,8 +140,8 @@ def _torn(start: Start, seen: Seen, inventory: Inventory, is_mixed: bool) -> str
     return doubtful[-1] if doubtful and (is_mixed or lacks_state or beside - {start.parent}) else None
 
 
-def _fault_of_handed(start: Start, seen: Seen, inventory: Inventory) -> str | None:
-    if seen.has_retaken:
+def _fault_of_handed(start: Start, seen: Observation, inventory: Inventory) -> str | None:
+    if seen.has_reloaded_handed:
         return "shared"
     if not (inventory.handed and any(is_under(path, inventory.handed) for path in seen.files)):
         return None

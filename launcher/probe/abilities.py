@@ -19,15 +19,17 @@ def install(torch: Any, probe: Probe) -> None:
 
 
 def report(probe: Probe) -> None:
-    unable = dict(probe.unable)
+    unsupported = dict(probe.unsupported)
     if probe.weights_finite() is None:
-        unable["nan_watch"] = "the optimizer's parameters cannot be read"
+        unsupported["nan_watch"] = "the optimizer's parameters cannot be read"
     if all(group.get("lr") is None for group in probe.weights.groups()):
-        unable["lr_scale"] = "the optimizer has no learning rate"
+        unsupported["lr_scale"] = "the optimizer has no learning rate"
     if any(str(p.dtype) in ("torch.float16", "torch.bfloat16") for p in probe.weights.parameters()):
         probe.fact("half_precision")
-        unable.setdefault("fp32", "the model itself is cast to half precision")
-    probe.emit(Abilities(available=[name for name in _NAMES if name not in unable], unavailable=unable))
-    for name, reason in unable.items():
+        unsupported.setdefault("fp32", "the model itself is cast to half precision")
+    probe.emit(
+        Abilities(available=[name for name in _NAMES if name not in unsupported], unavailable=unsupported)
+    )
+    for name, reason in unsupported.items():
         if name in probe.remedies:
             probe.unavailable(name, reason)

@@ -17,7 +17,7 @@ _PERIOD = 0.5
 
 
 def install(torch: Any, probe: Probe) -> None:
-    tripwire = _Tripwire(torch.nn.Module, probe)
+    hook = _ForwardHook(torch.nn.Module, probe)
 
     def run() -> None:
         ticks = -1
@@ -30,13 +30,13 @@ def install(torch: Any, probe: Probe) -> None:
                 probe.announce("pause")
                 # Before the first step, libraries that are still being imported note `__call__`.
                 if probe.beat.ticks == ticks and probe.beat.first_step_time:
-                    tripwire.arm()
+                    hook.arm()
                 ticks = probe.beat.ticks
 
     def compile_context(original: Any, *args: Any, **kwargs: Any) -> None:
-        if not tripwire.retired:
+        if not hook.retired:
             # What torch.compile makes of a module must not depend on a timer.
-            tripwire.retire()
+            hook.retire()
             with probe.guard("staying out of torch.compile"):
                 for code in wrapper_codes():
                     torch._dynamo.eval_frame.skip_code(code)
@@ -54,7 +54,7 @@ def install(torch: Any, probe: Probe) -> None:
     )
 
 
-class _Tripwire:
+class _ForwardHook:
     def __init__(self, module: Any, probe: Probe) -> None:
         self.retired = False
         self._module = module

@@ -66,7 +66,7 @@ def variables(frame: FrameType) -> list[tuple[str, Any]]:
     return found
 
 
-def site() -> int:
+def call_site() -> int:
     """The same whenever the script gets here by the same calls."""
     calls = [(frame.f_code.co_name, frame.f_lineno) for frame in frames()]
     return zlib.crc32(ascii(calls).encode())

@@ -21,7 +21,7 @@ class Error(NamedTuple):
     broke_training: bool  # rather than something optional, such as a plot
 
 
-class Caught:
+class CaughtErrors:
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self._error: Error | None = None
@@ -57,7 +57,7 @@ class Caught:
         if (error := sys.exc_info()[1]) is not None:
             self._note(error, has_traceback=False)
 
-    def unanswered(self) -> Error | None:
+    def unresolved(self) -> Error | None:
         """That exception, unless the script has gone on working since."""
         steps, ticks = self._then
         has_gone_on = self.probe.steps.count > steps or (not steps and self.probe.beat.ticks > ticks)

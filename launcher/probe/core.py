@@ -19,9 +19,9 @@ from ..shared.events import Event, ProbeSettings
 from ..shared.heartbeat import Heartbeat
 from ..shared.paths import AttemptFolder
 from . import imports
-from .caught import Caught
+from .caught import CaughtErrors
 from .divergence.nan_watch import NanWatch
-from .epochs import Passes
+from .epochs import EpochTracker
 from .model.losses import Losses
 from .model.replicas import Replicas
 from .model.weights import Weights
@@ -55,16 +55,16 @@ class Probe:
         self.muted = threading.local()  # `on` while a thread's file operations are ours, not the script's
         self.stages = Stages(self)
         self.unsettled: list[Any] = []  # saves that count as complete once the script has gone on
-        self.passes = Passes()
-        self.unable: dict[str, str] = {}  # what cannot be done for this trainer, and why
+        self.epochs = EpochTracker()
+        self.unsupported: dict[str, str] = {}  # what cannot be done for this trainer, and why
         self._unsent: deque[Event] = deque(maxlen=10_000)
         self._sending = threading.RLock()  # a signal handler may emit while its thread is sending
-        self._said: set[tuple[type[Event], str]] = set()
+        self._reported: set[tuple[type[Event], str]] = set()
         self._listeners: dict[str, list[Callback]] = {}
         self.steps = Steps(self)
         self.watch = NanWatch(self)
         self.replicas = Replicas(self)
-        self.caught = Caught(self)
+        self.caught = CaughtErrors(self)
 
     def configure(self, settings: ProbeSettings) -> None:
         self.has_settings, self._settings, self.remedies = True, settings, settings.remedies
@@ -87,7 +87,7 @@ class Probe:
         self.beat.publish()
 
     @property
-    def has_news(self) -> bool:
+    def has_unsent_events(self) -> bool:
         return bool(self._unsent)
 
     def emit(self, event: Event) -> None:
@@ -131,9 +131,9 @@ class Probe:
 
     def _is_first(self, kind: type[Event], subject: str = "") -> bool:
         """True once for each kind and subject. Some callers run in every step, so repeats build no event."""
-        if not self.active or (kind, subject) in self._said:
+        if not self.active or (kind, subject) in self._reported:
             return False
-        self._said.add((kind, subject))
+        self._reported.add((kind, subject))
         return True
 
     @contextmanager
@@ -220,7 +220,7 @@ class Probe:
         """A forked child, a loader's worker for one, is not the rank."""
         if self.claimed:
             self._unsent.clear()
-            self._said.clear()
+            self._reported.clear()
         self.claimed = False
         self.is_fork = self.active
         self._sending = threading.RLock()

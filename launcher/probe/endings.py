@@ -111,12 +111,12 @@ class Endings:
         probe.announce("exit")
         with probe.guard("recording its end"):
             probe.stages.finish()
-            if (caught := probe.caught.unanswered()) and ranks.is_outermost():
+            if (caught := probe.caught.unresolved()) and ranks.is_outermost():
                 ranks.claim_if_vacant(probe)
             if caught:
                 probe.emit(events.ExceptionCaught(caught.text, caught.step))
             if not probe.claimed:
-                self._note_sequel()
+                self._note_later_script()
         if not probe.claimed:
             return
         self._ended = True
@@ -133,7 +133,7 @@ class Endings:
             events.RankExited(probe.step, finite, total=probe.beat.total, trial=probe.watch.is_trial())
         )
 
-    def _note_sequel(self) -> None:
+    def _note_later_script(self) -> None:
         """What failed before this script, without having trained, was a check and not the job."""
         probe, path = self.probe, self.probe.folder.rank(self.probe.rank, "events")
         if ranks.could_train(probe) and ranks.is_outermost() and path.exists():
@@ -157,7 +157,7 @@ class Endings:
             return False
         with self.probe.guard("recording an exception"):
             # A check in a shell script may exit non-zero by design.
-            if self.probe.has_news or (ranks.is_outermost() and not isinstance(error, SystemExit)):
+            if self.probe.has_unsent_events or (ranks.is_outermost() and not isinstance(error, SystemExit)):
                 ranks.claim_if_vacant(self.probe)
             if not self.probe.claimed:
                 return False

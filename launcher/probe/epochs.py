@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import Any, Callable
 
 
-class Passes:
+class EpochTracker:
     def __init__(self) -> None:
         self._latest: Callable[[], Any] | None = None
         self._training: Callable[[], Any] | None = None  # the iterator that fed the latest backward pass
         self._backwards = 0
         self._saves: dict[int, tuple[int, int]] = {}  # by site: the epoch and the step of its latest
-        self._inner: set[int] = set()
+        self._mid_epoch_call_sites: set[int] = set()
 
     def fetched(self, iterator: Any) -> None:
         self._latest = weakref.ref(iterator)
@@ -25,17 +25,17 @@ class Passes:
             self._training, self._latest = self._latest, None
         self._backwards += 1
 
-    def is_mid_epoch(self, site: int, epoch: int, step: int) -> bool:
+    def is_mid_epoch(self, call_site: int, epoch: int, step: int) -> bool:
         """For a save. With no loader to ask, it is if that line has saved at two steps of one epoch."""
-        latest, self._saves[site] = self._saves.get(site), (epoch, step)
+        latest, self._saves[call_site] = self._saves.get(call_site), (epoch, step)
         if latest and latest[0] == epoch and latest[1] != step:
-            self._inner.add(site)
+            self._mid_epoch_call_sites.add(call_site)
         if self._training is None:
-            return site in self._inner
+            return call_site in self._mid_epoch_call_sites
         iterator = self._training()
         with suppress(TypeError):
             # A script that fetches one batch ahead has drawn the last one before it trains on it.
             return iterator is not None and (
                 iterator._num_yielded < len(iterator) or self._backwards == len(iterator) - 1
             )
-        return site in self._inner
+        return call_site in self._mid_epoch_call_sites

@@ -24,11 +24,13 @@ class Reads:
         self.stages = stages
         self.origins: set[str] = set()  # all that was read before training
         self.loaded: deque[str] = deque(maxlen=32)  # what was read just before weights were loaded
-        self.has_retaken = False
-        self._takers: dict[int, int] = {}  # by the site of a read of the handed file: the optimizers so far
+        self.has_reloaded_handed = False
+        self._handed_reads: dict[
+            int, int
+        ] = {}  # by the site of a read of the handed file: the optimizers so far
         self._recent: deque[Any] = deque(maxlen=8)
         self._known: dict[str, KnownFile] = {}
-        self._told: set[str] = set()
+        self._recorded: set[str] = set()
 
     @cached_property
     def _names(self) -> set[str]:
@@ -42,22 +44,22 @@ class Reads:
             path = os.path.realpath(name)
             if file := self.stages.inventory.files.get(path):
                 self._known[path] = file
-                if file.generation not in self._told:
-                    self._told.add(file.generation)
+                if file.generation not in self._recorded:
+                    self._recorded.add(file.generation)
                     self.stages.record(journal.Read(path))
-                if is_under(path, self.stages.inventory.handed or "\0") and not self.has_retaken:
+                if is_under(path, self.stages.inventory.handed or "\0") and not self.has_reloaded_handed:
                     self._note_handed()
 
     def _note_handed(self) -> None:
         """A loop over trials comes by the same line again. An evaluation has a line of its own."""
-        stages, site = self.stages, call_stack.site()
-        is_first = not self._takers
+        stages, call_site = self.stages, call_stack.call_site()
+        is_first = not self._handed_reads
         if stages.current is None:
-            self._takers.setdefault(site, stages.built_count)
-        if self._takers.get(site, stages.built_count) != stages.built_count or (
-            is_first and stages.follows_a_taker()
+            self._handed_reads.setdefault(call_site, stages.built_count)
+        if self._handed_reads.get(call_site, stages.built_count) != stages.built_count or (
+            is_first and stages.earlier_process_used_handed()
         ):
-            self.has_retaken = True
+            self.has_reloaded_handed = True
             stages.begin(None)
 
     def weights_loaded(self) -> None:

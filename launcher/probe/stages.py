@@ -234,7 +234,7 @@ class Stages:
         else:
             self.leave()
             self._begun += 1
-        seen = self._look(optimizers, idle or not optimizer)
+        seen = self._observe(optimizers, idle or not optimizer)
         start = verify.locate(seen, self.inventory)
         if again and start.traits == again.start.traits:
             start = again.start._replace(integers=start.integers)
@@ -247,7 +247,7 @@ class Stages:
         stage.saved = again.saved if again else None
         if known := self.inventory.generations.get(start.parent or ""):
             stage.counters = dict.fromkeys(known.counters if start.how == RESUMED else (), 0)
-            stage.model_state = ModelState(was_spoilt=not known.healthy)
+            stage.model_state = ModelState(was_nonfinite=not known.healthy)
         stage.remedies = probe.settings.staged.get(str(start.stage), {})
         self.unused -= optimizers[:1]
         self.live = [*(old for old in self.live if old.optimizers or old is before), stage]
@@ -262,7 +262,7 @@ class Stages:
         is_reset = any(start.traits[2:] == earlier.traits[2:] for earlier in self._earlier)
         return bool(optimizer) and not is_reset and before.goes_on_in(optimizer)
 
-    def _look(self, optimizers: list[Any], idle: bool) -> verify.Seen:
+    def _observe(self, optimizers: list[Any], idle: bool) -> verify.Observation:
         usable = [optimizer for optimizer in optimizers if hasattr(optimizer, "param_groups")]
         is_restart = bool(self.inventory.stages)
         # What `resume_args` has added is no setting of the stage's.
@@ -275,17 +275,17 @@ class Stages:
             loaded=list(self.reads.loaded),
         )
         checked = usable if is_restart else []
-        return verify.Seen(
+        return verify.Observation(
             start,
             fingerprints=[fingerprints.fingerprint(optimizer) for optimizer in checked],
             finite=all(are_finite(fingerprints.trained(each), allow_inf=True) for each in checked[:1]),
             files=self.reads.intact(),
             is_idle=idle,
-            has_retaken=self.reads.has_retaken,
+            has_reloaded_handed=self.reads.has_reloaded_handed,
             earlier=self._earlier,
         )
 
-    def follows_a_taker(self) -> bool:
+    def earlier_process_used_handed(self) -> bool:
         """Whether a shell script has passed `resume_args` on to an earlier process too, which used them."""
         is_given = set(self.probe.settings.resume_words) <= set(sys.argv)
         if self.current or not is_given or ranks.is_helper():
@@ -293,7 +293,7 @@ class Stages:
         lines = (line for path in self._folder.glob(f"{self.probe.rank}.*") for line in jsonlines.read(path))
         return any(line["kind"] == "Start" and line["parent"] == self.inventory.expected for line in lines)
 
-    def _report(self, start: Start, seen: verify.Seen) -> None:
+    def _report(self, start: Start, seen: verify.Observation) -> None:
         probe = self.probe
         self.record(start if probe.rank == 0 else start._replace(integers={}))
         if self._begun <= 100:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .stages import Stage
 
 # Of steps that only repeat the last, one in this many is looked at in full. Periodic work must fall on those.
-FULL_LOOK = 16
+FULL_CHECK_EVERY = 16
 
 
 def install(torch: Any, probe: Probe) -> None:
@@ -72,11 +72,11 @@ class Steps:
         self._number = 0  # of the step under way
 
     def step(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (self._backwards or args or kwargs.get("closure")) and self.is_rehearsal(optimizer):
+        if not (self._backwards or args or kwargs.get("closure")) and self.is_dummy_step(optimizer):
             return original(optimizer, *args, **kwargs)
         return self.take(optimizer, functools.partial(self._update, original, optimizer, args, kwargs))
 
-    def is_rehearsal(self, optimizer: Any) -> bool:
+    def is_dummy_step(self, optimizer: Any) -> bool:
         """To save or load an optimizer that has no state yet, FSDP's helpers step it at a rate of 0."""
         with self.probe.guard("counting steps"):
             return not self.in_step and all(group.get("lr") == 0 for group in optimizer.param_groups)
@@ -106,7 +106,7 @@ class Steps:
             if not (self.routine and probe.claimed) or probe.unsettled:
                 self._start()
                 probe.announce("backward")
-            probe.passes.trained()
+            probe.epochs.trained()
             scaling, self._scaling = self._scaling, None
             self._backwards += 1
             if self._backwards == 2:
@@ -134,20 +134,25 @@ class Steps:
     def before_step(self, optimizer: Any) -> None:
         probe = self.probe
         number = probe.beat.step + 1
-        if self.routine and self.routine[0]() is optimizer and number % FULL_LOOK and not probe.unsettled:
+        if (
+            self.routine
+            and self.routine[0]() is optimizer
+            and number % FULL_CHECK_EVERY
+            and not probe.unsettled
+        ):
             stage = self.routine[1]
             if probe.claimed and stage is probe.stages.current and not stage.left:
                 self._number = number
                 return
-        self._look_in_full(optimizer)
+        self._check_in_full(optimizer)
 
-    def _look_in_full(self, optimizer: Any) -> None:
+    def _check_in_full(self, optimizer: Any) -> None:
         probe, training, self.routine = self.probe, None, None
         with probe.guard("verifying where it starts"):
             self._start()
             probe.announce("update")
             if probe.claimed:
-                training = probe.watch.meet(optimizer)
+                training = probe.watch.training_of(optimizer)
                 if probe.stages.enter(optimizer):
                     self._round.clear()
         with probe.guard("counting steps"):
@@ -165,7 +170,11 @@ class Steps:
                 probe.watch.before_update(training)
                 probe.replicas.before_update(optimizer, self._number)
                 is_steady = is_alone and not training.is_ramping
-                if is_steady and (stage := training.stage) and stage.step - stage.start.step >= FULL_LOOK - 1:
+                if (
+                    is_steady
+                    and (stage := training.stage)
+                    and stage.step - stage.start.step >= FULL_CHECK_EVERY - 1
+                ):
                     self.routine = weakref.ref(optimizer), stage
 
     def after_step(self) -> None:
@@ -215,6 +224,6 @@ class Steps:
             self.rates.step,
         ):
             dynamo.eval_frame.skip_code(function.__code__)
-        for name in ("is_rehearsal", "note_scaling", "before_backward", "before_step", "after_step"):
+        for name in ("is_dummy_step", "note_scaling", "before_backward", "before_step", "after_step"):
             setattr(self, name, dynamo.disable(getattr(self, name)))
         self.rates.hide_from(dynamo)

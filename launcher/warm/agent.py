@@ -12,15 +12,15 @@ from typing import Any
 
 from . import client
 
-IMPORTED_ON_THE_WAY = ("torch.distributed.elastic.rendezvous.static_tcp_rendezvous", "encodings.idna")
+LAZY_IMPORTS = ("torch.distributed.elastic.rendezvous.static_tcp_rendezvous", "encodings.idna")
 STORE_PATIENCE = 2.0  # seconds, after which the waiting is left to torch
 
 
-def rehearse() -> None:
+def prepare() -> None:
     """Do once, in the server, what every agent would otherwise do."""
     with suppress(Exception):  # the agent will meet the same error, and report it
         import_module("torch.distributed.run").get_args_parser()  # compiles its patterns
-        for name in IMPORTED_ON_THE_WAY:
+        for name in LAZY_IMPORTS:
             import_module(name)
 
 

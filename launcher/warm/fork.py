@@ -19,16 +19,16 @@ from .preload import stale_variable
 from .program import Program, run, run_module, run_script
 
 
-def adopt(line: socket.socket, importer: Importer) -> Program:
+def await_client(channel: socket.socket, importer: Importer) -> Program:
     """Wait to be given a client, and take its place."""
     _reseed()
     try:
-        with line:
-            slot, (descriptor,) = client.receive(line)
+        with channel:
+            slot, (descriptor,) = client.receive(channel)
         with socket.socket(fileno=descriptor) as connection:
             client.send(connection, ("ready", None))
             request, streams = client.receive(connection)
-            if reason := _objection(request, slot, importer):
+            if reason := _reason_to_refuse(request, slot, importer):
                 client.send(connection, ("refused", reason))
                 os._exit(0)
             os.setsid()
@@ -39,7 +39,7 @@ def adopt(line: socket.socket, importer: Importer) -> Program:
     return _program(request, importer)
 
 
-def _objection(request: dict[str, Any], slot: int, importer: Importer) -> str | None:
+def _reason_to_refuse(request: dict[str, Any], slot: int, importer: Importer) -> str | None:
     if request["python"] != sys.executable:
         return f"the fork server runs {sys.executable}, not {request['python']}"
     if request["cores"] != os.sched_getaffinity(0):  # thread pools have been sized by now
@@ -61,11 +61,13 @@ def _program(request: dict[str, Any], importer: Importer) -> Program:
         sys.orig_argv[:] = [sys.executable, *request["arguments"]]
     update(os.environ, changes(dict(os.environ), request["env"]))
     if request["role"] == "agent":
-        return partial(run, partial(agent.run, words[0], importer.address), request["blocked"], hurry=True)
+        return partial(
+            run, partial(agent.run, words[0], importer.address), request["blocked"], exit_quickly=True
+        )
     update(os.environ, {**importer.written, NOTES_VARIABLE: None})
     activate()
     main = partial(run_module if is_module else run_script, words[0])
-    return partial(run, main, request["blocked"], hurry=False)
+    return partial(run, main, request["blocked"], exit_quickly=False)
 
 
 def _inherit(request: dict[str, Any], streams: list[int]) -> None:

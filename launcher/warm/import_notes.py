@@ -73,7 +73,7 @@ def is_users(module: str, file: str) -> bool:
     return not is_installed(file) and module.partition(".")[0] not in NEVER_THE_USERS
 
 
-class Witness:
+class ImportRecorder:
     """An import finder that finds nothing. It learns what became of a name when the next is asked for."""
 
     def __init__(self, probe: Probe, notes: str, slot: int) -> None:
@@ -136,4 +136,4 @@ def install(probe: Probe) -> None:
     if who == "command" or (who == "ranks" and "TORCHELASTIC_RUN_ID" in os.environ):
         del os.environ[NOTES_VARIABLE]  # or the rank's helpers would take notes in its name
         slot = int(os.environ["LOCAL_RANK"]) if who == "ranks" else 0
-        sys.meta_path.insert(0, Witness(probe, notes, slot))
+        sys.meta_path.insert(0, ImportRecorder(probe, notes, slot))

@@ -13,10 +13,10 @@ from typing import Any, Iterator
 
 from .import_notes import changes, is_users, source_of
 from .preload import Preload, Step
-from .throttle import Pace
+from .throttle import ImportThrottle
 
 # Without it, asking whether there is a GPU starts the driver, which does not survive a fork.
-GENTLE_CUDA_CHECK = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+NVML_CUDA_CHECK = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 CUDA_ERROR_NOT_INITIALIZED = 3
 
 
@@ -37,16 +37,16 @@ class Importer:
         self.read: set[str] = set()  # the variables that imports have looked at
         self.written: dict[str, str | None] = {}  # and those that they have set
         self.path = list(sys.path)  # a fresh interpreter's, with what imports have added
-        self._personal = {name for env in preload.envs for name in changes(preload.envs[0], env)}
+        self._per_slot = {name for env in preload.envs for name in changes(preload.envs[0], env)}
         self._before = dict(os.environ)
 
     def run(self) -> None:
         known = set(sys.modules)
-        pace: Any = Pace(self.listeners)
-        sys.meta_path.insert(0, pace)
+        throttle: Any = ImportThrottle(self.listeners)
+        sys.meta_path.insert(0, throttle)
         for step in self.preload.steps:
             self._import(step)
-        sys.meta_path.remove(pace)
+        sys.meta_path.remove(throttle)
         for name in set(sys.modules) - known:
             file = source_of(sys.modules[name])
             if file and is_users(name, file):
@@ -56,10 +56,10 @@ class Importer:
         if step.module in sys.modules:
             return
         if any(each != step.changes[0] for each in step.changes):
-            self._divide()
+            self._split_by_slot()
         slot = min(self.listeners)
         update(os.environ, changes(dict(os.environ), self.preload.envs[slot]))
-        update(os.environ, {**self.written, **step.changes[slot], **GENTLE_CUDA_CHECK})
+        update(os.environ, {**self.written, **step.changes[slot], **NVML_CUDA_CHECK})
         self._before = dict(os.environ)
         sys.path[:] = step.path
         plain = type(os.environ)
@@ -83,22 +83,22 @@ class Importer:
         def look_up(environ: Any, name: str) -> str:
             if id(name) not in listed:
                 self.read.add(name)
-                if name in self._personal:
-                    self._divide()
+                if name in self._per_slot:
+                    self._split_by_slot()
             return plain.__getitem__(environ, name)
 
         return type(plain.__name__, (plain,), {"__iter__": list_names, "__getitem__": look_up})
 
-    def _divide(self) -> None:
+    def _split_by_slot(self) -> None:
         if len(self.listeners) == 1:
             return
         check_fit()
         mine = next((slot for slot in list(self.listeners)[1:] if os.fork() == 0), 0)
         for slot in set(self.listeners) - {mine}:
             self.listeners.pop(slot).close()
-        personal = changes(self.preload.envs[0], self.preload.envs[mine])
-        update(self._before, personal)
-        update(os.environ, personal)
+        own = changes(self.preload.envs[0], self.preload.envs[mine])
+        update(self._before, own)
+        update(os.environ, own)
 
 
 def update(env: Any, changed: dict[str, str | None]) -> None:

@@ -42,7 +42,7 @@ def _new_main() -> dict[str, Any]:
     return vars(main)
 
 
-def run(program: Program, blocked: set[int], hurry: bool) -> None:
+def run(program: Program, blocked: set[int], exit_quickly: bool) -> None:
     """Returns after a success, unless in a hurry."""
     try:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
@@ -60,7 +60,7 @@ def run(program: Program, blocked: set[int], hurry: bool) -> None:
         status = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     else:
         status = 0
-    if status or hurry:
+    if status or exit_quickly:
         _exit_quickly(status)
 
 

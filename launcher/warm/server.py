@@ -14,20 +14,20 @@ from pathlib import Path
 from ..probe.install import prepare
 from ..shared import jsonlines
 from . import agent, client
-from .fork import adopt
+from .fork import await_client
 from .import_notes import note
 from .importer import Importer, Unfit, check_fit
 from .preload import Preload, Step
 from .program import Program
 
-LULL = 500  # milliseconds without a request, after which the restart is over and spares are made
+QUIET_PERIOD = 500  # milliseconds without a request, after which the restart is over and spares are made
 
 
 class Forked(Exception):
     """Takes a new fork out of the server's loop."""
 
-    def __init__(self, line: socket.socket) -> None:
-        self.line = line
+    def __init__(self, channel: socket.socket) -> None:
+        self.channel = channel
 
 
 class Server:
@@ -35,46 +35,51 @@ class Server:
 
     def __init__(self, listeners: dict[int, socket.socket]) -> None:
         self._listeners = listeners
-        self._spares: dict[int, socket.socket] = {}  # the lines to them, by pid
+        self._idle_forks: dict[int, socket.socket] = {}  # the lines to them, by pid
         self._clients: dict[int, socket.socket] = {}  # by the pid of their forks
         self._poll = select.poll()
-        self._wakeup, self._rope = socket.socketpair()
+        self._wakeup, self._wakeup_writer = socket.socketpair()
 
     def serve(self) -> socket.socket:
         """Returns only in a fork, with the line over which that will be given its client."""
-        self._rope.setblocking(False)
-        signal.set_wakeup_fd(self._rope.fileno(), warn_on_full_buffer=False)
+        self._wakeup_writer.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
         for each in (self._wakeup, *self._listeners.values()):
             self._poll.register(each, select.POLLIN)
         try:
             while True:
-                self._turn()
+                self._poll_once()
         except Forked as forked:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for sockets in (self._listeners, self._spares, self._clients, {0: self._wakeup, 1: self._rope}):
+            for sockets in (
+                self._listeners,
+                self._idle_forks,
+                self._clients,
+                {0: self._wakeup, 1: self._wakeup_writer},
+            ):
                 for each in sockets.values():
                     each.close()
-            return forked.line
+            return forked.channel
 
-    def _turn(self) -> None:
-        lacking = len(self._listeners) + (0 in self._listeners) - len(self._spares)
-        ready = dict(self._poll.poll(LULL if lacking > 0 else None))
+    def _poll_once(self) -> None:
+        lacking = len(self._listeners) + (0 in self._listeners) - len(self._idle_forks)
+        ready = dict(self._poll.poll(QUIET_PERIOD if lacking > 0 else None))
         if not ready:
             for _ in range(lacking):
-                self._make_spare()
+                self._make_idle_fork()
         for pid, connection in self._clients.items():
             if connection.fileno() in ready:
                 self._kill(pid)
         if self._wakeup.fileno() in ready:
             self._wakeup.recv(4096)
-            self._bury()
+            self._reap()
         for slot, listener in self._listeners.items():
             if listener.fileno() in ready:
                 self._accept(slot)
 
-    def _make_spare(self) -> None:
+    def _make_idle_fork(self) -> None:
         check_fit()
         ours, theirs = socket.socketpair()
         try:
@@ -85,19 +90,19 @@ class Server:
             ours.close()
             raise Forked(theirs)
         theirs.close()
-        self._spares[pid] = ours
+        self._idle_forks[pid] = ours
 
     def _accept(self, slot: int) -> None:
-        if not self._spares:
-            self._make_spare()
+        if not self._idle_forks:
+            self._make_idle_fork()
         connection = self._listeners[slot].accept()[0]
         try:
             client.peer(connection)
-            pid, line = self._spares.popitem()
+            pid, channel = self._idle_forks.popitem()
             self._clients[pid] = connection
             self._poll.register(connection, select.POLLRDHUP)
-            with line, suppress(OSError):  # if the spare has just died, the client will hear of that
-                client.send(line, slot, descriptors=[connection.fileno()])
+            with channel, suppress(OSError):  # if the spare has just died, the client will hear of that
+                client.send(channel, slot, descriptors=[connection.fileno()])
         except (PermissionError, KeyError):
             connection.close()
 
@@ -108,11 +113,11 @@ class Server:
         # Freeing a device's memory can take long, so its death is left to ring the bell.
         self._poll.unregister(self._clients[pid])
 
-    def _bury(self) -> None:
-        for pid in [*self._spares, *self._clients]:
+    def _reap(self) -> None:
+        for pid in [*self._idle_forks, *self._clients]:
             ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended and pid in self._spares:
-                self._spares.pop(pid).close()
+            if ended and pid in self._idle_forks:
+                self._idle_forks.pop(pid).close()
             elif ended:
                 with self._clients.pop(pid) as connection:
                     with suppress(KeyError):
@@ -128,7 +133,7 @@ def _listen(address: str, slot: int) -> socket.socket:
     return listener
 
 
-def _settle() -> None:
+def _freeze_objects() -> None:
     """Have forks leave the server's objects alone: each page that one of them touches is copied."""
     gc.freeze()
     gc.enable()
@@ -151,10 +156,10 @@ def main(address: str, notes: str) -> Program:
         gc.disable()
         prepare()
         importer.run()
-        agent.rehearse()
-        _settle()
-        line = Server(importer.listeners).serve()
+        agent.prepare()
+        _freeze_objects()
+        channel = Server(importer.listeners).serve()
     except Unfit as reason:
         note(notes, "unfit", value=str(reason))
         os._exit(1)
-    return adopt(line, importer)
+    return await_client(channel, importer)

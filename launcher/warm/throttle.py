@@ -22,7 +22,7 @@ def idle_seconds() -> float:
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
-class Pace:
+class ImportThrottle:
     """An import finder that finds nothing, but rests between modules until a core or a client is waiting."""
 
     def __init__(self, listeners: dict[int, socket.socket]) -> None:

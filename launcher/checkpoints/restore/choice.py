@@ -8,7 +8,7 @@ from typing import Iterator, NamedTuple
 
 from ...shared.paths import is_under
 from ..catalog import Catalog, Generation, Segment, Version
-from ..journal import LIKENESS, Holds
+from ..journal import OTHER_WEIGHTS, Holds
 
 MID_EPOCH, EVERY = "mid-epoch", "every"  # kinds of offer that stand for many
 
@@ -86,7 +86,7 @@ def covers(some: list[Holds], whole: list[Holds]) -> bool:
     )
 
 
-def bundles(generation: Generation) -> list[str]:
+def own_folders(generation: Generation) -> list[str]:
     """The folders that were made for this checkpoint, the outermost first."""
     folders = [f for f in generation.folders if any(is_under(v.path, f) for v, _ in generation.state)]
     return sorted(folders, key=len)
@@ -99,29 +99,34 @@ def offers(generation: Generation, patterns: list[str], kept: bool) -> list[Offe
         for version, holds in sorted(generation.state, key=lambda each: each[0].rank)
         if version.ended_by is None or (kept and version.copy)
     ]
-    state.sort(key=lambda file: (*_rank(file[1]), file[1].site in generation.segment.inner_sites))
+    state.sort(
+        key=lambda file: (*_preference(file[1]), file[1].call_site in generation.segment.mid_epoch_call_sites)
+    )
     if not state:
         return []
     optimizer = any(holds.optimizer for _, holds in state)
     best = state[0][1]._replace(optimizer=optimizer)
     files = [
-        Offer(generation, path, h, f"{h.site}:{h.weights > LIKENESS}:{h.optimizer}") for path, h in state
+        Offer(generation, path, h, f"{h.call_site}:{h.weights > OTHER_WEIGHTS}:{h.optimizer}")
+        for path, h in state
     ]
     if patterns:
         return [offer._replace(path=path) for offer in files if (path := declared(offer.path, patterns))]
 
     def folder(path: str) -> Offer:
-        return Offer(generation, path, best, f"{best.site}:{os.path.relpath(path, state[0][0]).count('..')}")
+        return Offer(
+            generation, path, best, f"{best.call_site}:{os.path.relpath(path, state[0][0]).count('..')}"
+        )
 
     known = [folder(path) for path in generation.library_folders]
-    made = [folder(path) for path in reversed(bundles(generation))]
+    made = [folder(path) for path in reversed(own_folders(generation))]
     if len(state) > 1 and state[0][1].optimizer != optimizer:  # no one file has it all
         return known + [each for each in made if all(is_under(p, each.path) for p, _ in state)] + files
     return known + files + made
 
 
-def _rank(holds: Holds) -> tuple[float, ...]:
-    return holds.weights <= LIKENESS, not holds.optimizer, -holds.weights, holds.epoch is not None
+def _preference(holds: Holds) -> tuple[float, ...]:
+    return holds.weights <= OTHER_WEIGHTS, not holds.optimizer, -holds.weights, holds.epoch is not None
 
 
 def library_path(generation: Generation, path: str | None) -> str | None:

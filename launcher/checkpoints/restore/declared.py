@@ -38,7 +38,7 @@ def adopt(catalog: Catalog, patterns: list[str], reached: int, since: int) -> No
         pause = f"{segment}:{max(0, step - first)}:{1000 + catalog.attempt}"
         if segment not in catalog.segments:
             catalog.record(journal.Start(segment, stage=1))
-        catalog.record(journal.Wrote(pause, path, journal.Holds(journal.LIKENESS), stamp))
+        catalog.record(journal.Wrote(pause, path, journal.Holds(journal.OTHER_WEIGHTS), stamp))
         if found[path] != path:
             catalog.record(journal.Made(pause, found[path]), journal.Settled(pause))
 

@@ -7,8 +7,8 @@ from typing import Iterator
 
 from .. import journal
 from ..catalog import Catalog, Generation, Segment
-from ..inventory import Inventory, Known, KnownFile, KnownStage
-from ..journal import LIKENESS
+from ..inventory import Inventory, KnownFile, KnownGeneration, KnownStage
+from ..journal import OTHER_WEIGHTS
 from ..verify import epoch
 from .choice import Offer, history, is_refused, is_wiped, offers, root, usable
 
@@ -85,18 +85,20 @@ def inventory(
     return found._replace(
         expected=first[0].generation.id,
         handed=first[0].path,
-        alternative=any(offer.kind != first[0].kind and offer.holds.weights > LIKENESS for offer in first),
+        alternative=any(
+            offer.kind != first[0].kind and offer.holds.weights > OTHER_WEIGHTS for offer in first
+        ),
         epoch_end=any(
             offer.holds.epoch is None for some in chain([first], islice(older, MOST)) for offer in some
         ),
     )
 
 
-def _known(generation: Generation) -> Known:
+def _known(generation: Generation) -> KnownGeneration:
     segment = generation.segment
     fingerprints = [list(each) for each in generation.fingerprints]
     flags = generation.doubtful, generation.undone, segment.left, generation.healthy
-    return Known(segment.start.stage, generation.step, fingerprints, generation.counters, *flags)
+    return KnownGeneration(segment.start.stage, generation.step, fingerprints, generation.counters, *flags)
 
 
 def _stages(segments: list[Segment]) -> list[KnownStage]:

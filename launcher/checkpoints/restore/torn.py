@@ -8,7 +8,7 @@ from typing import Callable
 from .. import formats, journal
 from ..catalog import Catalog, Generation, Version
 from ..files import Stamp
-from .choice import bundles, covers, history, is_wiped, newest_checkpoint
+from .choice import covers, history, is_wiped, newest_checkpoint, own_folders
 from .undo import undo
 
 PRECEDENTS = 16  # earlier saves with which the last one is compared
@@ -90,7 +90,7 @@ def _discard(catalog: Catalog, generation: Generation, broken: list[Version], pu
 
 
 def _is_folder(generation: Generation) -> bool:
-    return bool(bundles(generation) or generation.library_folders)
+    return bool(own_folders(generation) or generation.library_folders)
 
 
 def _size(generation: Generation) -> int:
@@ -99,18 +99,24 @@ def _size(generation: Generation) -> int:
 
 def _is_short(generation: Generation, earlier: list[Generation]) -> bool:
     """Whether it is the mere beginning of a save like the earlier ones."""
-    sites = {holds.site for _, holds in generation.state}
-    alike = [each for each in earlier if not sites or sites & {holds.site for _, holds in each.state}]
+    call_sites = {holds.call_site for _, holds in generation.state}
+    alike = [
+        each
+        for each in earlier
+        if not call_sites or call_sites & {holds.call_site for _, holds in each.state}
+    ]
     if not alike:
         return False
-    if sites and all(generation.settled.keys() < each.settled.keys() for each in alike):
+    if call_sites and all(generation.settled.keys() < each.settled.keys() for each in alike):
         return not generation.library_folders or _size(generation) < _size(alike[-1])
     if generation.is_settled:
         return False
-    if not sites and all(version.ended_by for each in earlier for version, _ in each.state):
+    if not call_sites and all(version.ended_by for each in earlier for version, _ in each.state):
         return True  # it has deleted its last checkpoint to make room, and never used that
     homes = {os.path.dirname(folder) for folder in generation.folders}
-    sizes = [_size(each) for each in alike if homes & {os.path.dirname(folder) for folder in bundles(each)}]
+    sizes = [
+        _size(each) for each in alike if homes & {os.path.dirname(folder) for folder in own_folders(each)}
+    ]
     return _size(generation) < min(sizes, default=0)
 
 

@@ -11,7 +11,7 @@ from ...shared.fileio import write_atomically
 from ...shared.paths import is_under
 from .. import files, formats, journal
 from ..catalog import Catalog, Generation, Version
-from .choice import bundles
+from .choice import own_folders
 
 UNSEEN = 60.0  # seconds for which a save that was cut short may have gone on after its last record
 
@@ -26,14 +26,16 @@ def undo(catalog: Catalog, doomed: dict[Generation, list[str] | None], put_back:
         for version in generation.destroyed:
             if (some is None or version.path in some) and version.generation not in doomed:
                 earlier.setdefault(version.path, version)
-    sites = Counter(
-        site for each in catalog.generations.values() for site in {v.site for v in each.versions.values()}
+    call_sites = Counter(
+        call_site
+        for each in catalog.generations.values()
+        for call_site in {v.call_site for v in each.versions.values()}
     )
     saves = sum(each.is_checkpoint for each in catalog.generations.values())
     written = {
         path: version
         for path, version in written.items()
-        if version.holds or _is_sidecar(catalog.versions[path], path in earlier, sites, saves)
+        if version.holds or _is_sidecar(catalog.versions[path], path in earlier, call_sites, saves)
     }
     present = {path: catalog.at(path) for path in written}
     ours = {path: version for path, version in present.items() if version and version.generation in doomed}
@@ -57,19 +59,23 @@ def undo(catalog: Catalog, doomed: dict[Generation, list[str] | None], put_back:
     return changed
 
 
-def _is_sidecar(versions: list[Version], is_older: bool, sites: Counter[int], saves: int) -> bool:
+def _is_sidecar(versions: list[Version], is_older: bool, call_sites: Counter[int], saves: int) -> bool:
     """Whether a file with no state in it is a part of the saves, and not a note or a shared table."""
     first = versions[0]
-    if first.site == journal.TAINTED or any(
-        is_under(first.path, each) for each in bundles(first.generation)[-1:]
+    if first.call_site == journal.TAINTED or any(
+        is_under(first.path, each) for each in own_folders(first.generation)[-1:]
     ):
         return True
     if any(version.ended_by and not (version.copy or version.writers) for version in versions):
         return False  # someone else has written it in between
-    if is_older or not first.site:
+    if is_older or not first.call_site:
         return is_older
     is_empty = not any(stamp.size for stamp in first.stamps)
-    return sites[first.site] > max(1, saves / 2) if is_empty else sites[first.site] >= min(2, saves)
+    return (
+        call_sites[first.call_site] > max(1, saves / 2)
+        if is_empty
+        else call_sites[first.call_site] >= min(2, saves)
+    )
 
 
 def _aside(ours: dict[str, Version], whole: list[Generation]) -> list[list[str]]:
@@ -78,7 +84,7 @@ def _aside(ours: dict[str, Version], whole: list[Generation]) -> list[list[str]]
     covered: set[str] = set()
     for generation in whole:
         is_bare = not (generation.is_settled or generation.state)  # it died before it wrote any weights
-        for folder in sorted(generation.folders) if is_bare else bundles(generation):
+        for folder in sorted(generation.folders) if is_bare else own_folders(generation):
             inside = files.files_under(folder)
             is_free = os.path.isdir(folder) and not covered & {folder, *inside}
             if is_free and all(path in ours or _is_part(path, generation) for path in inside):

@@ -13,7 +13,7 @@ from ...shared.events import ModelBegan, ModelDiverged, ModelRecovered, NonFinit
 from .. import ranks
 from ..model.model_state import BUFFER
 from ..model.tensors import capturing
-from .skipped_updates import FINAL_SKIPS, NO_UPDATES, Skips
+from .skipped_updates import FINAL_SKIPS, NO_UPDATES, SkippedUpdates
 from .trials import Training, Trainings
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class NanWatch:
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self.trainings = Trainings()
-        self.skips = Skips()
+        self.skips = SkippedUpdates()
         self._steps = 0
         self._batches = 0
         self._next_check = 0.0
@@ -54,7 +54,7 @@ class NanWatch:
         """The user's word that the script mends its model by itself, within that many steps."""
         return self.probe.settings.nan_grace if self.probe.has_settings else 0
 
-    def meet(self, optimizer: Any) -> Training:
+    def training_of(self, optimizer: Any) -> Training:
         """Before each update. With a new optimizer, the script has left the model before."""
         training = self.trainings.of(optimizer)
         if training is None:
@@ -90,7 +90,7 @@ class NanWatch:
                 # The early looks are for what the script has made since its first step, such as an EMA.
                 is_due |= self._review() or _is_power_of_two(self._steps - 1)
             if is_due:
-                self._look()
+                self._check_model()
 
     def flaw(self) -> Flaw | None:
         """Of the model in training, now."""
@@ -99,9 +99,9 @@ class NanWatch:
             return BAD_WEIGHTS
         with probe.guard("checking the model's state"):
             stage = probe.stages.current
-            if stage and (spoilt := stage.model_state.spoilt(probe.weights, self._steps)):
-                grace = BUFFER_GRACE if spoilt.kind == BUFFER else STATE_GRACE
-                return Flaw(f"{spoilt.name} is not finite", grace, spoilt.is_certain)
+            if stage and (tensor := stage.model_state.find_nonfinite(probe.weights, self._steps)):
+                grace = BUFFER_GRACE if tensor.kind == BUFFER else STATE_GRACE
+                return Flaw(f"{tensor.name} is not finite", grace, tensor.is_certain)
         return None
 
     def before_flawed_save(self, what: str) -> None:
@@ -153,7 +153,7 @@ class NanWatch:
         is_alarming, losses.alarming = losses.alarming, False
         return is_alarming or time.monotonic() >= self._next_check
 
-    def _look(self) -> None:
+    def _check_model(self) -> None:
         start = time.monotonic()
         flaw = self.suspect()
         self._next_check = start + (time.monotonic() - start) / CHECK_SHARE
@@ -212,12 +212,12 @@ class NanWatch:
             self.probe.stages.switch(stage)
             stop(self.probe, flaw.what)
         stage.is_abandoned = True
-        self.skips = Skips()
+        self.skips = SkippedUpdates()
         self._report(training, is_trial and not (is_last and is_range_test), is_range_test)
 
     def _note_crash(self) -> None:
         """The script has caught an error of one fold or seed, and goes on to the next."""
-        training, error = self.trainings.latest, self.probe.caught.unanswered()
+        training, error = self.trainings.latest, self.probe.caught.unresolved()
         if not (training and training.stage and error and error.broke_training):
             return
         has_trained = training.stage.step - training.stage.start.step >= FEW_STEPS

@@ -15,7 +15,7 @@ BAD_SCALE = "the loss scale has fallen to its floor"
 NO_UPDATES = "every update is skipped, as its gradients are not finite"
 
 
-class Skips:
+class SkippedUpdates:
     def __init__(self) -> None:
         self.scaler: Any = None  # a GradScaler
         self.last_update = 0  # the step

@@ -79,7 +79,7 @@ def _inner(engine: Any) -> Any:
 def _adopt(engine: Any, probe: Probe) -> None:
     probe.replicas.are_shards |= bool(engine.zero_optimization())
     if shards := getattr(engine.optimizer, "fp32_partitioned_groups_flat", None):  # ZeRO's stage 3
-        fingerprints.lent[_inner(engine)] = shards
+        fingerprints.swapped_in[_inner(engine)] = shards
     is_zero = type(engine.optimizer).__name__.startswith("DeepSpeedZeroOptimizer")
     if engine.basic_optimizer and not is_zero and (engine.fp16_enabled() or engine.bfloat16_enabled()):
-        probe.unable["fp32"] = _OWN_FORMAT
+        probe.unsupported["fp32"] = _OWN_FORMAT

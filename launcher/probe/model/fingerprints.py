@@ -12,7 +12,7 @@ _TENSORS = 24  # reading each one waits for the device
 _VALUES_PER_AXIS = {1: 64, 2: 8, 3: 4}
 
 # By optimizer: its parameters, where a framework lends them to it only for the moment of an update.
-lent: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+swapped_in: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def checksum(value: Any) -> int:
@@ -32,8 +32,8 @@ def sample(array: Any) -> int:
 
 
 def groups(optimizer: Any) -> list[dict[str, Any]]:
-    if lent and optimizer in lent:
-        return [{**optimizer.param_groups[0], "params": lent[optimizer]}]
+    if swapped_in and optimizer in swapped_in:
+        return [{**optimizer.param_groups[0], "params": swapped_in[optimizer]}]
     return optimizer.param_groups
 
 

@@ -21,7 +21,7 @@ BUFFER = "buffer"  # any other. It may be a mask or a best-so-far, so only NaN c
 _Key = Tuple[str, str]  # the function whose variable leads to it, and its name
 
 
-class Spoilt(NamedTuple):
+class NonFiniteTensor(NamedTuple):
     name: str  # as the script would spell it
     kind: str
     is_certain: bool
@@ -30,12 +30,14 @@ class Spoilt(NamedTuple):
 class ModelState:
     """Remembers of each tensor whether it was finite at first sight. It holds on to none of them."""
 
-    def __init__(self, was_spoilt: bool = False) -> None:
-        self._was_spoilt = was_spoilt  # in the checkpoint that it came from, so first sight excuses nothing
+    def __init__(self, was_nonfinite: bool = False) -> None:
+        self._was_nonfinite = (
+            was_nonfinite  # in the checkpoint that it came from, so first sight excuses nothing
+        )
         self._watched: dict[_Key, bool] = {}
         self._nans: dict[_Key, tuple[int, int]] = {}  # of a buffer: since which step, and how many last
 
-    def spoilt(self, weights: Weights, step: int) -> Spoilt | None:
+    def find_nonfinite(self, weights: Weights, step: int) -> NonFiniteTensor | None:
         """One that was finite, and is not."""
         found = {id(part): (key, kind, part) for key, kind, part in _parts(weights)}
         bad = []
@@ -43,11 +45,13 @@ class ModelState:
             key, kind, _ = found[id(part)]
             is_nan = math.isnan(low)
             is_bad = is_nan or (kind != BUFFER and not (math.isfinite(low) and math.isfinite(high)))
-            self._watched.setdefault(key, not is_bad or kind == STATISTIC or (is_nan and self._was_spoilt))
+            self._watched.setdefault(key, not is_bad or kind == STATISTIC or (is_nan and self._was_nonfinite))
             if kind == BUFFER and self._watched[key] and (is_bad or key in self._nans):
                 self._count(key, int(part.isnan().sum()), step)
             if self._watched[key] and is_bad:
-                bad.append(Spoilt(key[1], kind, is_certain=kind != BUFFER or self._nans[key][0] < step))
+                bad.append(
+                    NonFiniteTensor(key[1], kind, is_certain=kind != BUFFER or self._nans[key][0] < step)
+                )
         return min(bad, key=lambda each: each.kind == BUFFER, default=None)
 
     def _count(self, key: _Key, nans: int, step: int) -> None:

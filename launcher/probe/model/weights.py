@@ -29,7 +29,7 @@ class Weights:
         if key not in self._known:
             self._known[key] = _Parameters(groups, self._turns)
             self.ever_trained.update(map(id, self._known[key].judged()[:1]))
-            weakref.finalize(optimizer, self._depart, key).atexit = False
+            weakref.finalize(optimizer, self._on_collected, key).atexit = False
         latest = self._known[key]
         latest.groups = groups  # load_state_dict replaces the list
         self._training = [*(other for other in self._known.values() if other.turn > latest.turn), latest]
@@ -53,7 +53,7 @@ class Weights:
         self._known.clear()
         self._training = []
 
-    def _depart(self, key: int) -> None:
+    def _on_collected(self, key: int) -> None:
         if gone := self._known.pop(key, None):
             gone.release(judge=gone in self._training)
 

@@ -30,7 +30,7 @@ def install(torch: Any, probe: Probe) -> None:
 
     def next_batch(original: Any, iterator: Any) -> Any:
         batch = original(iterator)
-        probe.passes.fetched(iterator)
+        probe.epochs.fetched(iterator)
         probe.beat.tick()
         probe.announce("batch")
         return batch

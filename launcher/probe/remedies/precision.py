@@ -19,7 +19,7 @@ def install(torch: Any, probe: Probe) -> None:
         original(context, *args, **kwargs)
         if getattr(context, "_enabled", False) and getattr(context, "fast_dtype", None) in halves:
             probe.fact("half_precision")
-            if probe.remedies.get("fp32") and "fp32" not in probe.unable:
+            if probe.remedies.get("fp32") and "fp32" not in probe.unsupported:
                 context._enabled = False
                 probe.applied("fp32")
 

@@ -105,7 +105,7 @@ class Operations:
         if folder in _NO_FOLDER:
             path, keeper = _entry(name), self.recorder.keeper
             # Rank 0 may prune what the others wrote. The supervisor knows whose it was.
-            self._destroy(path, path in keeper.tracked or os.path.dirname(path) in keeper.homes)
+            self._destroy(path, path in keeper.tracked or os.path.dirname(path) in keeper.state_folders)
 
     def _destroy(self, path: str, matters: bool) -> None:
         recorder = self.recorder
@@ -118,7 +118,7 @@ class Operations:
             recorder.unsettle(pause)
 
     def remove_tree(self, name: Any, folder: int | None = None) -> None:
-        if folder not in _NO_FOLDER or os.path.islink(name) or not self.recorder.keeper.homes:
+        if folder not in _NO_FOLDER or os.path.islink(name) or not self.recorder.keeper.state_folders:
             return
         keeper, paths = self.recorder.keeper, files_under(_entry(name))
         matters = any(path in keeper.tracked or keeper.is_origin(path) for path in paths)
@@ -135,7 +135,7 @@ class Operations:
             return
         pause = recorder.pause_of(source)
         is_folder = os.path.isdir(source) and not os.path.islink(source)
-        if is_folder and any(is_under(home, source) for home in pause.homes):
+        if is_folder and any(is_under(state_folder, source) for state_folder in pause.state_folders):
             return recorder.move_folder(pause, source, target)
         if is_folder:
             recorder.making(target, pause)

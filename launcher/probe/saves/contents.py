@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from types import ModuleType
 from typing import Any, Iterable
 
-from ...checkpoints.journal import LIKENESS, Holds
+from ...checkpoints.journal import OTHER_WEIGHTS, Holds
 from ..model import fingerprints
 
 # A longer list is data, and not worth the time.
@@ -52,7 +52,7 @@ class Contents:
             shape: set(map(fingerprints.sample, self.by_shape.get(shape, ()))) for shape in set(shapes)
         }
         found = sum(bool(samples[s]) and fingerprints.sample(t) in samples[s] for s, t in zip(shapes, live))
-        return found / len(live) if found else LIKENESS * (len(live) > 1 and all(samples.values()))
+        return found / len(live) if found else OTHER_WEIGHTS * (len(live) > 1 and all(samples.values()))
 
     def copies(self, weights: list[Any], others: list[Any]) -> list[Any]:
         """Its tensors that are shaped like `weights`, and are neither those nor `others`."""
@@ -71,6 +71,6 @@ class Contents:
             ]
         share = self.share(weights)
         has_optimizer = self.has_optimizer or self.share(state) > 0.5
-        if share <= LIKENESS:  # an optimizer's state has the weights' shapes too
-            share = LIKENESS * (self.has_model or (share > 0 and not has_optimizer))
+        if share <= OTHER_WEIGHTS:  # an optimizer's state has the weights' shapes too
+            share = OTHER_WEIGHTS * (self.has_model or (share > 0 and not has_optimizer))
         return Holds(share, has_optimizer) if share or has_optimizer else None

@@ -38,7 +38,7 @@ class Keeper:
         return {path: Tracked(steps[f.generation], f.stamps, f.generation) for path, f in known.files.items()}
 
     @cached_property
-    def homes(self) -> set[str]:
+    def state_folders(self) -> set[str]:
         return {os.path.dirname(path) for path, file in self.stages.inventory.files.items() if file.holds}
 
     @property
@@ -55,14 +55,16 @@ class Keeper:
     def can_replace(self, path: str) -> bool:
         return self.probe.settings.replace and files.is_replaceable(path, self.scratch)
 
-    def keep(self, pause: Pause, path: str, fate: int) -> None:
+    def keep(self, pause: Pause, path: str, change: int) -> None:
         """A file is linked only if its path is to get a new one, so no writer ever reaches a kept copy."""
         tracked, is_origin = self.tracked.get(path), self.is_origin(path)
         if (tracked and tracked.stamps is None) or not (stamp := Stamp.of(path)):
             return
         name = None
         is_own = (
-            is_origin or fate == UNLINKED or (tracked and (not tracked.stamps or stamp.fits(tracked.stamps)))
+            is_origin
+            or change == UNLINKED
+            or (tracked and (not tracked.stamps or stamp.fits(tracked.stamps)))
         )
         is_pinned = is_origin or (tracked is not None and self._is_passed_over(tracked))
         if is_own and (is_pinned or self.probe.settings.keep):
@@ -71,7 +73,7 @@ class Keeper:
                 folder, tracked.step if tracked else pause.step * (not is_origin), path, stamp
             )
             try:
-                self._save_from(fate, path, stamp, str(self.stages.kept / name))
+                self._save_from(change, path, stamp, str(self.stages.kept / name))
             except FileNotFoundError:
                 pass  # another rank was quicker
             except OSError as error:
@@ -83,22 +85,23 @@ class Keeper:
         stage, expected = self.stages.current, self.stages.inventory.expected
         return tracked.generation == expected and not (stage and stage.start.how == journal.RESUMED)
 
-    def _save_from(self, fate: int, path: str, stamp: Stamp, kept: str) -> None:
+    def _save_from(self, change: int, path: str, stamp: Stamp, kept: str) -> None:
         if os.path.lexists(kept) and not os.path.samestat(os.lstat(kept), os.lstat(path)):
             return
         with suppress(OSError):
-            if fate == UNLINKED:
+            if change == UNLINKED:
                 if not os.path.lexists(kept):
                     os.link(path, kept, follow_symlinks=False)
                 return
-            if fate == TRUNCATED and stamp.size > files.SMALL and self.can_replace(path):
-                with files.successor(path, self.scratch, "empty") as empty:
+            if change == TRUNCATED and stamp.size > files.SMALL and self.can_replace(path):
+                with files.replacement(path, self.scratch, "empty") as empty:
                     os.link(path, kept)
                     os.replace(empty, path)
                 return
         if stamp.size > 10**8:
             self._warn(
-                f"older versions of {path} are copied, not linked: docs/checkpoints.md says when that happens"
+                f"older versions of {path} are copied, not linked: "
+                "docs/reference/checkpoints.md says when that happens"
             )
         with self.probe.saving():
             files.copy(path, kept)

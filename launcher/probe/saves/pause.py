@@ -27,7 +27,7 @@ class Pause:
         self.unsealed: set[str] = set()
         self.busy: set[str] = set()  # being written by a call that saves state, or left torn by one
         self.folders: list[str] = []  # that it made
-        self.homes: set[str] = set()  # the folders of its state
+        self.state_folders: set[str] = set()  # the folders of its state
         self.fingerprints: list[list[int]] | None = None  # None: the live model is not on record
         self.buffered: tuple[Holds, int] | None = None  # state that was saved to memory, and its size
         self.presumed: dict[str, int] = {}  # files that are taken to hold that
@@ -35,15 +35,17 @@ class Pause:
 
     def takes(self, path: str) -> bool:
         """Whether it is a save, and that file may be a part of it. Hidden folders hold libraries' caches."""
-        return self.is_beside(path) or (bool(self.homes) and f"{os.sep}." not in os.path.dirname(path))
+        return self.is_beside(path) or (
+            bool(self.state_folders) and f"{os.sep}." not in os.path.dirname(path)
+        )
 
     def is_beside(self, path: str) -> bool:
         """In the weights' folder or the one above, in a folder of either, or in one made for the save."""
         folder = os.path.dirname(path)
         return any(
-            {folder, os.path.dirname(folder)} & {home, os.path.dirname(home)}
-            or any(is_under(home, made) and is_under(path, made) for made in self.folders)
-            for home in self.homes
+            {folder, os.path.dirname(folder)} & {state_folder, os.path.dirname(state_folder)}
+            or any(is_under(state_folder, made) and is_under(path, made) for made in self.folders)
+            for state_folder in self.state_folders
         )
 
     def move(self, source: str, target: str) -> None:
@@ -51,5 +53,8 @@ class Pause:
             return target + path[len(source) :] if is_under(path, source) else path
 
         self.files = {moved(path): holds for path, holds in self.files.items()}
-        self.unsealed, self.homes = set(map(moved, self.unsealed)), set(map(moved, self.homes))
+        self.unsealed, self.state_folders = (
+            set(map(moved, self.unsealed)),
+            set(map(moved, self.state_folders)),
+        )
         self.folders = [*map(moved, self.folders), target]

@@ -12,7 +12,7 @@ from typing import Any, Iterator
 from ...checkpoints import journal, verify
 from ...checkpoints.files import SMALL, Stamp
 from ...checkpoints.formats import dcp
-from ...checkpoints.journal import LIKENESS, Holds
+from ...checkpoints.journal import OTHER_WEIGHTS, Holds
 from ...checkpoints.restore.choice import declared
 from ...shared.events import CheckpointSaved, LoneSave
 from ...shared.paths import is_under
@@ -36,15 +36,15 @@ class Recorder:
         self._pause: Pause | None = None
         self._since: tuple[Stage | None, int] = (None, 0)  # when that began
         self._exported: dict[bool, Pause] = {}  # the last with a state dict: a model's, an optimizer's
-        self._announced = 0
-        self._spoilt: set[str] = set()  # files with a non-finite copy of a finite model
+        self._lone_saves = 0
+        self._nonfinite_copies: set[str] = set()  # files with a non-finite copy of a finite model
         self._local = threading.local()
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
         for moment in ("batch", "backward", "update", "exit"):
             probe.on(moment, self.settle)
         probe.on("backward", self._next_round)
-        probe.on("end", self._report_spoilt)
+        probe.on("end", self._report_nonfinite_copies)
 
     def _start_afresh(self) -> None:
         """A forked child has no say in when its parent's files are complete."""
@@ -80,7 +80,7 @@ class Recorder:
             return old
         stage = stage or current
         self._pause = Pause(stage, stage.start.segment if stage else self.stages.segment)
-        if old and now == self._since and not old.homes:  # it has turned out to be another stage's
+        if old and now == self._since and not old.state_folders:  # it has turned out to be another stage's
             self._pause.waiting = old.waiting
         self._since = now
         return self._pause
@@ -91,7 +91,7 @@ class Recorder:
 
     def _next_round(self) -> None:
         """Without an optimizer there are no steps, and only the backward passes tell two saves apart."""
-        if (pause := self._pause) and pause.homes and pause.stage and not pause.stage.start.traits:
+        if (pause := self._pause) and pause.state_folders and pause.stage and not pause.stage.start.traits:
             self._pause = Pause(pause.stage, pause.stage.start.segment, pause.round + 1)
 
     def export(self, of_optimizer: bool = False) -> None:
@@ -110,7 +110,7 @@ class Recorder:
             is_background
             and exported
             and exported.stage is stage
-            and (exported is background or not exported.homes)
+            and (exported is background or not exported.state_folders)
         ):
             pause = self._local.pause = exported
         elif stage and pause.files.get(path or ""):  # once more in one pause
@@ -126,10 +126,10 @@ class Recorder:
             (stage, holds) for stage in reversed(stages.live) if (holds := contents.holds(stage.optimizers))
         ]
         for stage, holds in found:
-            if holds.weights > LIKENESS:
+            if holds.weights > OTHER_WEIGHTS:
                 return stage, holds
         for optimizer in list(stages.unused):  # a script may save before its first update
-            if (first := contents.holds([optimizer])) and first.weights > LIKENESS:
+            if (first := contents.holds([optimizer])) and first.weights > OTHER_WEIGHTS:
                 ranks.claim_to_train(self.probe)
                 if self.probe.claimed:
                     return stages.begin(optimizer, early=True), first
@@ -156,9 +156,9 @@ class Recorder:
         if prints != pause.fingerprints or not healthy:
             pause.fingerprints = prints
             self.stages.record(journal.Saved(pause.id, healthy, prints, stage.count(integers)))
-        site, epoch = call_stack.site(), verify.epoch(integers)
-        is_mid = epoch >= 0 and self.probe.passes.is_mid_epoch(site, epoch, pause.step)
-        return holds and holds._replace(site=site, epoch=epoch if is_mid else None)
+        call_site, epoch = call_stack.call_site(), verify.epoch(integers)
+        is_mid = epoch >= 0 and self.probe.epochs.is_mid_epoch(call_site, epoch, pause.step)
+        return holds and holds._replace(call_site=call_site, epoch=epoch if is_mid else None)
 
     def _is_healthy(self, stage: Stage) -> bool:
         probe = self.probe
@@ -180,39 +180,41 @@ class Recorder:
         state = [each for optimizer in optimizers for each in fingerprints.state(optimizer, weights)]
         copies = contents.copies(fingerprints.readable(weights), fingerprints.readable(state))
         # Infinities may be a mask or a best score so far. In fp16 a positive one is an overflow.
-        is_spoilt = any(
+        is_nonfinite = any(
             math.isnan(high) or (high == math.inf and str(copy.dtype) == "torch.float16")
             for copy, _, high in ranges(copies)
         )
-        (self._spoilt.add if is_spoilt else self._spoilt.discard)(path)
+        (self._nonfinite_copies.add if is_nonfinite else self._nonfinite_copies.discard)(path)
 
-    def _report_spoilt(self) -> None:
-        for path in sorted(filter(os.path.exists, self._spoilt))[-1:]:
+    def _report_nonfinite_copies(self) -> None:
+        for path in sorted(filter(os.path.exists, self._nonfinite_copies))[-1:]:
             self.probe.doubt(f"{path} holds a copy of the model that is not finite.")
 
     def _holds_diverged(self, stage: Stage, contents: Contents) -> bool:
         """A model that is no longer in training matters only if it is saved."""
         weights = self.probe.weights
         return any(
-            (holds := contents.holds([each])) and holds.weights > LIKENESS and weights.finite(each) is False
+            (holds := contents.holds([each]))
+            and holds.weights > OTHER_WEIGHTS
+            and weights.finite(each) is False
             for each in stage.optimizers
             if not weights.is_training(each)
         )
 
     def opening(
-        self, path: str, fate: int | None, holds: Holds | None = None, pause: Pause | None = None
+        self, path: str, change: int | None, holds: Holds | None = None, pause: Pause | None = None
     ) -> None:
         """`path` is about to be written. `fate` is that of what is there; None if that is seen to."""
         pause, within = self.folders.get(os.path.dirname(path), (pause or self.pause(), None))
         holds = holds or within or pause.files.get(path) or self._presume(pause, path)
         tracked, is_origin = self.keeper.tracked.get(path), self.keeper.is_origin(path)
-        if path not in pause.files and fate is not None and (tracked or is_origin):
-            self.keeper.keep(pause, path, fate)
+        if path not in pause.files and change is not None and (tracked or is_origin):
+            self.keeper.keep(pause, path, change)
         is_known = holds or is_origin or path in pause.files or (tracked and tracked.stamps is not None)
-        site = journal.TAINTED if pause.stage and pause.stage.saved_flaw else call_stack.site()
-        pause.counts[site] += not is_known
-        if is_known or pause.counts[site] <= MOST_FILES:
-            pause.waiting.setdefault(path, site if tracked or not os.path.lexists(path) else 0)
+        call_site = journal.TAINTED if pause.stage and pause.stage.saved_flaw else call_stack.call_site()
+        pause.counts[call_site] += not is_known
+        if is_known or pause.counts[call_site] <= MOST_FILES:
+            pause.waiting.setdefault(path, call_site if tracked or not os.path.lexists(path) else 0)
             if is_known or pause.takes(path):
                 self._add(pause, path, holds)
             elif pause.exported:
@@ -223,20 +225,20 @@ class Recorder:
             (holds, pause.presumed[path]), pause.buffered = pause.buffered, None
             return self.observe(pause, holds)
         is_declared = self.patterns and declared(path, self.patterns) == path
-        return self.observe(pause, Holds(LIKENESS)) if is_declared else None
+        return self.observe(pause, Holds(OTHER_WEIGHTS)) if is_declared else None
 
     def _add(self, pause: Pause, path: str, holds: Holds | None) -> None:
         pause.files[path] = holds
-        site = pause.waiting.pop(path, 0) * pause.is_beside(path)
+        call_site = pause.waiting.pop(path, 0) * pause.is_beside(path)
         pause.unsealed.add(path)
         self.unsettle(pause)
-        self.stages.record(journal.Wrote(pause.id, path, holds, None, path in pause.busy, site))
+        self.stages.record(journal.Wrote(pause.id, path, holds, None, path in pause.busy, call_site))
         is_member = holds or pause.takes(path)
         self.keeper.tracked[path] = Tracked(pause.step, [] if is_member else None, pause.id)
-        if holds and pause.stage and os.path.dirname(path) not in pause.homes:
+        if holds and pause.stage and os.path.dirname(path) not in pause.state_folders:
             pause.stage.saved = pause.id
-            pause.homes.add(os.path.dirname(path))
-            self.keeper.homes.add(os.path.dirname(path))
+            pause.state_folders.add(os.path.dirname(path))
+            self.keeper.state_folders.add(os.path.dirname(path))
             for other in list(filter(pause.takes, [*pause.waiting, *pause.files])):
                 if other in pause.waiting:
                     self._add(pause, other, None)
@@ -264,13 +266,13 @@ class Recorder:
         ):
             self.keeper.tracked[path] = tracked._replace(stamps=[stamp])
         if pause.files[path]:
-            self.announce(pause, path)
+            self.report_saved(pause, path)
 
-    def announce(self, pause: Pause, path: str) -> None:
+    def report_saved(self, pause: Pause, path: str) -> None:
         self.probe.emit(CheckpointSaved(path, pause.step))
         # The first few show whether copies of the script, each on its own, write the same files.
-        if self._announced < LONE_SAVES and not self.probe.joined:
-            self._announced += 1
+        if self._lone_saves < LONE_SAVES and not self.probe.joined:
+            self._lone_saves += 1
             # Processes that update one model in shared memory never see it at quite the same moment.
             is_shared = any(
                 each.device.type == "cpu" and each.is_shared() for each in self.probe.weights.parameters()[:1]
@@ -309,7 +311,7 @@ class Recorder:
         """A save that was written under another name, perhaps by many ranks."""
         self.stages.record(journal.Moved(pause.id, source, target), journal.Made(pause.id, target))
         pause.move(source, target)
-        self.keeper.homes.update(pause.homes)
+        self.keeper.state_folders.update(pause.state_folders)
         for path in [path for path in pause.files if is_under(path, target)]:
             self.keeper.tracked[path] = self.keeper.tracked.pop(source + path[len(target) :])
 
@@ -339,9 +341,9 @@ class Recorder:
 
     def _recognise(self, pause: Pause) -> None:
         """In an unknown format, the weights are a file of their size that is written after `state_dict`."""
-        if pause.exported and pause.stage and not pause.homes and not pause.stage.has_known_format:
+        if pause.exported and pause.stage and not pause.state_folders and not pause.stage.has_known_format:
             least = sum(p.numel() for each in pause.stage.optimizers for p in fingerprints.parameters(each))
             with suppress(OSError, ValueError):
                 path = max([*pause.waiting, *pause.files], key=os.path.getsize)
                 if os.path.getsize(path) >= 2 * least > 0:
-                    self._add(pause, path, self.observe(pause, Holds(LIKENESS)))
+                    self._add(pause, path, self.observe(pause, Holds(OTHER_WEIGHTS)))

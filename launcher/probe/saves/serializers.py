@@ -119,31 +119,31 @@ def _to_open_file(recorder: Recorder, pause: Pause, path: str, holds: Holds, fil
     with recorder.working("recording a checkpoint"):
         pause.busy.discard(path)
         recorder.opening(path, None, holds, pause)  # more may follow before it is closed
-        recorder.announce(pause, path)
+        recorder.report_saved(pause, path)
     return result
 
 
 def _to_path(recorder: Recorder, pause: Pause, path: str, holds: Holds, name: str, write: Any) -> Any:
     """Atomic where it overwrites a checkpoint and nobody could tell; otherwise just as without us."""
-    keeper, staging = recorder.keeper, None
+    keeper, temporary = recorder.keeper, None
     with recorder.probe.muting(), ExitStack() as stack:
         with recorder.working("keeping a checkpoint"):
             if (path in keeper.tracked or keeper.is_origin(path)) and keeper.can_replace(path):
                 with suppress(OSError):  # under the same name, which torch writes into the file
-                    staging = stack.enter_context(files.successor(path, keeper.scratch, name))
-            if staging is None:
+                    temporary = stack.enter_context(files.replacement(path, keeper.scratch, name))
+            if temporary is None:
                 pause.busy.add(path)
                 recorder.opening(path, TRUNCATED, holds, pause)
-        result = write(staging) if staging else write()
+        result = write(temporary) if temporary else write()
         with recorder.working("recording a checkpoint"):
-            if staging:
+            if temporary:
                 recorder.opening(path, UNLINKED, holds, pause)
-            recorder.seal(pause, path, staging)
-        if staging:
+            recorder.seal(pause, path, temporary)
+        if temporary:
             try:
-                os.replace(staging, path)
+                os.replace(temporary, path)
             except OSError:  # a mount without rename, or a file that is itself a mount
-                shutil.copyfile(staging, path)
+                shutil.copyfile(temporary, path)
     return result
 
 

@@ -17,32 +17,32 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .group import RankGroup
-from .pytrees import fingerprint, leaves, mapped, value_of
+from .pytrees import fingerprint, tree_leaves, tree_map, value_of
 
 BUCKET_BYTES = 2**28
 
 
 def install(data_parallel: Any, ranks: RankGroup) -> None:
     # Kept outside the module, so that copying or saving it takes nothing of ours along.
-    stand_ins: weakref.WeakKeyDictionary[Any, StandIn] = weakref.WeakKeyDictionary()
+    forwards: weakref.WeakKeyDictionary[Any, DistributedForward] = weakref.WeakKeyDictionary()
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         for name in ("scatter", "gather"):  # without a GPU DataParallel never calls them
             if getattr(type(self), name) is not getattr(data_parallel, name) and torch.cuda.is_available():
                 ranks.give_up(f"{type(self).__name__} has its own {name}()")
-        if self not in stand_ins or stand_ins[self].replica.module is not self.module:
-            stand_ins[self] = StandIn(self.module, getattr(self, "dim", 0), ranks)
-        outputs = stand_ins[self](args, kwargs)
+        if self not in forwards or forwards[self].replica.module is not self.module:
+            forwards[self] = DistributedForward(self.module, getattr(self, "dim", 0), ranks)
+        outputs = forwards[self](args, kwargs)
         if self.device_ids and self.output_device != self.device_ids[0]:
             target = "cpu" if self.output_device == -1 else self.output_device
-            outputs = mapped(lambda leaf: leaf.to(target) if isinstance(leaf, Tensor) else leaf, outputs)
+            outputs = tree_map(lambda leaf: leaf.to(target) if isinstance(leaf, Tensor) else leaf, outputs)
         ranks.probe.applied("ddp")
         return outputs
 
     data_parallel.forward = forward
 
 
-class StandIn:
+class DistributedForward:
     calls = itertools.count()
 
     def __init__(self, module: nn.Module, dim: int, ranks: RankGroup) -> None:
@@ -59,9 +59,9 @@ class StandIn:
         module = self.replica.module
         state = next(itertools.chain(module.parameters(), module.buffers()), None)
         device = torch.device("cpu") if state is None else state.device
-        share = Share(self, device, inputs)
+        part = BatchSlice(self, device, inputs)
         with self._own_randomness(device):
-            outputs = share.rebuild(self._runner(device)(share))
+            outputs = part.rebuild(self._runner(device)(part))
         buffers = [buffer.data for buffer in module.buffers()]  # .data: the autograd graph may hold them
         if buffers:  # as under DataParallel, the first replica's running statistics are the ones that last
             dist._broadcast_coalesced(self.ranks.group(device), buffers, BUCKET_BYTES)
@@ -99,9 +99,9 @@ class StandIn:
 
         @torch.utils.hooks.unserializable_hook
         def disarm(_: Tensor | None) -> None:
-            stand_in = me()
-            if stand_in is not None:
-                stand_in.armed = False
+            owner = me()
+            if owner is not None:
+                owner.armed = False
 
         weight.register_hook(disarm)
 
@@ -123,19 +123,19 @@ class Replica(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, share: Share) -> tuple[Tensor, ...]:
-        args, kwargs = share.inputs()
-        return share.gather(self.module(*args, **kwargs))
+    def forward(self, part: BatchSlice) -> tuple[Tensor, ...]:
+        args, kwargs = part.inputs()
+        return part.gather(self.module(*args, **kwargs))
 
 
-class Share:
+class BatchSlice:
     """This rank's part in one forward pass."""
 
-    def __init__(self, owner: StandIn, device: torch.device, whole: Any) -> None:
+    def __init__(self, owner: DistributedForward, device: torch.device, whole: Any) -> None:
         self.owner, self.ranks, self.dim = owner, owner.ranks, owner.dim
         self.device, self.whole = device, whole
         self.group = self.ranks.group(device)
-        chunks = [len(self.chunks(leaf)) for leaf in leaves(whole) if _divisible(leaf)]
+        chunks = [len(self.chunks(leaf)) for leaf in tree_leaves(whole) if _divisible(leaf)]
         self.working = min(chunks, default=self.ranks.world)
         # A rank that a small batch leaves idle repeats the first slice, and its gradients count for nothing.
         self.idle = self.ranks.rank >= self.working
@@ -147,12 +147,12 @@ class Share:
 
     def inputs(self) -> Any:
         whole, self.whole = self.whole, None  # the autograd graph holds on to us
-        return mapped(lambda x: Scatter.apply(self, x.to(self.device)) if _divisible(x) else x, whole)
+        return tree_map(lambda x: Scatter.apply(self, x.to(self.device)) if _divisible(x) else x, whole)
 
     def gather(self, outputs: Any) -> tuple[Tensor, ...]:
         """The tensors among `outputs`, joined over the ranks. All else must be equal on all of them."""
         tensors, outline = [], []
-        for leaf in leaves(outputs):
+        for leaf in tree_leaves(outputs):
             if isinstance(leaf, Tensor):
                 tensors.append(torch.atleast_1d(leaf).to(self.device))
                 across = [n for axis, n in enumerate(leaf.shape) if axis != self.dim % leaf.dim()]
@@ -163,13 +163,13 @@ class Share:
         reports = self.ranks.exchange("the model's outputs", (outline, [tuple(t.shape) for t in tensors]))
         if any(other != outline for other, _ in reports):
             self.ranks.give_up("the model's outputs differ between the ranks in more than their batch")
-        self.outputs = mapped(lambda leaf: Tensor if isinstance(leaf, Tensor) else leaf, outputs)
+        self.outputs = tree_map(lambda leaf: Tensor if isinstance(leaf, Tensor) else leaf, outputs)
         shapes = list(zip(*(shapes for _, shapes in reports[: self.working])))
         return Gather.apply(self, shapes, *tensors, *self.owner.trained) if tensors else ()
 
     def rebuild(self, tensors: tuple[Tensor, ...]) -> Any:
         joined = iter(tensors)
-        return mapped(lambda leaf: next(joined) if leaf is Tensor else leaf, self.outputs)
+        return tree_map(lambda leaf: next(joined) if leaf is Tensor else leaf, self.outputs)
 
 
 def _divisible(leaf: Any) -> bool:
@@ -180,15 +180,15 @@ class Scatter(torch.autograd.Function):
     """This rank's slice of an input. Layers in front of the model get the gradient of all slices."""
 
     @staticmethod
-    def forward(ctx: Any, share: Share, whole: Tensor) -> Tensor:
-        ctx.share, ctx.shape = share, whole.shape
-        return share.chunks(whole)[share.index].clone()
+    def forward(ctx: Any, part: BatchSlice, whole: Tensor) -> Tensor:
+        ctx.part, ctx.shape = part, whole.shape
+        return part.chunks(whole)[part.index].clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        share, whole = ctx.share, gradient.new_zeros(ctx.shape)
-        share.chunks(whole)[share.index].copy_(gradient / share.ranks.world)
-        dist.all_reduce(whole, group=share.group)
+        part, whole = ctx.part, gradient.new_zeros(ctx.shape)
+        part.chunks(whole)[part.index].copy_(gradient / part.ranks.world)
+        dist.all_reduce(whole, group=part.group)
         return None, whole
 
 
@@ -200,32 +200,32 @@ class Gather(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, share: Share, shapes: list[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.share, ctx.shapes, ctx.parameters = share, shapes, len(tensors) - len(shapes)
+    def forward(ctx: Any, part: BatchSlice, shapes: list[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.part, ctx.shapes, ctx.parameters = part, shapes, len(tensors) - len(shapes)
         ctx.set_materialize_grads(False)  # an output that the loss ignores must not yield zero gradients
         joined = []
         for mine, of_ranks in zip(tensors, shapes):
             pieces = [mine.new_empty(shape) for shape in of_ranks]
-            pieces[share.index].copy_(mine)
+            pieces[part.index].copy_(mine)
             for rank, piece in enumerate(pieces):
-                dist.broadcast(piece, rank, group=share.group)
-            joined.append(torch.cat(pieces, share.dim))
+                dist.broadcast(piece, rank, group=part.group)
+            joined.append(torch.cat(pieces, part.dim))
         ctx.mark_non_differentiable(*(all_ for all_, mine in zip(joined, tensors) if not mine.requires_grad))
         return tuple(joined)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        share = ctx.share
+        part = ctx.part
         if torch.is_grad_enabled() or not torch.autograd._is_checkpoint_valid():
-            share.ranks.give_up("the script uses autograd.grad or create_graph, which DDP does not support")
-        share.ranks.agree("a backward pass", "targets or losses", fingerprint(gradients))
-        share.owner.arm()
+            part.ranks.give_up("the script uses autograd.grad or create_graph, which DDP does not support")
+        part.ranks.agree("a backward pass", "targets or losses", fingerprint(gradients))
+        part.owner.arm()
         # DDP takes the mean over the ranks, where DataParallel takes the sum.
-        factor = 0 if share.idle else share.ranks.world
+        factor = 0 if part.idle else part.ranks.world
         mine = [
             None
             if whole is None
-            else factor * whole.split([s[share.dim] for s in shapes], share.dim)[share.index]
+            else factor * whole.split([s[part.dim] for s in shapes], part.dim)[part.index]
             for whole, shapes in zip(gradients, ctx.shapes)
         ]
         return (None, None, *mine, *[None] * ctx.parameters)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ...core import Probe
 
 # A script that saw these might shard its loaders, or skip DataParallel, and so be another experiment.
-TELLTALES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RUN_ID")
+RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RUN_ID")
 END = "the end of the script"
 
 
@@ -35,7 +35,7 @@ class RankGroup:
     def join(self) -> None:
         """Connects the ranks, and hides that from the script."""
         dist.init_process_group("gloo")
-        for name in TELLTALES:
+        for name in RANK_VARIABLES:
             os.environ.pop(name, None)
         dist.is_initialized = lambda: False
         dist.init_process_group = lambda *_, **__: self.give_up("the script starts its own process group")

@@ -21,32 +21,32 @@ class Fingerprint(NamedTuple):
     sums: list[float]
 
 
-def mapped(change: Callable[[Any], Any], nest: Any) -> Any:
+def tree_map(change: Callable[[Any], Any], tree: Any) -> Any:
     """A copy of `nest` with each leaf changed."""
-    if isinstance(nest, (list, tuple)):
-        items = [mapped(change, item) for item in nest]
-        return getattr(type(nest), "_make", type(nest))(items)
-    if isinstance(nest, MutableMapping):
-        result = copy.copy(nest)
-        for key, item in nest.items():
-            result[key] = mapped(change, item)
+    if isinstance(tree, (list, tuple)):
+        items = [tree_map(change, item) for item in tree]
+        return getattr(type(tree), "_make", type(tree))(items)
+    if isinstance(tree, MutableMapping):
+        result = copy.copy(tree)
+        for key, item in tree.items():
+            result[key] = tree_map(change, item)
         return result
-    if dataclasses.is_dataclass(type(nest)):
-        result = copy.copy(nest)
-        for field in dataclasses.fields(nest):
-            object.__setattr__(result, field.name, mapped(change, getattr(nest, field.name)))
+    if dataclasses.is_dataclass(type(tree)):
+        result = copy.copy(tree)
+        for field in dataclasses.fields(tree):
+            object.__setattr__(result, field.name, tree_map(change, getattr(tree, field.name)))
         return result
-    return change(nest)
+    return change(tree)
 
 
-def leaves(nest: Any) -> list[Any]:
+def tree_leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
 
     def note(leaf: Any) -> Any:
         found.append(leaf)
         return leaf
 
-    mapped(note, nest)
+    tree_map(note, tree)
     return found
 
 
@@ -60,9 +60,9 @@ def value_of(leaf: Any) -> str | None:
 
 
 @torch.no_grad()
-def fingerprint(nest: Any) -> Fingerprint:
+def fingerprint(tree: Any) -> Fingerprint:
     result = Fingerprint([], [])
-    for leaf in leaves(nest):
+    for leaf in tree_leaves(tree):
         if not isinstance(leaf, torch.Tensor):
             result.outline.append(value_of(leaf))
             continue

@@ -64,7 +64,7 @@ class Shadow:
 
         return guarded
 
-    def twin(self, path: Any) -> str | None:
+    def shadow_path(self, path: Any) -> str | None:
         """Where `path` lies in the shadow. None for what all ranks share, and for what is not a path."""
         if not isinstance(path, (str, bytes, os.PathLike)):
             return None
@@ -74,23 +74,23 @@ class Shadow:
         return self.root + real
 
     def to_read(self, path: Any) -> Any:
-        twin = self.twin(path)
-        if twin is None:
+        shadowed = self.shadow_path(path)
+        if shadowed is None:
             return path
         real = self._real(path)
-        if os.path.lexists(twin) and not (os.path.isdir(twin) and os.path.isdir(real)):
-            return twin
+        if os.path.lexists(shadowed) and not (os.path.isdir(shadowed) and os.path.isdir(real)):
+            return shadowed
         return real if os.path.abspath(os.fsdecode(path)) != real else path
 
     def to_write(self, path: Any, keep_content: bool = False) -> Any:
-        twin = self.twin(path)
-        if twin is None:
+        shadowed = self.shadow_path(path)
+        if shadowed is None:
             return path
-        os.makedirs(os.path.dirname(twin), exist_ok=True)
-        if keep_content and not os.path.lexists(twin):
+        os.makedirs(os.path.dirname(shadowed), exist_ok=True)
+        if keep_content and not os.path.lexists(shadowed):
             with contextlib.suppress(OSError):
-                shutil.copyfile(self._real(path), twin)
-        return twin
+                shutil.copyfile(self._real(path), shadowed)
+        return shadowed
 
     def _real(self, path: Any) -> str:
         """The script holds a path inside the shadow once it has entered or listed a folder there."""
@@ -119,30 +119,30 @@ class Shadow:
 
     def _change(self, original: Function, path: Any, *args: Any, **kwargs: Any) -> None:
         path = _anchored(path, kwargs)
-        twin = self.twin(path)
-        if twin is None or os.path.lexists(twin):
-            original(twin or path, *args, **kwargs)
+        shadowed = self.shadow_path(path)
+        if shadowed is None or os.path.lexists(shadowed):
+            original(shadowed or path, *args, **kwargs)
         elif original.__name__ == "utime":  # Path.touch() creates the file only if this fails
             os.stat(path)
 
     def _mkdir(self, original: Function, path: Any, *args: Any, **kwargs: Any) -> None:
         path = _anchored(path, kwargs)
-        twin = self.twin(path)
-        if twin is None:
+        shadowed = self.shadow_path(path)
+        if shadowed is None:
             original(path, *args, **kwargs)
         else:
-            os.makedirs(twin, exist_ok=True)
+            os.makedirs(shadowed, exist_ok=True)
 
     def _rename(self, original: Function, src: Any, dst: Any, **kwargs: Any) -> None:
         source = self.to_write(_anchored(src, kwargs, "src_dir_fd"), keep_content=True)
         target = self.to_write(_anchored(dst, kwargs, "dst_dir_fd"))
-        if self.twin(source) is None and self.twin(target) is None:
+        if self.shadow_path(source) is None and self.shadow_path(target) is None:
             original(source, target)
         elif os.path.lexists(source):
             shutil.move(source, target)
 
     def _link(self, original: Function, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
-        if self.twin(dst) is None:
+        if self.shadow_path(dst) is None:
             original(self.to_read(src), dst, *args, **kwargs)
             return
         # Never a hard link, nor a link to a real file: a write through either would leave the shadow.
@@ -155,10 +155,10 @@ class Shadow:
         return [entry.name for entry in self._scandir(os.scandir, path)]
 
     def _scandir(self, original: Function, path: Any = ".") -> Any:
-        twin, source = self.twin(path), self.to_read(path)
-        if twin is None or source == twin or isinstance(path, bytes) or not os.path.isdir(twin):
+        shadowed, source = self.shadow_path(path), self.to_read(path)
+        if shadowed is None or source == shadowed or isinstance(path, bytes) or not os.path.isdir(shadowed):
             return original(source)
-        return Listing({entry.name: entry for folder in (source, twin) for entry in original(folder)})
+        return Listing({entry.name: entry for folder in (source, shadowed) for entry in original(folder)})
 
 
 class Listing(contextlib.nullcontext):
