@@ -1,4 +1,4 @@
-"""A run's segments, generations and versions of files: a fold over its journals."""
+"""The catalog of a run's segments, generations and file versions, built by replaying its journals."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .journal import Holds, Journal, Start
 
 @dataclass(eq=False)
 class Version:
-    """One content of one path."""
+    """The content that one generation wrote to one path."""
 
     path: str  # absolute, with no symlink above it
     generation: Generation
@@ -27,11 +27,13 @@ class Version:
     rank: int = 0
     call_site: int = 0
     stamps: list[Stamp] = field(default_factory=list)  # several, where every rank writes the same file
-    writers: dict[int, bool] = field(default_factory=dict)  # ranks that were not done, and whether busy
-    ended_by: Generation | None = None  # the pause that overwrote or deleted it
+    # The ranks that have not finished writing it, and whether each is in a saving call.
+    writers: dict[int, bool] = field(default_factory=dict)
+    ended_by: Generation | None = None  # the generation that overwrote or deleted it
     copy: str | None = None
 
     def is_at(self, path: str | None) -> bool:
+        """Whether the file at `path` has this content."""
         stamp = Stamp.of(path) if path else None
         return bool(stamp and stamp.fits(self.stamps))
 
@@ -52,8 +54,8 @@ class Generation:
     counters: dict[str, int] = field(default_factory=dict)
     versions: dict[str, Version] = field(default_factory=dict)
     destroyed: list[Version] = field(default_factory=list)
-    folders: set[str] = field(default_factory=set)  # that it made
-    settled: dict[int, bool] = field(default_factory=dict)  # by the ranks that wrote
+    folders: set[str] = field(default_factory=set)  # the folders that it created
+    settled: dict[int, bool] = field(default_factory=dict)  # for each rank that wrote: whether it has gone on
 
     @property
     def step(self) -> int:
@@ -61,11 +63,12 @@ class Generation:
 
     @property
     def state(self) -> list[tuple[Version, Holds]]:
+        """The files that hold training state, each with what it holds."""
         return [(version, version.holds) for version in self.versions.values() if version.holds]
 
     @property
     def is_settled(self) -> bool:
-        """Every rank that wrote has gone back to its batches."""
+        """Whether every rank that wrote has gone back to training."""
         return all(self.settled.values())
 
     @property
@@ -85,27 +88,31 @@ class Segment:
     attempt: int
     place: int
     starts: dict[int, Start] = field(default_factory=dict)  # by rank
-    start: Start = Start("")  # the lowest rank's
-    parent: Generation | None = None  # what it goes on from
+    start: Start = Start("")  # the start of the lowest rank
+    parent: Generation | None = None  # the generation that it resumed from or continues
     left: bool = False
     void: bool = False
     counters: dict[str, int] = field(default_factory=dict)
     generations: list[Generation] = field(default_factory=list)
-    mid_epoch_call_sites: set[int] = field(default_factory=set)  # from which it has saved in mid-epoch
+    # The call sites from which it has saved in mid-epoch.
+    mid_epoch_call_sites: set[int] = field(default_factory=set)
 
 
 class Catalog:
+    """All that the journals say about a run's checkpoints. Only the supervisor builds one."""
+
     def __init__(self, kept: Path) -> None:
         self.kept = kept
         self.segments: dict[str, Segment] = {}  # the one that trained last comes last
         self.generations: dict[str, Generation] = {}
         self.versions: dict[str, list[Version]] = defaultdict(list)  # by path, the oldest first
-        self.copies: dict[str, Version | None] = {}  # None: it is of no file of the run's
+        # Kept copies; None for one that is no version of the run's.
+        self.copies: dict[str, Version | None] = {}
         self.notes: dict[int, list[Any]] = defaultdict(list)  # by attempt: records that change no version
         self.attempt = 0
         self._first_saves: dict[tuple[Segment, int], list[Generation]] = defaultdict(
             list
-        )  # the first two saves
+        )  # the first two saves from each call site of a segment
         self._offsets: dict[Path, int] = {}
         self._places: dict[int, Callable[[str], str | None]] = {}
         self._journal: Journal | None = None
@@ -127,13 +134,13 @@ class Catalog:
             if not (self._journal and path == self._journal.path):
                 rank = int(path.name.partition(".")[0]) if path.name[0].isdigit() else -1
                 lines += [(line, rank) for line in new]
-        # The supervisor's come first and last whatever the nodes' clocks say.
+        # The supervisor's `Opened` comes first and its other records last, whatever the nodes' clocks say.
         lines.sort(key=lambda entry: (entry[0]["kind"] != "Opened", entry[1] < 0, entry[0]["time"]))
         for line, rank in lines:
             self._add(self.attempt, line["time"], rank, journal.decode(line))
 
     def open(self, attempt: int) -> None:
-        """Before an attempt starts."""
+        """Create the folders and the first record of an attempt that is about to start."""
         self.attempt = attempt
         self._folder.mkdir(parents=True, exist_ok=True)
         for name in (journal.SPARE, journal.PINNED, journal.SCRATCH):
@@ -141,7 +148,7 @@ class Catalog:
         self.record(journal.Opened(os.path.realpath(self.kept.parent)))
 
     def record(self, *records: Any) -> None:
-        """The supervisor's own."""
+        """Write records to the supervisor's own journal, and apply them."""
         path = self._folder / "supervisor.jsonl"
         if self._journal is None or self._journal.path != path:
             with suppress(OSError):
@@ -157,10 +164,11 @@ class Catalog:
         return any(self._folder.glob(f"[0-9]*{journal.STUCK}"))
 
     def noted(self, kind: type) -> list[Any]:
+        """The latest attempt's notes of one kind."""
         return [record for record in self.notes[self.attempt] if isinstance(record, kind)]
 
     def place(self, path: str, attempt: int) -> str | None:
-        """Where a path of that attempt is today. None if it is the original's, and this run a copy."""
+        """Where a path of that attempt is today. None if this run is a copy, and the path the original's."""
         return self._places[attempt](path) if attempt in self._places else path
 
     def at(self, path: str) -> Version | None:
@@ -207,7 +215,7 @@ class Catalog:
         return generation.versions[path]
 
     def _end(self, path: str, generation: Generation) -> Version | None:
-        """The version that this pause has overwritten or deleted."""
+        """Mark the version of `path` that `generation` has overwritten or deleted, and return it."""
         last = next((v for v in reversed(self.versions[path]) if v.generation is not generation), None)
         if last and last.ended_by is None:
             last.ended_by = generation
@@ -222,7 +230,7 @@ class Catalog:
     def _start(self, start: Start, segment: Segment, rank: int) -> None:
         self.segments[segment.id] = self.segments.pop(segment.id)
         if rank in segment.starts and segment.starts[rank].traits != start.traits:
-            for generation in segment.generations:  # of weights that it has replaced since
+            for generation in segment.generations:  # they hold weights that the rank has replaced since
                 generation.healthy = False
         segment.starts[rank] = start
         if rank == min(segment.starts):
@@ -263,7 +271,7 @@ class Catalog:
             version.stamps += [] if wrote.stamp in version.stamps else [wrote.stamp]
 
     def _compare_with_first(self, generation: Generation, holds: Holds) -> None:
-        """That a line saves in mid-epoch may show only the second time."""
+        """Mark a call site's first save as mid-epoch if a later one is, as that may show only then."""
         generation.segment.mid_epoch_call_sites.update([] if holds.epoch is None else [holds.call_site])
         saves = self._first_saves[generation.segment, holds.call_site]
         if len(saves) < 2 and generation not in saves:
@@ -305,7 +313,10 @@ class Catalog:
                 version.copy = copy
 
     def _adopt(self, kept: journal.Kept, destroyer: Generation) -> None:
-        """A file from before the run, or one that native code put into a checkpoint's own folder."""
+        """Add a version for a kept file that no rank was seen to write.
+
+        It is from before the run, or native code has put it into a checkpoint's own folder.
+        """
         neighbours = [v.generation for v in destroyer.destroyed[-1:] if v.generation.order[0] >= 0]
         owners = [g for g in neighbours if any(is_under(kept.path, folder) for folder in g.folders)]
         if not owners and not (kept.copy or "").startswith(journal.PINNED):

@@ -1,4 +1,7 @@
-"""How runs learn that they write one file: each leaves a link to itself under the file's name."""
+"""Lets runs find out that they write the same checkpoint file.
+
+A run claims a file by leaving a symlink to its own folder in a shared place, under a hash of the file's path.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ def _key(path: str) -> str:
 
 
 class Claims:
-    """One run's, in a folder that its neighbours see too. Never fails: that folder may be read-only."""
+    """One run's claims, in a folder that other runs see too. No method fails if that is read-only."""
 
     def __init__(self, folder: Path, run_dir: str) -> None:
         self.folder, self.run_dir = folder, run_dir
@@ -27,11 +30,11 @@ class Claims:
         return [run_dir for run_dir in self._links(path) if run_dir != self.run_dir]
 
     def tell(self, run_dir: str, path: str) -> None:
-        """That run may never write `path` again, and so would not look there."""
+        """Tell another run that both have written `path`. It may never write there again, and so not look."""
         self._link(run_dir, json.dumps([self.run_dir, path]))
 
     def told(self) -> list[list[str]]:
-        """Other runs, each with a path that both have written."""
+        """What other runs have told this one: pairs of their folder and a path that both have written."""
         return list(map(json.loads, self._links(self.run_dir)))
 
     def release(self, paths: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""Knowing a file again, and moving or copying it so that a death at any moment leaves a whole one."""
+"""Recognises files by their content, and copies or moves them so that a crash always leaves a whole one."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _BLOCK, _BLOCKS = 4096, 8
 
 
 class Stamp(NamedTuple):
-    """The size, a checksum of samples and the time of a file. A torch file's last block has all its CRCs."""
+    """Identifies a file's content by its size and a checksum of a few blocks.
+
+    The last block is among them, and in a torch file it has the CRCs of all entries.
+    """
 
     size: int
     digest: int
@@ -26,7 +29,7 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, path: str) -> Stamp | None:
-        """None unless a regular file or a symlink is there."""
+        """The stamp of the regular file or symlink at `path`; None if there is neither."""
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             status = os.lstat(path)
             if stat.S_ISLNK(status.st_mode):
@@ -41,7 +44,7 @@ class Stamp(NamedTuple):
         return None
 
     def fits(self, others: list[Stamp]) -> bool:
-        """Whatever the time, which `touch` and `cp` change."""
+        """Whether one of `others` has the same content. Ignores the time, which `touch` and `cp` change."""
         return any(self[0] == other[0] and self[1] == other[1] for other in others)
 
 
@@ -50,7 +53,8 @@ def files_under(folder: str) -> list[str]:
 
 
 def copy(source: str, target: str) -> None:
-    # The name is the same each time, so that a repeat takes over what a death has left.
+    """Copy a file or a symlink atomically, as a reflink where the file system can."""
+    # The name is the same each time, so that a retry reuses the file that a crash has left.
     temporary = os.path.join(os.path.dirname(target), f".launcher-{zlib.crc32(os.fsencode(target))}")
     try:
         if os.path.islink(source):
@@ -70,7 +74,7 @@ def copy(source: str, target: str) -> None:
 
 
 def move(source: str, target: str) -> None:
-    """A file, a link or a folder, to a path that is free."""
+    """Move a file, a link or a folder to a path that is free, also across file systems."""
     try:
         os.replace(source, target)
     except OSError as error:
@@ -80,7 +84,7 @@ def move(source: str, target: str) -> None:
 
 
 def _copy_to_disk(source: str, target: str) -> None:
-    """The original is about to go, and a node that fails takes its page cache with it."""
+    """Copy and sync: the original is about to be deleted, and a node that fails loses its page cache."""
     copy(source, target)
     with open(target, "rb") as file:
         try:
@@ -91,7 +95,10 @@ def _copy_to_disk(source: str, target: str) -> None:
 
 
 def is_replaceable(path: str, scratch: str) -> bool:
-    """Whether a new file from `scratch` can take its place, with nobody the wiser."""
+    """Whether a new file from `scratch` can be renamed over `path` with no visible difference.
+
+    That needs the same owner and file system, no other hard link, and no open descriptor in this process.
+    """
     with suppress(OSError):
         status = os.stat(path)
         is_own = status.st_uid == os.geteuid() and status.st_gid in (os.getegid(), *os.getgroups())
@@ -107,7 +114,10 @@ def is_replaceable(path: str, scratch: str) -> bool:
 
 @contextmanager
 def replacement(path: str, scratch: str, name: str) -> Iterator[str]:
-    """An empty file with the group, mode and attributes of `path`. Not beside it, where a listing looks."""
+    """Yield an empty file with the group, mode and attributes of `path`, to be renamed over it.
+
+    It is made in `scratch` rather than beside `path`, where the script's listing of the folder would show it.
+    """
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         new = os.path.join(folder, name)
         open(new, "xb").close()

@@ -1,4 +1,4 @@
-"""What a rank is told of the earlier attempts, in one file, so that it can tell where it stands."""
+"""The summary of earlier attempts that the supervisor gives the ranks, so that they can verify a restart."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .journal import Holds
 
 
 class KnownGeneration(NamedTuple):
-    """A generation."""
+    """A generation that an earlier attempt saved."""
 
     stage: int
     step: int
@@ -24,25 +24,31 @@ class KnownGeneration(NamedTuple):
 
 
 class KnownFile(NamedTuple):
+    """A file of such a generation."""
+
     generation: str
     stamps: list[Stamp]
     holds: Holds | None
 
 
 class KnownStage(NamedTuple):
+    """A stage that an earlier attempt trained, with the traits by which it is recognised."""
+
     number: int
-    step: int  # its first
+    step: int  # the step that it began at
     traits: list[list[int]]  # as `Start.traits`, of every rank
     integers: dict[str, int]
     counters: dict[str, int]
 
 
 class Inventory(NamedTuple):
+    """The content of an attempt's `checkpoints.json`. Its tuples are stored as lists, by position."""
+
     generations: dict[str, KnownGeneration] = {}  # the oldest first
     files: dict[str, KnownFile] = {}
     stages: list[KnownStage] = []
     expected: str | None = None  # the generation that the attempt should resume from
-    handed: str | None = None  # what fills `{checkpoint}`
+    handed: str | None = None  # the path that fills `{checkpoint}`
     alternative: bool = False  # there is another path to try
     epoch_end: bool = False  # there is a checkpoint from between two epochs
     foreign: list[str] = []  # the run's paths that someone else has written since

@@ -1,7 +1,7 @@
-"""The records of what was saved. Each process appends to a file of its own, and reads no other rank's.
+"""The checkpoint journal: the records of what was saved, and the files that they are appended to.
 
-A `segment` is the part of a stage that one attempt trained. A `pause` is the time between two of its
-updates, written `SEGMENT:STEPS:ROUND`; the round tells apart several saves of one path in it.
+Each process has a file of its own, and reads no other rank's. A record's `pause` is written
+`SEGMENT:STEPS:ROUND`, where the round tells apart several saves of one path between the same two updates.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 from ..shared import jsonlines
 from .files import Stamp
 
-SPARE = "spare"  # the folder for what the trainer overwrote or pruned; thinned
-PINNED = "pinned"  # for what it overwrote and must not lose; never deleted
-ASIDE = "aside"  # for what we took away; never deleted
-SCRATCH = "scratch"  # for atomic saves that are under way
+SPARE = "spare"  # files that the trainer overwrote or pruned; thinned
+PINNED = "pinned"  # files that it overwrote and that must not be lost; never deleted
+ASIDE = "aside"  # files that the launcher took out of the user's folders; never deleted
+SCRATCH = "scratch"  # atomic saves that are under way
 STUCK = ".stuck"  # the suffix of an empty file beside a journal that lacks records
 
 # How a segment began.
@@ -32,17 +32,17 @@ WEIGHTS_ONLY = "weights_only"  # it loaded a checkpoint's weights, and starts it
 CONTINUED = "continued"  # a new stage, on the model that the one before has left
 UNPLACED = "unplaced"  # it resumed from a state that we did not see being saved
 
-TAINTED = -1  # as `Wrote.site`: written after a diverged save, as a mark that the stage is done may be
+TAINTED = -1  # as `Wrote.call_site`: written after a diverged save, so it may wrongly mark the stage as done
 OTHER_WEIGHTS = 0.01  # as `Holds.weights`: a model, but not the live one; an EMA or a cast copy, say
 
 
 class Holds(NamedTuple):
     """The training state in a file."""
 
-    weights: float = 0.0  # its share of the live parameters
+    weights: float = 0.0  # the fraction of the live parameters that it holds
     optimizer: bool = False
     call_site: int = 0  # a checksum of the calls that led to the save
-    epoch: int | None = None  # the script's own count, if it saved in the midst of one
+    epoch: int | None = None  # the script's epoch, if it was saved in the middle of one
 
 
 class Start(NamedTuple):
@@ -63,7 +63,7 @@ class Start(NamedTuple):
 
 
 class Went(NamedTuple):
-    """How a segment has gone on since."""
+    """An update on a segment: which of the script's variables count, and whether it is over."""
 
     segment: str
     counters: dict[str, int]  # the variables that were seen to count, with their first values
@@ -71,7 +71,7 @@ class Went(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """The live model, at the moment of a save."""
+    """The health and the fingerprint of the live model at the moment of a save."""
 
     pause: str
     healthy: bool
@@ -80,6 +80,8 @@ class Saved(NamedTuple):
 
 
 class Wrote(NamedTuple):
+    """A file was opened for writing or, if there is a stamp, is complete."""
+
     pause: str
     path: str
     holds: Holds | None = None
@@ -89,12 +91,14 @@ class Wrote(NamedTuple):
 
 
 class Made(NamedTuple):
+    """A folder was created."""
+
     pause: str
     path: str  # a folder
 
 
 class Moved(NamedTuple):
-    """What this pause has written at or under `path`."""
+    """A file or folder that this pause wrote has been renamed or deleted."""
 
     pause: str
     path: str
@@ -111,42 +115,53 @@ class Kept(NamedTuple):
 
 
 class Settled(NamedTuple):
-    """The rank has gone back to its batches, so it had saved all that it meant to."""
+    """The rank has gone back to training, so it had saved all that it meant to."""
 
     pause: str
 
 
 class Read(NamedTuple):
+    """The script has read one of the run's checkpoint files, or has failed to load a file."""
+
     path: str
     failed: bool = False
 
 
 class Opened(NamedTuple):
-    """The supervisor's first record of an attempt. The rest are the supervisor's too."""
+    """The supervisor's first record of an attempt. All the records below are the supervisor's too."""
 
     path: str  # the run's folder at the time
 
 
 class Reviewed(NamedTuple):
+    """The supervisor has checked the attempt's saves after its end."""
+
     doubtful: list[str]  # generations that the attempt's end may have cut short
     void: str | None = None  # a segment that began from the wrong state
 
 
 class Blamed(NamedTuple):
+    """A checkpoint, or a kind of path to one, is at fault for the attempt's failure."""
+
     generation: str | None = None  # the trainer cannot resume from it
-    offer: str | None = None  # or from this kind of path
+    offer: str | None = None  # or from this kind of path: an `Offer.kind`
     resume_args: list[str] = []
 
 
 class Undo(NamedTuple):
-    """Written before anything moves, so that a successor can finish the job."""
+    """The moves that take back some generations.
 
-    paths: dict[str, list[str] | None]  # by generation; None: all of it
-    aside: list[list[str]]  # a path, and its place in `kept`
+    It is written before anything moves, so that the next supervisor can finish the job after a crash.
+    """
+
+    paths: dict[str, list[str] | None]  # the paths to take back, by generation; None for all of them
+    aside: list[list[str]]  # pairs of a path and the name under `kept` that it is moved to
     back: list[list[str]]
 
 
 class Undone(NamedTuple):
+    """The moves of an `Undo` are complete."""
+
     pass
 
 
@@ -158,12 +173,15 @@ _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*_RANKS, Opened, Revi
 
 
 def folder(kept: Path, attempt: int) -> Path:
-    """That of an attempt's journals."""
+    """The folder of an attempt's journals."""
     return kept / "journal" / f"{attempt:03d}"
 
 
 def kept_name(subfolder: str, step: int, path: str, token: object) -> str:
-    """`spare/step-000120.3f9a1c07b2e4.last.pt`. Ranks that keep one file give the same token."""
+    """The name of a kept copy, as in `spare/step-000120.3f9a1c07b2e4.last.pt`.
+
+    Ranks that keep the same file pass the same `token`, and so get the same name.
+    """
     own = os.fsdecode(os.fsencode(os.path.basename(path))[-200:])
     return (
         f"{subfolder}/step-{step:06d}.{hashlib.sha256(ascii((path, token)).encode()).hexdigest()[:12]}.{own}"
@@ -185,7 +203,7 @@ def decode(line: dict[str, Any]) -> Any:
 
 
 class Journal:
-    """One file of records. On a full disk they wait in memory."""
+    """Appends records to one file. On a full disk they wait in memory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

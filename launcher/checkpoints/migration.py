@@ -1,4 +1,4 @@
-"""Reads `kept/records`, where the first release had one file for each version, as journal records."""
+"""Converts the first release's `kept/records`, which had one file for each version, to journal records."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .files import Stamp
 
 
 def records(kept: Path) -> Iterator[tuple[int, float, int, Any]]:
-    """Each with its attempt, time and rank. That release knew no stages, and took no fingerprints."""
+    """Yield (attempt, time, rank, record). That release knew no stages, and took no fingerprints."""
     found = [{**old, "id": path.name} for path in kept.glob("records/[!.]*") for old in jsonlines.read(path)]
     if not found:
         return

@@ -1,4 +1,4 @@
-"""Which spare copies to drop: the further back, the wider the gaps between the generations that stay."""
+"""Thins out the spare checkpoints: the further back, the wider the gaps between those that stay."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from .journal import SPARE
 
 
 def survivors(positions: Sequence[float], sizes: Sequence[int], keep: int, cap: float) -> list[int]:
-    """Indexes into the rising `positions`. The newest stays even if it alone is over the cap."""
+    """Choose at most `keep` of the ascending `positions`, within `cap` bytes, and return their indexes.
+
+    The newest stays even if it alone is over the cap.
+    """
     kept: list[int] = []
 
     def gap_without(place: int) -> float:
@@ -29,15 +32,16 @@ def survivors(positions: Sequence[float], sizes: Sequence[int], keep: int, cap: 
 
 
 def thin(catalog: Catalog, keep: int, cap: float, idle: bool, onset: int | None = None) -> None:
-    """`idle`: no trainer runs, so a copy that has no record will never get one.
+    """Delete the spare checkpoints that exceed `keep` generations or `cap` bytes.
 
-    `onset` is that of a collapse. The last save before it stays, however long the run goes on.
+    `idle` means that no trainer runs, so a copy that has no record will never get one. `onset` is the step at
+    which a collapse began. The last save before it stays, however long the run goes on.
     """
     names = [str(path) for path in (catalog.kept / SPARE).glob("step-*")]
     saves = [each for each in catalog.generations.values() if each.is_checkpoint and each.healthy]
     saves.sort(key=lambda generation: generation.order)
     orders = [generation.order for generation in saves]
-    # The saves that need a copy: its own and, if it was overwritten, all up to that moment.
+    # For each copy, the saves that need it: its own and, if it was overwritten, all up to that moment.
     spans: dict[Version, range] = {}
     for name in names:
         version = catalog.copies.get(name)

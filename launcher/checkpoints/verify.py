@@ -1,4 +1,7 @@
-"""From what a rank has before its first update to where it really stands. Pure."""
+"""Works out which stage and step a rank is really at, from what it holds before its first update.
+
+These functions are pure: they compare the probe's `Observation` with the supervisor's `Inventory`.
+"""
 
 from __future__ import annotations
 
@@ -19,23 +22,24 @@ PROBLEMS = {
 
 
 class Observation(NamedTuple):
-    start: Start  # with what the rank knows by itself
-    fingerprints: list[list[int]]  # of each optimizer: its weights, and its state or 0
+    """What the probe sees in a rank just before a stage's first update."""
+
+    start: Start  # filled in with what the rank knows by itself
+    fingerprints: list[list[int]]  # for each optimizer: of its weights, and of its state or 0
     finite: bool
-    files: dict[str, KnownFile]  # those of the run's that it has read
+    files: dict[str, KnownFile]  # the run's checkpoint files that it has read
     is_idle: bool  # no update follows: the script has ended, or has no optimizer
-    has_reloaded_handed: (
-        bool  # it has loaded the handed checkpoint into a second model, as it did into the first
-    )
+    has_reloaded_handed: bool  # it has loaded the handed checkpoint into a second model too
     earlier: list[Start]  # this rank's segments so far in the attempt
 
     @property
     def has_state(self) -> bool:
-        """An optimizer's state came from somewhere. accelerate also loads an empty one back into it."""
+        """Whether an optimizer's state was loaded. An empty one, as accelerate loads, does not count."""
         return self.start.restored and any(state for _, state in self.fingerprints)
 
 
 def locate(seen: Observation, inventory: Inventory) -> Start:
+    """Complete the rank's `Start`: its stage and step, how it began, and any reason why it must stop."""
     matches = _matches(seen, inventory)
     id_ = _generation(seen, inventory, matches)
     known = inventory.generations.get(id_ or "")
@@ -80,6 +84,7 @@ def _matches(seen: Observation, inventory: Inventory) -> list[set[str]]:
 
 
 def _generation(seen: Observation, inventory: Inventory, matches: list[set[str]]) -> str | None:
+    """The id of the generation that the rank has loaded, if it has loaded one."""
     generations = inventory.generations
     read = {file.generation for file in seen.files.values() if file.holds}
     if matches:
@@ -110,6 +115,7 @@ def _goes_on(seen: Observation, known: KnownGeneration, files: list[Holds]) -> b
 
 
 def _has_moved_on(seen: Observation, stage: KnownStage) -> bool:
+    """Whether the optimizer's state or the script's counters are past the stage's beginning."""
     if seen.has_state:
         return not _has_first_weights(seen, stage)
     return any(seen.start.integers.get(name, first) > first for name, first in stage.counters.items())
@@ -132,7 +138,7 @@ def _stage(seen: Observation, inventory: Inventory) -> KnownStage | None:
 
 
 def _torn(start: Start, seen: Observation, inventory: Inventory, is_mixed: bool) -> str | None:
-    """A doubtful generation, of which it has something but not all."""
+    """The id of a doubtful generation of which the rank has loaded only a part, if there is one."""
     ids = {start.parent, *(file.generation for file in seen.files.values())}
     doubtful = [id_ for id_, known in inventory.generations.items() if id_ in ids and known.doubtful]
     beside = {file.generation for file in seen.files.values() if not (file.holds and file.holds.weights)}
@@ -141,6 +147,7 @@ def _torn(start: Start, seen: Observation, inventory: Inventory, is_mixed: bool)
 
 
 def _fault_of_handed(start: Start, seen: Observation, inventory: Inventory) -> str | None:
+    """The key in `PROBLEMS` for what went wrong with the handed checkpoint, if anything did."""
     if seen.has_reloaded_handed:
         return "shared"
     if not (inventory.handed and any(is_under(path, inventory.handed) for path in seen.files)):
@@ -167,12 +174,12 @@ def counter_ahead(start: Start, inventory: Inventory) -> int | None:
 
 
 def skips(start: Start, files: dict[str, KnownFile]) -> bool:
-    """Whether it has resumed from the midst of an epoch, and goes on with the next."""
+    """Whether the script has resumed from the middle of an epoch, and goes on with the next epoch."""
     holds = files[start.path].holds if start.path in files else None
     return bool(holds and holds.epoch is not None and epoch(start.integers) == holds.epoch + 1)
 
 
 def epoch(integers: dict[str, int]) -> int:
-    """The script's own count, by the name that nearly all give it; -1 if there is none."""
+    """The script's epoch, from a variable named `epoch` as in nearly all scripts; -1 if there is none."""
     named = (value for name, value in integers.items() if name.endswith((":epoch", ":self.epoch")))
     return next((value for value in named if value < 10**9), -1)

@@ -1,4 +1,7 @@
-"""Says at the first step what the probe can do for this trainer, so that nobody finds out later."""
+"""Reports which of the NaN watch, the learning-rate cut and fp32 work for this trainer.
+
+The report is made at the first step, so that the user does not learn of a gap only when training fails.
+"""
 
 from __future__ import annotations
 

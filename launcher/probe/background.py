@@ -1,7 +1,7 @@
-"""A rank's background chores: writing out what waits in memory, and noticing forward passes.
+"""A rank's background thread, which writes out buffered records and counts forward passes as activity.
 
-A hook on every module call would tax each step. So one is set only when nothing else has moved for
-a moment, as in an evaluation without a DataLoader, and the first call removes it again.
+A hook on every module call would slow each step. So one is set only when the heartbeat has stood still for a
+moment, as in an evaluation without a DataLoader, and the first call removes it again.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ def install(torch: Any, probe: Probe) -> None:
                 probe.stages.flush()
                 probe.losses.write()
                 probe.announce("pause")
-                # Before the first step, libraries that are still being imported note `__call__`.
+                # Not before the first step: a library that is still being imported may keep a reference to
+                # `__call__`, and so to the hook.
                 if probe.beat.ticks == ticks and probe.beat.first_step_time:
                     hook.arm()
                 ticks = probe.beat.ticks
@@ -55,6 +56,8 @@ def install(torch: Any, probe: Probe) -> None:
 
 
 class _ForwardHook:
+    """A one-shot patch of `nn.Module.__call__` that ticks the heartbeat at the next forward pass."""
+
     def __init__(self, module: Any, probe: Probe) -> None:
         self.retired = False
         self._module = module
@@ -68,7 +71,7 @@ class _ForwardHook:
         self._call = call
 
     def arm(self) -> None:
-        # A tracer may have put its own there.
+        # A tracer may have patched `__call__` itself, and its patch must stay.
         if not self.retired and self._module.__call__ is self._plain:
             self._module.__call__ = self._call
         if self.retired:

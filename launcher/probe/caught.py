@@ -16,49 +16,53 @@ if TYPE_CHECKING:
 
 
 class Error(NamedTuple):
+    """An exception that the script caught, and the step at which that happened."""
+
     text: str
     step: int
     broke_training: bool  # rather than something optional, such as a plot
 
 
 class CaughtErrors:
+    """Watches for caught exceptions, because a script may log a failure and then exit with status 0."""
+
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self._error: Error | None = None
-        self._then = (0, 0)  # the steps and the ticks so far
+        self._then = (0, 0)  # the step count and the heartbeat's ticks when it was caught
 
     def install(self) -> None:
         def formatting(original: Any, *args: Any, **kwargs: Any) -> None:
             original(*args, **kwargs)
-            if args[2:] and "_seen" not in kwargs:  # which is passed for the causes of an exception
+            if args[2:] and "_seen" not in kwargs:  # `_seen` is passed for an exception's causes
                 self._note(args[2], has_traceback=True)
 
         def thread_failed(original: Any, report: Any) -> None:
             self._note(report.exc_value, has_traceback=True, in_thread=True)
             original(report)
 
-        # `logging`, `print_exc` and `format_exc` all come this way.
+        # `logging`, `print_exc` and `format_exc` all construct a TracebackException.
         around(traceback.TracebackException, "__init__", formatting)
         around(threading, "excepthook", thread_failed)
 
     def watch_output(self) -> None:
-        """Many scripts answer an error with `print(error)` and no more."""
+        """Look for an exception whenever the script prints: many answer one with only `print(error)`."""
 
         def write(original: Any, *args: Any, **kwargs: Any) -> Any:
             self.note_handled()
             return original(*args, **kwargs)
 
         for stream in (sys.stdout, sys.stderr):
-            with suppress(AttributeError):  # a stream of the script's own need not allow it
+            with suppress(AttributeError):  # a stream that the script has installed may refuse the patch
                 around(stream, "write", write)
 
     def note_handled(self) -> None:
-        """The script prints or exits. It may be doing so in the handler of an error."""
+        """Note the exception being handled, if any. Called when the script prints or exits."""
         if (error := sys.exc_info()[1]) is not None:
             self._note(error, has_traceback=False)
 
     def unresolved(self) -> Error | None:
-        """That exception, unless the script has gone on working since."""
+        """The last caught exception, unless the script has gone on working since."""
         steps, ticks = self._then
         has_gone_on = self.probe.steps.count > steps or (not steps and self.probe.beat.ticks > ticks)
         return None if has_gone_on else self._error
@@ -85,7 +89,11 @@ class CaughtErrors:
                 self._then = probe.steps.count, probe.beat.ticks
 
     def _broke_training(self, error: Exception, ended: list[Any]) -> bool:
-        """Torch's errors are RuntimeErrors. A script's own kinds, like StopIteration, end loops by design."""
+        """Whether the error is one of torch's RuntimeErrors, or has unwound the function that trains.
+
+        `ended` holds the frames that it unwound. StopIteration and the script's own exception classes do not
+        count, as they end loops by design.
+        """
         if type(error).__module__.partition(".")[0] not in ("builtins", "torch"):
             return False
         training = self.probe.watch.trainings.latest

@@ -1,4 +1,4 @@
-"""What the parts of the probe share in one process, and their way of telling the supervisor."""
+"""The `Probe` object, which holds the probe's state in one process and sends events to the supervisor."""
 
 from __future__ import annotations
 
@@ -33,16 +33,20 @@ Callback = Callable[[], None]
 
 
 class Probe:
-    """Dormant until `active`, as in a fork server. Only a process that has `claimed` a rank writes."""
+    """The state that all of the probe's patches share. Each process has one.
+
+    It does nothing until it is `active`, which it never is in a fork server. It writes events and a heartbeat
+    only once the process has `claimed` a rank.
+    """
 
     def __init__(self) -> None:
         self.active = False
         self.claimed = False
         self.joined = False  # it has been in a process group with other ranks
-        self.is_fork = False  # of a process of this attempt
+        self.is_fork = False  # it was forked from another process of this attempt
         self.failed = False  # the rank's failure is on record
         self.signalled = False  # the script has handled a signal, so its end may be no finish
-        self.thread: int | None = None  # that trains; None before the first backward pass
+        self.thread: int | None = None  # the id of the thread that trains, once there is one
         self.has_settings = False
         self._settings: ProbeSettings | None = None
         self.remedies: dict[str, Any] = {}
@@ -71,7 +75,7 @@ class Probe:
 
     @property
     def settings(self) -> ProbeSettings:
-        """Raises if they could not be read, so that nothing is ever written to a guessed run folder."""
+        """The attempt's settings. Raises if they could not be read, so that no folder is ever guessed."""
         if self._settings is None:
             raise LookupError("its settings could not be read")
         return self._settings
@@ -110,6 +114,7 @@ class Probe:
                     return
 
     def applied(self, remedy: str) -> None:
+        """Report that a remedy has taken effect. Like the reports below, it is sent only once."""
         if self._is_first(events.RemedyApplied, remedy):
             self.emit(events.RemedyApplied(remedy))
 
@@ -138,7 +143,7 @@ class Probe:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """The supervisor never takes a rank that is inside this for hung."""
+        """Mark a save as under way. The supervisor never takes a rank for hung while it saves."""
         self.beat.saving += 1
         self.beat.tick()
         self.write_losses()
@@ -150,6 +155,7 @@ class Probe:
 
     @contextmanager
     def muting(self, on: bool = True) -> Iterator[None]:
+        """Hide this thread's file operations from the checkpoint recorder, as they are the probe's own."""
         before, self.muted.on = getattr(self.muted, "on", False), on
         try:
             yield
@@ -180,7 +186,10 @@ class Probe:
         return None
 
     def guard(self, what: str) -> _Guard:
-        """A fault of ours is a warning, given once, and never the run's failure."""
+        """A context manager that turns an error in the probe into a warning, so that it cannot fail a run.
+
+        `what` completes "The probe failed at ...". Each such warning is given once.
+        """
         return _Guard(self, what)
 
     def warn(self, what: str, error: Exception) -> None:
@@ -199,25 +208,33 @@ class Probe:
         imports.after_import(name, guarded)
 
     def patch_method(self, module: str, cls: str, method: str, advice: Callable[..., Any]) -> None:
-        """As `around`, once that module has been imported."""
+        """Patch a method with `patching.around`, once its module has been imported."""
         self.after_import(module, lambda found: around(getattr(found, cls, None), method, advice))
 
     def on(self, moment: str, callback: Callback) -> None:
-        """The moments are `claim` (now, if that is past), `batch`, `backward` and `update` (before each
-        one that is not routine),
-        `compile` (torch.compile is first used), `pause` (twice a second, on another thread), `exit` (of any
-        process that has not failed) and `end` (a rank's clean one)."""
+        """Call `callback` at each of these moments.
+
+        - `claim`: the process has become a rank. If it already is one, the callback is called now.
+        - `batch`: a DataLoader has yielded a batch.
+        - `backward`, `update`: before a backward pass or an optimizer step, unless `Steps` takes its fast
+          path.
+        - `compile`: torch.compile is first used.
+        - `pause`: twice a second, on the background thread.
+        - `exit`: any process ends without having failed.
+        - `end`: a rank ends without having failed.
+        """
         self._listeners.setdefault(moment, []).append(callback)
         if moment == "claim" and self.claimed:
             callback()
 
     def announce(self, moment: str) -> None:
+        """Call the callbacks that were registered for this moment with `on`."""
         for callback in self._listeners.get(moment, ()):
             with self.guard(f"its work on {moment}"):
                 callback()
 
     def forked(self) -> None:
-        """A forked child, a loader's worker for one, is not the rank."""
+        """Reset the state in a forked child, such as a DataLoader worker, which is not the rank."""
         if self.claimed:
             self._unsent.clear()
             self._reported.clear()
@@ -232,7 +249,10 @@ class Probe:
 
 
 class _Guard:
-    """A class, as a generator is slower. What runs in every step uses `try`, which costs nothing."""
+    """The context manager behind `Probe.guard`.
+
+    It is a class because `contextmanager` is slower. Code that runs in every step uses `try`, which is free.
+    """
 
     def __init__(self, probe: Probe, what: str) -> None:
         self._probe = probe
@@ -249,7 +269,7 @@ class _Guard:
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, float) and not math.isfinite(value):
         return None
     if isinstance(value, dict):

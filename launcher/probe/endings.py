@@ -17,7 +17,7 @@ from . import ranks
 from .core import Probe
 from .patching import around, around_everywhere
 
-# Seconds in destroy_process_group, with an exception on its way, after which the rank has failed
+# A rank that spends this many seconds in destroy_process_group while an exception propagates has failed,
 # whether or not the script would have caught it.
 _PATIENCE = 10.0
 # Frames from these folders are left out of the traceback that is made up for a call of `exit`.
@@ -26,12 +26,16 @@ _OUR_FOLDERS = (_PROBE, *(os.path.join(_PROBE, name) for name in ("divergence", 
 
 
 class Endings:
-    """An `exception` event is `fatal` once it is certain that the script does not catch it."""
+    """Patches each way out of the interpreter, and reports the exception or the clean exit.
+
+    An exception is reported as soon as it is seen, and reported as `fatal` once it is certain that the script
+    does not catch it.
+    """
 
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self._seen: events.ExceptionRaised | None = None
-        self._seen_as = (0, 0)  # the exception's id, and the ticks then
+        self._seen_as = (0, 0)  # the exception's id, and the heartbeat's ticks when it was seen
         self._exiting = False
         self._destroying_since = math.inf
         self._ended = False
@@ -95,7 +99,7 @@ class Endings:
     def _shutdown(self, original: Any) -> None:
         if self._exiting and self._seen_as[1] == self.probe.beat.ticks:
             self._confirm()
-        # Python sets this whatever hook the script has put in place of ours.
+        # Python sets `last_value` even if the script has replaced our excepthook.
         self._note(getattr(sys, "last_value", None), fatal=True)
         original()
         self._end()
@@ -134,7 +138,10 @@ class Endings:
         )
 
     def _note_later_script(self) -> None:
-        """What failed before this script, without having trained, was a check and not the job."""
+        """Report that a script which did not train has ended well, after an earlier one had this rank.
+
+        If the earlier one failed without having trained, it was a check in a shell script and not the job.
+        """
         probe, path = self.probe, self.probe.folder.rank(self.probe.rank, "events")
         if ranks.could_train(probe) and ranks.is_outermost() and path.exists():
             event = events.LaterScript()  # not through `emit`, as this process has claimed no rank
@@ -147,7 +154,7 @@ class Endings:
         self._note(cause if isinstance(cause, Exception) else SystemExit(code), fatal)
 
     def _note(self, error: BaseException | None, fatal: bool) -> bool:
-        """False if `error` is no failure."""
+        """Report an exception that is leaving the script. Returns False if it is no failure of a rank."""
         if isinstance(error, SystemExit):
             if error.code in (None, 0):
                 return False
@@ -173,6 +180,7 @@ class Endings:
         return True
 
     def _confirm(self) -> bool:
+        """Report the exception that was last seen as fatal."""
         if self._seen is not None and not self.probe.failed:
             self.probe.failed = True
             confirmed = copy.copy(self._seen)  # the original may still be waiting to be written
@@ -181,7 +189,10 @@ class Endings:
         return True
 
     def _look_for_nan(self) -> None:
-        """After the event: this waits for the device, which may be what has failed."""
+        """Report whether a non-finite loss or weight came before the exception.
+
+        This comes after the exception's own event, because it waits for the device, which may have failed.
+        """
         probe = self.probe
         try:
             probe.losses.read()

@@ -1,4 +1,7 @@
-"""Calls back when a module has been imported, without importing it. Every helper process loads this."""
+"""Runs a callback when a module has been imported, without importing it.
+
+Every Python process of the job loads this file, so it must stay cheap to import.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in _waiting:
             return None
-        # Only those behind us: another hook of this kind, in front, has delegated to us already.
+        # Ask only the later finders: an earlier hook of this kind has delegated to this one already.
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec: Any = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:

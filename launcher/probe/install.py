@@ -1,7 +1,7 @@
-"""Puts the probe's parts into a process.
+"""Installs the probe in a process.
 
-A cold process calls `activate`. A fork server, which belongs to no attempt, calls `prepare` before
-it preloads libraries, and each of its children calls `activate`.
+A process that starts cold calls `activate`. A fork server belongs to no attempt, so it calls only `prepare`,
+before it preloads libraries. Each of its forks then calls `activate`.
 """
 
 from __future__ import annotations

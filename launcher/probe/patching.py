@@ -1,6 +1,7 @@
-"""Replaces a function of somebody else's, if this version of their library has it.
+"""Helpers that wrap another library's functions, if the installed version has them.
 
-To pickle, cloudpickle and TorchScript, the replacement passes for the original.
+An `advice` is the function that runs in place of the original. It gets the original as its first argument. To
+pickle, cloudpickle and TorchScript, a wrapper passes for the original.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ def around(owner: Any, name: str, advice: Callable[..., Any]) -> bool:
         return False
     wrapper = _wrap(original, advice)
     wrapper.__prepare_scriptable__ = lambda: original
-    if inspect.ismodule(owner):  # pickle finds a function by these, and `os._exit` has those of `posix`
+    if inspect.ismodule(owner):  # pickle looks a function up by these, and `os._exit` names `posix`
         wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
     builtins = sys.modules.get("torch.jit._builtins")
     if builtins and (operator := builtins._find_builtin(original)):
@@ -37,7 +38,10 @@ def _wrap(original: Any, advice: Callable[..., Any]) -> Any:
 
 
 def around_users_method(cls: Any, name: str, advice: Callable[..., Any]) -> None:
-    """As `around`, once, for a class that cloudpickle may copy with all that its methods refer to."""
+    """Like `around`, for a class that the user may have defined. A method is wrapped only once.
+
+    cloudpickle may copy such a class with all that its methods refer to, which must not include the probe.
+    """
     method = getattr(cls, name)
     if not _is_advised(inspect.unwrap(method, stop=_is_advised)):
         setattr(cls, name, functools.wraps(method)(_forward(_Advised(advice, method))))
@@ -45,7 +49,7 @@ def around_users_method(cls: Any, name: str, advice: Callable[..., Any]) -> None
 
 class _Advised(functools.partial):
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is the bare method: the probe cannot be pickled, and may be absent where it is loaded."""
+        """Pickle as the bare method: the probe cannot be pickled, and may be absent where it is loaded."""
         return copy.copy, self.args
 
 
@@ -68,7 +72,7 @@ def wrapper_codes() -> tuple[Any, Any]:
 
 
 def around_everywhere(module: Any, name: str, advice: Callable[..., Any]) -> bool:
-    """As `around`, and also in the modules that have already run `from module import name`."""
+    """Like `around`, but also patches the modules that have already run `from module import name`."""
     original = getattr(module, name, None)
     if not around(module, name, advice):
         return False

@@ -1,7 +1,7 @@
-"""Which process is a rank, and what becoming one sets up.
+"""Decides whether this process is a rank, and if so sets up its heartbeat, output files and stack dumps.
 
-The probe is in every Python process of the job, and a rank's helpers inherit its RANK. So a process
-notes in its environment how good its claim is, and a descendant needs a better one.
+The probe is in every Python process of the job, and a rank's helpers inherit its RANK. So a process that
+claims a rank notes the strength of its claim in the environment, and a descendant needs a stronger one.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 OWNER_VARIABLE = "LAUNCHER_OWNER"
 SCRIPT_VARIABLE = "LAUNCHER_SCRIPT"  # the pid of the outermost Python process
 _AGENT = "torch.distributed.launcher.api"  # imported by torchrun, and by what is built on it
-NAMED, TRAINING, JOINED = 1, 2, 3  # started with a RANK; seen to train; joined a process group
+# The strengths of a claim: started with a RANK, seen to train, joined a process group.
+NAMED, TRAINING, JOINED = 1, 2, 3
 
 
 def install(torch: Any, probe: Probe) -> None:
@@ -40,6 +41,7 @@ def install(torch: Any, probe: Probe) -> None:
 
 
 def claim_at_start(probe: Probe) -> None:
+    """Claim the rank that the environment names, if it names one."""
     os.environ.setdefault(SCRIPT_VARIABLE, str(os.getpid()))
     named = _named()
     probe.rank, probe.world = named or (_node(), 1)
@@ -48,6 +50,7 @@ def claim_at_start(probe: Probe) -> None:
 
 
 def claim_to_train(probe: Probe) -> None:
+    """Claim a rank for a process that has begun to train or has joined a process group."""
     with probe.guard("finding its rank"):
         distributed = sys.modules["torch"].distributed
         joined = distributed.is_available() and distributed.is_initialized()
@@ -59,18 +62,19 @@ def claim_to_train(probe: Probe) -> None:
 
 
 def claim_if_vacant(probe: Probe) -> None:
-    """For a lone trainer that ends before its first step."""
+    """Claim the rank if no process has, for a single-process trainer that ends before its first step."""
     if could_train(probe) and not (probe.claimed or probe.folder.rank(probe.rank, "beat").exists()):
         _claim(probe, NAMED, probe.rank, probe.world, own_streams=False)
 
 
 def could_train(probe: Probe) -> bool:
+    """Whether this is a script that has imported torch, and not torchrun, a `python -c` or a fork."""
     is_script = sys.argv[:1] != ["-c"] and _AGENT not in sys.modules and not probe.is_fork
     return is_script and "torch" in sys.modules
 
 
 def is_outermost() -> bool:
-    """False for what another Python script has started, and may have reasons to let fail."""
+    """Whether no other Python process has started this one. A parent may have reasons to let it fail."""
     return os.environ.get(SCRIPT_VARIABLE) == str(os.getpid())
 
 
@@ -87,6 +91,7 @@ def is_helper() -> bool:
 
 
 def _named() -> tuple[int, int] | None:
+    """The rank and the world size from the environment, as torchrun sets them."""
     rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if rank.isdecimal() and "LOCAL_RANK" in os.environ:
         return int(rank), int(world) if world.isdecimal() else 1
@@ -124,7 +129,10 @@ def _claim(probe: Probe, strength: int, rank: int, world: int, own_streams: bool
 
 
 def _redirect(probe: Probe, rank: int) -> None:
-    """Only output that would reach the node's file: a pipe or a file of the user's choice stays."""
+    """Send stdout and stderr to the rank's own files, if they now go to the node's.
+
+    A pipe or a file of the user's choice stays as it is.
+    """
     for descriptor, kind, stream in ((1, "out", sys.stdout), (2, "err", sys.stderr)):
         try:
             shared = os.path.samestat(os.fstat(descriptor), os.stat(probe.folder.node(_node(), kind)))

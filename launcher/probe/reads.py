@@ -1,4 +1,4 @@
-"""The files that a script reads before a stage's first update. Noted in memory, as data comes this way."""
+"""Notes which files the script reads, to learn which checkpoint it has loaded."""
 
 from __future__ import annotations
 
@@ -20,6 +20,11 @@ _MOST = 100_000
 
 
 class Reads:
+    """The files that were read before a stage's first update.
+
+    Every sample of a data set may pass through here, so most reads are only noted in memory.
+    """
+
     def __init__(self, stages: Stages) -> None:
         self.stages = stages
         self.origins: set[str] = set()  # all that was read before training
@@ -27,7 +32,7 @@ class Reads:
         self.has_reloaded_handed = False
         self._handed_reads: dict[
             int, int
-        ] = {}  # by the site of a read of the handed file: the optimizers so far
+        ] = {}  # for each call site that read the handed checkpoint, how many optimizers existed then
         self._recent: deque[Any] = deque(maxlen=8)
         self._known: dict[str, KnownFile] = {}
         self._recorded: set[str] = set()
@@ -51,7 +56,10 @@ class Reads:
                     self._note_handed()
 
     def _note_handed(self) -> None:
-        """A loop over trials comes by the same line again. An evaluation has a line of its own."""
+        """Notice when the checkpoint handed to the script as `{checkpoint}` is loaded into a second model.
+
+        A loop over trials reads it again from the same call site. An evaluation has a call site of its own.
+        """
         stages, call_site = self.stages, call_stack.call_site()
         is_first = not self._handed_reads
         if stages.current is None:
@@ -63,10 +71,14 @@ class Reads:
             stages.begin(None)
 
     def weights_loaded(self) -> None:
+        """Called at `load_state_dict`, whose weights presumably come from the files read last."""
         self.loaded.extend(os.path.realpath(self._recent.popleft()) for _ in range(len(self._recent)))
 
     def intact(self) -> dict[str, KnownFile]:
-        """The run's own files among them. Of a thousand shards, a few show as much as all."""
+        """The run's own files that were read and are unchanged since they were saved.
+
+        At most 16 are checked: of a thousand shards, a few show as much as all.
+        """
         some = sorted(
             self._known.items(), key=lambda entry: not (entry[1].holds and entry[1].holds.optimizer)
         )

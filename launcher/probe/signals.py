@@ -1,4 +1,4 @@
-"""Records the signals that a script handles itself. It may then exit 0 without having finished."""
+"""Records the signals that a script handles itself, after which it may exit 0 without having finished."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def install(probe: Probe) -> None:
             probe.signalled = True
             if probe.claimed:
                 probe.emit(SignalHandled(number, probe.step))
-            with probe.muting(False):  # it may save, in the midst of a save
+            with probe.muting(False):  # the handler may save a checkpoint in the middle of another save
                 return self.handler(number, frame)
 
     def own(handler: Any) -> Any:

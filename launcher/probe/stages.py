@@ -1,4 +1,8 @@
-"""Tells one model's training from the next, and verifies where each begins before its first update."""
+"""Divides a process's training into stages, and verifies where each begins before its first update.
+
+A stage is one model's training: a fold, a trial, or pretraining before fine-tuning. The probe recognises a
+new stage by its optimizer, and `checkpoints.verify` works out which step it is really at.
+"""
 
 from __future__ import annotations
 
@@ -29,30 +33,35 @@ if TYPE_CHECKING:
 
 
 class Stage:
+    """One model's training in this process: its optimizers, its step and the health of its last save."""
+
     def __init__(self, start: Start, optimizers: list[Any]) -> None:
         self.start = start
         self.step = start.step
-        self.optimizers = weakref.WeakSet(optimizers[:1])  # those that have stepped, or are about to
-        self.peers = weakref.WeakSet(optimizers)  # those that were there from the beginning
-        self.helpers: set[int] = set()  # the shapes of the other models that were trained in its midst
+        self.optimizers = weakref.WeakSet(optimizers[:1])  # the ones that have stepped, or are about to
+        self.peers = weakref.WeakSet(optimizers)  # the optimizers that existed when it began
+        self.helpers: set[int] = set()  # checksums of the shapes of other models trained during it
         self.counters: dict[str, int] = {}  # the script's variables that count, with their first values
         self.counted_at = 0  # how many steps it had taken when those were last looked for
         self.remedies: dict[str, Any] = {}
         self.left = False
-        self.saved: str | None = None  # its latest generation
+        self.saved: str | None = None  # the id of its latest checkpoint generation
         self.saved_flaw: str | None = None  # what was not finite at its latest save
         self.is_abandoned = False  # it diverged, and was a trial
         self.has_checkpoint = start.how in (RESUMED, UNPLACED)  # a healthy one, from after its first update
         self.model_state = ModelState()
         self.has_known_format = False
         self.exported_at = start.step - 2  # the step at which an optimizer's state dict was last asked for
-        # By the time that another optimizer takes the parameters over, the first may be gone.
+        # A sample of the weights, as the optimizer may be gone when another takes over its parameters.
         self._storages: list[Any] = []
         self._values: dict[int, list[float]] = {}
         self.note_save(flaw=None)
 
     def count(self, integers: dict[str, int]) -> dict[str, int]:
-        """The counters among `integers`: they begin near the first step, and grow no faster than steps."""
+        """Pick out the script's counters from its variables, and remember their names.
+
+        A counter begins near the first step, and grows no faster than the steps do.
+        """
         for name, first in self.start.integers.items():
             is_early = first <= self.start.step + 1 or self.start.how == UNPLACED or self.start.path
             if is_early and 0 < integers.get(name, 0) - first <= self.step - self.start.step + 1:
@@ -60,6 +69,7 @@ class Stage:
         return {name: integers[name] for name in self.counters if name in integers}
 
     def note_save(self, flaw: str | None) -> None:
+        """Remember the health of a save, and a sample of the weights by which to recognise the model."""
         self.saved_flaw = flaw
         self.has_checkpoint |= not flaw and self.step > self.start.step
         for optimizer in list(self.optimizers)[:1]:
@@ -72,7 +82,7 @@ class Stage:
         return any(weak_storage(part).cdata in self._values for part in parts)
 
     def goes_on_in(self, optimizer: Any) -> bool:
-        """Whether it has the same parameters, and they have not been drawn anew as for another fold."""
+        """Whether `optimizer` has this stage's parameters, not re-initialised as for a new fold."""
         pairs = [
             pair
             for part in fingerprints.readable(fingerprints.parameters(optimizer))
@@ -86,6 +96,8 @@ class Stage:
 
 
 class Stages:
+    """Tracks which stage is in training, and writes this process's checkpoint journal."""
+
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self.reads = Reads(self)
@@ -96,7 +108,7 @@ class Stages:
         self.built_count = 0
         self._restores = 0
         self._journal: tuple[object, Journal] | None = None
-        self._name = ""  # of this process, the same on every rank
+        self._name = ""  # identifies this process within the run; the same on every rank
         self._begun = 0
         self._earlier: list[Start] = []
 
@@ -117,6 +129,7 @@ class Stages:
         return self.current.start.segment if self.current else f"{self.probe.settings.number}.none"
 
     def record(self, *records: Any) -> None:
+        """Append records to this process's journal."""
         if self._journal is None:
             self._open(world=0)
         assert self._journal
@@ -127,7 +140,7 @@ class Stages:
             self.record()
 
     def _open(self, world: int) -> None:
-        """The first free file of this rank. Earlier processes of the attempt have the ones before it."""
+        """Open this rank's first unused journal. The earlier ones belong to earlier processes."""
         folder, rank = self._folder, self.probe.rank
         for number in count(1):
             path = folder / f"{rank}.{world}.{number}.jsonl"
@@ -145,7 +158,7 @@ class Stages:
             return
 
     def built(self, optimizer: Any) -> None:
-        """An optimizer is being made or, if it is a known one, has had its state loaded."""
+        """Called when an optimizer is constructed, and again whenever its state is loaded."""
         if optimizer in self.unused or any(optimizer in stage.optimizers for stage in self.live):
             self._restores += optimizer not in self._restored
             self._restored.add(optimizer)
@@ -156,17 +169,18 @@ class Stages:
             self.leave()
 
     def leave(self) -> None:
+        """Record that the current stage is over."""
         if self.current and not self.current.left:
             self.current.left = True
             self.record(journal.Went(self.segment, self.current.counters, left=True))
 
     def stay(self) -> None:
-        """It is this stage that has failed, whatever else has begun in this process or beside it."""
+        """Record that the current stage is the one that failed, whatever has begun since or beside it."""
         if self.current:
             self.record(journal.Went(self.segment, self.current.counters))
 
     def enter(self, optimizer: Any) -> bool:
-        """Before each update. True if it belongs to another stage than the last one did."""
+        """Find or begin the optimizer's stage, before an update. Returns whether the stage has changed."""
         current = self.current
         if (
             current
@@ -175,7 +189,7 @@ class Stages:
             and optimizer in current.optimizers
         ):
             steps = current.step - current.start.step
-            if steps >= 2 * current.counted_at:  # ever more rarely
+            if steps >= 2 * current.counted_at:  # each time that the number of steps has doubled
                 current.counted_at = steps
                 self._note_counters(current)
             return False
@@ -191,12 +205,18 @@ class Stages:
         return self.current is not current
 
     def _is_companion(self, optimizer: Any, stage: Stage) -> bool:
-        """As long as the stage has no files, nothing is lost by taking the two for one."""
+        """Whether a new optimizer belongs to `stage`, as the second one of a GAN does.
+
+        As long as the stage has saved no files, nothing is lost by treating the two as one stage.
+        """
         is_early = not stage.saved or stage.step <= stage.start.step + 1
         return is_early and (optimizer in stage.peers or stage.shares_weights(optimizer))
 
     def _return_to(self, stage: Stage, optimizer: Any) -> None:
-        """What has trained since was part of it: a discriminator that came late, or a probe on features."""
+        """Go back to an earlier stage, and merge into it whatever has been trained since.
+
+        That may be a discriminator that started late, or a linear classifier on the model's features.
+        """
         place = self.live.index(stage) + 1
         stage.optimizers.update(
             [optimizer, *(each for later in self.live[place:] for each in later.optimizers)]
@@ -209,6 +229,7 @@ class Stages:
         self.switch(stage)
 
     def switch(self, stage: Stage) -> None:
+        """Make `stage` the current one, with its step and its remedies."""
         stage.left, self.current, self.probe.step = False, stage, stage.step
         self.probe.remedies = {**self.probe.settings.remedies, **stage.remedies}
 
@@ -221,6 +242,11 @@ class Stages:
     def begin(
         self, optimizer: Any | None, again: Stage | None = None, idle: bool = False, early: bool = False
     ) -> Stage:
+        """Begin a stage and verify its start. Ends the rank if it has loaded a state that it must not use.
+
+        `again` is a stage to verify anew, `idle` means that no update will follow, and `early` that the
+        script is saving before its first update.
+        """
         probe, before = self.probe, self.current
         if self._journal is None or self._journal[0] != (os.getpid(), probe.rank, probe.world):
             self._earlier, self._begun = [], 0
@@ -258,14 +284,17 @@ class Stages:
         return stage
 
     def _continues(self, start: Start, before: Stage, optimizer: Any) -> bool:
-        """Not if the first weights are back, as after a search for the learning rate."""
+        """Whether the optimizer goes on training the model of the stage before.
+
+        It does not if the initial weights are back, as after a search for the learning rate.
+        """
         is_reset = any(start.traits[2:] == earlier.traits[2:] for earlier in self._earlier)
         return bool(optimizer) and not is_reset and before.goes_on_in(optimizer)
 
     def _observe(self, optimizers: list[Any], idle: bool) -> verify.Observation:
         usable = [optimizer for optimizer in optimizers if hasattr(optimizer, "param_groups")]
         is_restart = bool(self.inventory.stages)
-        # What `resume_args` has added is no setting of the stage's.
+        # The arguments that `resume_args` has added must not make it look like another stage.
         arguments = [word for word in sys.argv if word not in self.probe.settings.resume_words]
         start = Start(
             f"{self._name}.{self._begun}",
@@ -307,17 +336,17 @@ class Stages:
             probe.doubt(f"The script leaves steps out: {text}.")
 
     def finish(self) -> None:
-        """At the exit. A script that resumes a complete run takes no step, and is verified all the same."""
+        """Called at exit. Also verifies a script that resumed a complete run, and so took no step."""
         if self.live[1:] and self.live[-2].helpers.intersection(self.live[-1].start.traits[:1]):
             self.record(journal.Went(self.live[-2].start.segment, self.live[-2].counters))
-            self.switch(self.live[-2])  # the last of its helpers is no stage either
+            self.switch(self.live[-2])  # the last model was only a helper of that stage, like earlier ones
         if self.current is None and self.built_count and self.reads.loaded:
             ranks.claim_if_vacant(self.probe)
             if self.probe.claimed:
                 self.begin(next(iter(self.unused), None), idle=True)
 
     def forget(self) -> None:
-        """In a forked child, which may write files for its parent but must not touch the device."""
+        """Drop the optimizers in a forked child, which may write files but must not touch the device."""
         for optimizers in (self.unused, *(stage.optimizers for stage in self.live)):
             optimizers.clear()
         if self._journal:

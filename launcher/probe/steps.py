@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .core import Probe
     from .stages import Stage
 
-# Of steps that only repeat the last, one in this many is looked at in full. Periodic work must fall on those.
+# On the fast path, one step in this many is checked in full. Periodic work must fall on those steps.
 FULL_CHECK_EVERY = 16
 
 
@@ -58,31 +58,42 @@ def install(torch: Any, probe: Probe) -> None:
 
 
 class Steps:
+    """Counts optimizer steps, records losses, and runs the probe's checks around each update.
+
+    This code runs in every step. So once a single optimizer has settled into a `routine`, most of its steps
+    take a fast path that skips the checks.
+    """
+
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self.rates = Rates(probe)
         self.in_backward = False
         self.in_step = False
         self.count = 0  # in this process, of all stages
-        self.routine: tuple[weakref.ref[Any], Stage] | None = None  # an optimizer that steps alone
+        self.routine: tuple[weakref.ref[Any], Stage] | None = None  # set while the fast path applies
         self._training = False
         self._backwards = 0
         self._scaling: tuple[int, Any] | None = None
         self._round: set[int] = set()  # the optimizers that have had their turn in the latest step
-        self._number = 0  # of the step under way
+        self._number = 0  # the number of the step under way
 
     def step(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The wrapper around each optimizer class's `step`."""
         if not (self._backwards or args or kwargs.get("closure")) and self.is_dummy_step(optimizer):
             return original(optimizer, *args, **kwargs)
         return self.take(optimizer, functools.partial(self._update, original, optimizer, args, kwargs))
 
     def is_dummy_step(self, optimizer: Any) -> bool:
-        """To save or load an optimizer that has no state yet, FSDP's helpers step it at a rate of 0."""
+        """Whether this step only creates the optimizer's state, and so does not count.
+
+        To save or load an optimizer that has no state yet, FSDP's helpers step it at a learning rate of 0.
+        """
         with self.probe.guard("counting steps"):
             return not self.in_step and all(group.get("lr") == 0 for group in optimizer.param_groups)
         return False
 
     def scale(self, original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The wrapper around a loss scaler's `scale`, which remembers the unscaled loss."""
         scaled = original(scaler, *args, **kwargs)
         self.note_scaling(next(iter((*args, *kwargs.values()))), scaled)
         return scaled
@@ -92,7 +103,7 @@ class Steps:
             self._scaling = (id(scaled), loss.detach())
 
     def backward(self, losses: Any, weight: float, run: Callable[[], Any]) -> Any:
-        """`weight` is the share of these losses in the step's."""
+        """Record `losses`, and `run` their backward pass. `weight` is their share of the step's loss."""
         self.before_backward(losses, weight)
         self.in_backward = True
         try:
@@ -119,7 +130,10 @@ class Steps:
             probe.warn("recording the loss", error)
 
     def take(self, optimizer: Any, update: Callable[[], Any]) -> Any:
-        """Scalers, wrappers and subclasses nest their steps. The outermost is the one that counts."""
+        """Run `update` as one step of `optimizer`.
+
+        Scalers, wrappers and subclasses nest their steps, and only the outermost one counts.
+        """
         if not self.probe.active or self.in_step:
             return update()
         self.before_step(optimizer)
@@ -156,7 +170,7 @@ class Steps:
                 if probe.stages.enter(optimizer):
                     self._round.clear()
         with probe.guard("counting steps"):
-            # Known by a parameter, so that an optimizer which replaces another takes its place.
+            # An optimizer is identified by its first parameter, so that a replacement counts as the same.
             name = next((id(p) for group in fingerprints.groups(optimizer) for p in group["params"]), 0)
             is_alone = self._round == {name}
             if name in self._round:
@@ -213,7 +227,7 @@ class Steps:
             self.probe.trains()
 
     def hide_from(self, dynamo: Any, *functions: Any) -> None:
-        """torch.compile is to compile what lies within our wrappers, and nothing of ours."""
+        """Keep torch.compile from tracing the probe's wrappers. It still compiles what they call."""
         for function in (
             *functions,
             self.step,

@@ -16,11 +16,11 @@ from typing import Any, ClassVar, Iterable, TypeVar
 class ProbeSettings:
     """What the probe needs to know about one attempt."""
 
-    number: int  # of the attempt
+    number: int  # the attempt's number
     run_dir: str
     keep: int  # older checkpoints to keep
-    remedies: dict[str, Any] = field(default_factory=dict)  # those that the probe applies, in every stage
-    staged: dict[str, dict[str, Any]] = field(default_factory=dict)  # further ones, by the number of a stage
+    remedies: dict[str, Any] = field(default_factory=dict)  # the remedies to apply in every stage
+    staged: dict[str, dict[str, Any]] = field(default_factory=dict)  # further remedies, by stage number
     resume_words: list[str] = field(default_factory=list)  # the arguments that `resume_args` has added
     nan_grace: int = 0  # steps in which the script may mend non-finite weights by itself
     replace: bool = True  # whether a save may be written elsewhere and renamed into place
@@ -34,7 +34,7 @@ class ProbeSettings:
 
 
 class Event:
-    """Something that the probe saw. It fills in the time, the rank and the pid when it reports one."""
+    """Something that the probe saw. The probe fills in the time, the rank and the pid when it reports one."""
 
     kind: ClassVar[str]
     time: float = 0.0  # seconds since the epoch
@@ -43,7 +43,7 @@ class Event:
 
     @property
     def process(self) -> tuple[int, int]:
-        """Tells apart the processes that have had one rank in turn, as in a shell script's loop."""
+        """The rank and the pid. Several processes may have one rank in turn, as in a shell script's loop."""
         return self.rank, self.pid
 
 
@@ -54,7 +54,7 @@ class RankStarted(Event):
     kind = "start"
     world: int = 1
     worker: bool = False  # `multiprocessing` has started it
-    daemon: bool = False  # as a daemon, like the workers of a pool
+    daemon: bool = False  # it is a daemon process, like the workers of a pool
 
 
 @dataclass
@@ -97,7 +97,7 @@ class Abilities(Event):
 
     kind = "abilities"
     available: list[str]
-    unavailable: dict[str, str]  # with the reasons
+    unavailable: dict[str, str]  # the reason for each
 
 
 @dataclass
@@ -273,5 +273,5 @@ def decode(line: dict[str, Any]) -> Event:
 
 
 def decode_all(lines: Iterable[dict[str, Any]]) -> list[Event]:
-    """Leaves out the kinds that only another release knows."""
+    """Decode the lines of an events file, leaving out the kinds that only another release knows."""
     return [decode(line) for line in lines if line.get("kind") in _BY_KIND]

@@ -43,7 +43,10 @@ class Heartbeat:
         self._memory: mmap.mmap | bytearray = bytearray(BEAT.size)
 
     def open(self, path: Path, local: str | None) -> None:
-        """`path` becomes a link into the node's `local` folder: on NFS each read stalls the next write."""
+        """Start writing to `path`, through a symlink into the node's `local` folder if there is one.
+
+        On NFS each read of the file would stall the next write.
+        """
         if local and os.path.isdir(local):  # a container may not see it
             with suppress(OSError):
                 self._map(Path(local, path.name))
@@ -66,7 +69,7 @@ class Heartbeat:
         self._memory = bytearray(BEAT.size)
 
     def end_loop(self, step: int, stopped_early: bool) -> None:
-        """A framework's loop is over. Its total is dropped, unless the loop has fallen short of it."""
+        """Forget `total` when a framework's loop ends, unless the loop fell short without meaning to."""
         if stopped_early or step >= self.total:
             self.total = 0
 

@@ -45,7 +45,7 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 
 def read_on(path: Path, offset: int) -> tuple[list[dict[str, Any]], int]:
-    """The objects from `offset` on, and where to go on next time. A line that is still growing waits."""
+    """The objects from `offset` on, and the offset for the next call. An unfinished line is left for then."""
     with path.open("rb") as file:
         file.seek(offset)
         data, ending, _ = file.read().rpartition(b"\n")

@@ -9,7 +9,7 @@ LOSS = struct.Struct("<qd")
 
 
 def read_losses(path: Path, part: slice = slice(None)) -> list[tuple[int, float]]:
-    """Rank 0's (step, loss) pairs of one attempt."""
+    """The (step, loss) pairs in a file, or the given `part` of them."""
     try:
         with path.open("rb") as file:
             start, stop, _ = part.indices(file.seek(0, 2) // LOSS.size)
@@ -20,7 +20,10 @@ def read_losses(path: Path, part: slice = slice(None)) -> list[tuple[int, float]
 
 
 def last_stage(losses: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    """Each stage counts its steps anew, and another model may be trained in the midst of one."""
+    """The part of a loss curve that belongs to the last stage.
+
+    Each stage counts its steps anew, and another model may be trained in the middle of one.
+    """
     runs: list[list[tuple[int, float]]] = []
     for pair in losses:
         if not runs or pair[0] != runs[-1][-1][0] + 1:

@@ -1,4 +1,4 @@
-"""Where things are: in a run's folder, in the package and in the user's settings."""
+"""The paths of a run's files, of the bundled data and of the user's settings."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def bundled(name: str) -> Path:
-    """`conf` or `recipes`: inside the package in a wheel, beside it in a checkout."""
+    """The folder `conf` or `recipes`, which is inside the package in a wheel and beside it in a checkout."""
     return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
 
 
@@ -21,7 +21,7 @@ def user_folders() -> list[Path]:
 
 
 def state_folder() -> Path:
-    """What the user's runs know of each other."""
+    """The folder in which a user's runs leave information for each other."""
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "launcher")
 
 
@@ -36,12 +36,15 @@ def is_installed(file: str) -> bool:
 
 
 def is_copy(old: str, new: str) -> bool:
-    """Whether the run folder `new`, which was made as `old`, is still there too."""
+    """Whether the run folder `new`, which was created as `old`, is a copy: the original is still there."""
     return os.path.realpath(old) != os.path.realpath(new) and os.path.exists(RunFolder(old).ledger)
 
 
 def relocation(old: str, new: str) -> Callable[[str], str | None]:
-    """Where the paths of a run are, now that its folder is `new`. A copy owns nothing outside itself."""
+    """A function that maps a run's recorded paths to today's, now that its folder is `new` and not `old`.
+
+    For a copy of a run it returns None for paths outside the folder, as those belong to the original.
+    """
     moves = [(old, new), (new, new)]
     copied = is_copy(old, new)
     while not copied and not os.path.exists(os.path.dirname(old)):  # a folder above it was moved
@@ -60,6 +63,8 @@ def relocation(old: str, new: str) -> Callable[[str], str | None]:
 
 
 class AttemptFolder:
+    """The paths of one attempt's files."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.settings = path / "probe.json"
@@ -69,19 +74,21 @@ class AttemptFolder:
 
     @property
     def curve(self) -> Path:
-        """The first rank's losses or, as in a pipeline it has none, the last rank's."""
+        """The file of the first rank's losses; or the last rank's, as in a pipeline the first has none."""
         return self.last_losses if not self.losses.exists() and self.last_losses.exists() else self.losses
 
     def rank(self, rank: int, kind: str) -> Path:
-        """`kind` is out, err, events, beat or stack."""
+        """One of a rank's files. `kind` is out, err, events, beat or stack."""
         return self.path / f"rank-{rank}.{kind}"
 
     def node(self, node: int, kind: str) -> Path:
-        """What is printed outside the ranks, by torchrun for one. `kind` is out or err."""
+        """The file for what is printed outside the ranks, as by torchrun. `kind` is out or err."""
         return self.path / f"node-{node}.{kind}"
 
 
 class RunFolder:
+    """The paths of a run's files."""
+
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.plan = self.path / "plan.json"

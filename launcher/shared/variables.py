@@ -4,6 +4,6 @@ import signal
 
 ATTEMPT_VARIABLE = "LAUNCHER_ATTEMPT"
 NODE_VARIABLE = "LAUNCHER_NODE"
-BEATS_VARIABLE = "LAUNCHER_BEATS"  # a folder of the node's own
+BEATS_VARIABLE = "LAUNCHER_BEATS"  # a folder for heartbeats that is local to the node
 # Ignored by default, so it is safe to send to a process that the probe never reached.
 STACK_SIGNAL = signal.SIGURG

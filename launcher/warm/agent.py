@@ -1,4 +1,4 @@
-"""The real torchrun in a fork of the server, except that it starts a client where it would start Python."""
+"""Runs the real torchrun in a fork of the server, patched to start a client where it would start Python."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ STORE_PATIENCE = 2.0  # seconds, after which the waiting is left to torch
 
 
 def prepare() -> None:
-    """Do once, in the server, what every agent would otherwise do."""
+    """Do once, in the server, the slow set-up that every torchrun agent would otherwise repeat."""
     with suppress(Exception):  # the agent will meet the same error, and report it
         import_module("torch.distributed.run").get_args_parser()  # compiles its patterns
         for name in LAZY_IMPORTS:
@@ -42,7 +42,11 @@ def run(module: str, address: str) -> None:
 
 
 def _await_store(host: str, port: int) -> None:
-    """Warm nodes start within milliseconds of the first. One that is early would back off for a second."""
+    """Wait until the first node's store accepts connections.
+
+    Warm nodes start within milliseconds of each other, and torch makes one that is early back off for a
+    second.
+    """
     deadline = time.monotonic() + STORE_PATIENCE
     while time.monotonic() < deadline:
         with suppress(OSError), socket.create_connection((host, port), STORE_PATIENCE):

@@ -1,4 +1,4 @@
-"""The fork server's main script. The probe's `sitecustomize` has put the package within reach."""
+"""The fork server's main script. The probe's `sitecustomize` has made `_launcher` importable."""
 
 import os
 import sys

@@ -1,7 +1,8 @@
-"""Stands in for `python ARGUMENTS`: has the server fork the real process, and mirrors its life.
+"""The client that runs in place of `python ARGUMENTS`, and has the server fork the real process.
 
-Two of these start one after the other in every restart. So it runs outside its package and without `site`,
-and uses the bare C modules, which spares it the import of `enum` and half of its time.
+It passes signals on to that process, and ends as it does. Two clients start one after the other in every
+restart. So this file runs outside its package and with `-S`, and uses the bare C modules: not importing
+`enum` halves its start-up time.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ FORWARDED = ("HUP", "INT", "QUIT", "ABRT", "USR1", "USR2", "ALRM", "TERM")
 
 
 def options(address: str, role: str) -> list[str]:
-    """Put after `python`, these make it a client. `role` is agent, rank or command."""
+    """The options that make `python` a client. `role` is agent, rank or command."""
     folder = os.path.dirname(os.path.abspath(__file__))
     code = f"import sys; sys.path.append({folder!r}); import client; client.main({address!r}, {role!r})"
     # All begin with a dash, because torchrun names the job after the first word that does not.
@@ -28,7 +29,10 @@ def options(address: str, role: str) -> list[str]:
 
 
 def parse(arguments: list[str]) -> tuple[bool, list[str]] | None:
-    """Whether Python's arguments name a module, and the words from that name on. None for other options."""
+    """Split Python's arguments into whether they use `-m`, and the program with its own arguments.
+
+    Returns None if there are other options for the interpreter than `-u`.
+    """
     words = arguments[arguments[:1] == ["-u"] :]
     if len(words) > 1 and words[0] == "-m":
         return True, words[1:]
@@ -41,7 +45,7 @@ def socket_name(address: str, slot: int) -> str:
 
 
 def peer(connection: _socket.socket) -> int:
-    """The process at the other end. An abstract socket has no permissions, so both ends check its user."""
+    """The pid at the other end. An abstract socket has no permissions, so each end checks the user."""
     fields = memoryview(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast("I")
     if fields[1] != os.geteuid():
         raise PermissionError("it belongs to another user")
@@ -100,6 +104,7 @@ def _inheritance(role: str) -> dict:
 
 
 def _start_cold(reason: str) -> None:
+    """Note why there is no fork, and replace this process with an ordinary Python."""
     import json
 
     notes = os.environ["LAUNCHER_WARM"].partition(":")[2]
@@ -111,6 +116,7 @@ def _start_cold(reason: str) -> None:
 
 
 def _end_like(status: int) -> None:
+    """End with the same exit code, or by the same signal, as the wait status says."""
     if os.WIFEXITED(status):
         os._exit(os.WEXITSTATUS(status))
     number = os.WTERMSIG(status)

@@ -20,7 +20,7 @@ from .program import Program, run, run_module, run_script
 
 
 def await_client(channel: socket.socket, importer: Importer) -> Program:
-    """Wait to be given a client, and take its place."""
+    """Wait until the server passes a client, take over its process state, and return its program."""
     _reseed()
     try:
         with channel:
@@ -89,7 +89,7 @@ def _inherit(request: dict[str, Any], streams: list[int]) -> None:
 
 
 def _reseed() -> None:
-    """Python's own `random` sees to itself."""
+    """Give torch and numpy fresh seeds, as in a new process. Python's `random` does that by itself."""
     sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()

@@ -1,4 +1,4 @@
-"""Notes, in a cold rank, which libraries it imports and in what environment."""
+"""Records which libraries a cold rank imports, and in what environment, for the fork server to repeat."""
 
 from __future__ import annotations
 
@@ -45,7 +45,8 @@ LIBRARIES = frozenset(
         "transformers",
     }
 )
-# These may lie anywhere: in a checkout or, the last, in a folder that an older torch makes as it is imported.
+# These are not the user's wherever they lie: in a checkout or, for the last, in a folder that an older torch
+# makes as it is imported.
 NEVER_THE_USERS = ("_launcher", "torch", "torchgen", "functorch", "_remote_module_non_scriptable")
 
 
@@ -55,7 +56,7 @@ def note(notes: str, kind: str, **fields: Any) -> None:
 
 
 def stamp(file: str) -> list[int] | None:
-    """Changes when the file does."""
+    """A file's modification time and size, which change when it is edited."""
     try:
         status = os.stat(file)
     except OSError:
@@ -74,7 +75,10 @@ def is_users(module: str, file: str) -> bool:
 
 
 class ImportRecorder:
-    """An import finder that finds nothing. It learns what became of a name when the next is asked for."""
+    """An import finder that finds nothing, but takes notes.
+
+    It cannot see an import end, so it looks up the result of each one when the next begins.
+    """
 
     def __init__(self, probe: Probe, notes: str, slot: int) -> None:
         self._probe = probe
@@ -82,7 +86,7 @@ class ImportRecorder:
         self._slot = slot
         self._pid = os.getpid()
         self._asked: dict[str, tuple[dict[str, str], list[str]]] = {}
-        self._library: Any = None  # the spec of the last one
+        self._library: Any = None  # the spec of the last library that was imported
         self._env = dict(os.environ)
         self._note("start", env=self._env, python=sys.executable, cwd=os.getcwd())
         if os.path.isfile(sys.argv[0]):
@@ -102,7 +106,7 @@ class ImportRecorder:
                 )
 
     def _inside_library(self) -> bool:
-        """What a library imports comes with it, and needs no note."""
+        """Whether a library is being imported. What it imports comes with it, and needs no note."""
         return getattr(self._library, "_initializing", False)
 
     def _imported(self, name: str, env: dict[str, str], path: list[str]) -> None:

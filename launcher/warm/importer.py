@@ -1,4 +1,4 @@
-"""Imports a preload as the cold ranks did, and knows whether the result is fit to fork."""
+"""Imports a preload into the server as the cold ranks did, and checks that the result is safe to fork."""
 
 from __future__ import annotations
 
@@ -25,15 +25,16 @@ class Unfit(Exception):
 
 
 class Importer:
-    """One process imports for all slots until they differ. Then it divides into one for each.
+    """Replays the ranks' imports, each with the environment and `sys.path` that it had in the rank.
 
-    Lightning, for one, reads RANK when it is imported, and a script may pick its GPU ahead of torch.
+    One process imports for all slots until they differ, and then splits into one process for each. Lightning,
+    for one, reads RANK when it is imported, and a script may pick its GPU before it imports torch.
     """
 
     def __init__(self, preload: Preload, address: str, listeners: dict[int, socket.socket]) -> None:
         self.preload = preload
         self.address = address
-        self.listeners = listeners  # of the slots that this process serves
+        self.listeners = listeners  # the sockets of the slots that this process serves
         self.read: set[str] = set()  # the variables that imports have looked at
         self.written: dict[str, str | None] = {}  # and those that they have set
         self.path = list(sys.path)  # a fresh interpreter's, with what imports have added
@@ -72,6 +73,7 @@ class Importer:
         self.path += [entry for entry in sys.path if entry not in step.path]
 
     def _watched(self, plain: Any) -> Any:
+        """A subclass for `os.environ` that notes which variables an import reads."""
         # Whoever goes through all names makes a copy for a subprocess, or searches by prefix. That does
         # not make every variable matter. Such a look-up is known by its very string object.
         listed: dict[int, str] = {}
@@ -90,6 +92,7 @@ class Importer:
         return type(plain.__name__, (plain,), {"__iter__": list_names, "__getitem__": look_up})
 
     def _split_by_slot(self) -> None:
+        """Fork one server for each slot, each with that slot's environment."""
         if len(self.listeners) == 1:
             return
         check_fit()
@@ -110,7 +113,7 @@ def update(env: Any, changed: dict[str, str | None]) -> None:
 
 
 def cuda_started() -> bool:
-    """Asks torch, and the driver if that is loaded: any library may have started it."""
+    """Whether CUDA is initialised. Asks the driver as well as torch, as any library may have started it."""
     cuda = sys.modules.get("torch.cuda")
     if getattr(cuda, "_initialized", False):
         return True
@@ -122,6 +125,7 @@ def cuda_started() -> bool:
 
 
 def check_fit() -> None:
+    """Raise `Unfit` if this process has started CUDA or a thread, neither of which survives a fork."""
     if cuda_started():
         raise Unfit("an import initialises CUDA")
     for thread in threading.enumerate():

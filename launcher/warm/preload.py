@@ -1,4 +1,4 @@
-"""What a server is to import, worked out from the notes of the cold ranks."""
+"""Works out what a fork server should import, from the import notes of the cold ranks."""
 
 from __future__ import annotations
 
@@ -13,23 +13,28 @@ FOR_LOADING = "torch.utils.serialization"
 
 
 class Step(NamedTuple):
+    """One import, with the environment and the `sys.path` that the ranks had for it."""
+
     module: str
     changes: list[dict[str, str | None]]  # for each slot, what had been done to its environment by then
     path: list[str]
 
 
 class Preload(NamedTuple):
-    """A slot is a rank's number on its node, or 0 for a command that runs without torchrun."""
+    """The imports that a fork server makes, and the conditions under which they stay valid.
+
+    A slot is a rank's number on its node, or 0 for a command that runs without torchrun.
+    """
 
     python: str
     cwd: str
-    envs: list[dict[str, str]]  # that each slot started with
+    envs: list[dict[str, str]]  # the environment that each slot started with
     steps: list[Step]
     files: dict[str, list[int] | None]  # stamps of the code that led to these steps
 
 
 def from_notes(notes: list[dict[str, Any]], slots: int) -> Preload | None:
-    """None unless every slot was seen to import torch."""
+    """The preload for these notes; None unless every slot was seen to import torch."""
     starts: dict[int, dict[str, Any]] = {}
     libraries: dict[str, dict[int, dict[str, Any]]] = {}
     files: dict[str, list[int] | None] = {}
@@ -54,12 +59,12 @@ def from_notes(notes: list[dict[str, Any]], slots: int) -> Preload | None:
 
 
 def _without_ours(variables: dict[str, Any]) -> dict[str, Any]:
-    """With ours the probe would take the server for a rank, and no two ranks would look alike."""
+    """Drop the launcher's variables. They would make the server look like a rank, and all ranks differ."""
     return {name: value for name, value in variables.items() if not name.startswith("LAUNCHER_")}
 
 
 def edited(preload: Preload) -> str | None:
-    """A file that has changed since, and so may now do something else ahead of its imports."""
+    """A source file that has changed since the notes, and so may now act differently before its imports."""
     return next((file for file, old in preload.files.items() if stamp(file) != old), None)
 
 

@@ -1,4 +1,4 @@
-"""Runs a script or a module, and ends, as the interpreter would."""
+"""Runs a script or a module as `__main__`, and exits as the interpreter would."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _new_main() -> dict[str, Any]:
 
 
 def run(program: Program, blocked: set[int], exit_quickly: bool) -> None:
-    """Returns after a success, unless in a hurry."""
+    """Run the program and exit with its status. After a success it returns instead, unless `exit_quickly`."""
     try:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         program()
@@ -73,7 +73,7 @@ def _print(error: BaseException) -> None:
 
 
 def _exit_quickly(status: int) -> NoReturn:
-    """All that the interpreter does at its exit but the slow part, taking every module apart."""
+    """Do all that the interpreter does at exit, except for the slow teardown of every module."""
     with suppress(BaseException):
         threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()

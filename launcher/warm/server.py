@@ -20,28 +20,32 @@ from .importer import Importer, Unfit, check_fit
 from .preload import Preload, Step
 from .program import Program
 
-QUIET_PERIOD = 500  # milliseconds without a request, after which the restart is over and spares are made
+QUIET_PERIOD = 500  # milliseconds without a request, after which the idle forks are replaced
 
 
 class Forked(Exception):
-    """Takes a new fork out of the server's loop."""
+    """Raised in a new fork, to take it out of the server's loop."""
 
     def __init__(self, channel: socket.socket) -> None:
         self.channel = channel
 
 
 class Server:
-    """A fork of this size takes some 20 ms, so there are spare ones: for each slot, and for the agent."""
+    """Gives each client a fork, and tells it how that fork has ended.
+
+    A fork of this size takes some 20 ms, so idle ones are made in advance: one for each slot, and one for the
+    torchrun agent.
+    """
 
     def __init__(self, listeners: dict[int, socket.socket]) -> None:
         self._listeners = listeners
-        self._idle_forks: dict[int, socket.socket] = {}  # the lines to them, by pid
+        self._idle_forks: dict[int, socket.socket] = {}  # the channel to each, by pid
         self._clients: dict[int, socket.socket] = {}  # by the pid of their forks
         self._poll = select.poll()
         self._wakeup, self._wakeup_writer = socket.socketpair()
 
     def serve(self) -> socket.socket:
-        """Returns only in a fork, with the line over which that will be given its client."""
+        """Serve clients. Returns only in a fork, with the channel over which it will be given its client."""
         self._wakeup_writer.setblocking(False)
         signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
@@ -101,7 +105,7 @@ class Server:
             pid, channel = self._idle_forks.popitem()
             self._clients[pid] = connection
             self._poll.register(connection, select.POLLRDHUP)
-            with channel, suppress(OSError):  # if the spare has just died, the client will hear of that
+            with channel, suppress(OSError):  # if the fork has just died, the client will hear of that
                 client.send(channel, slot, descriptors=[connection.fileno()])
         except (PermissionError, KeyError):
             connection.close()
@@ -110,7 +114,7 @@ class Server:
         os.kill(pid, signal.SIGKILL)
         with suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)
-        # Freeing a device's memory can take long, so its death is left to ring the bell.
+        # Freeing a device's memory can take long, so do not wait here: SIGCHLD will report the end.
         self._poll.unregister(self._clients[pid])
 
     def _reap(self) -> None:
@@ -134,7 +138,7 @@ def _listen(address: str, slot: int) -> socket.socket:
 
 
 def _freeze_objects() -> None:
-    """Have forks leave the server's objects alone: each page that one of them touches is copied."""
+    """Keep the forks from touching the server's objects, as each page that a fork touches is copied."""
     gc.freeze()
     gc.enable()
     # At its exit a fork would take every operator out of torch again, and delete folders that all share.
@@ -143,7 +147,7 @@ def _freeze_objects() -> None:
 
 
 def main(address: str, notes: str) -> Program:
-    """Returns only in a fork, with what that is to run."""
+    """Run the server. Returns only in a fork, with the program that the fork is to run."""
     # A scheduler signals every process of a job. The ranks' time to save must not end with the server.
     signal.pthread_sigmask(signal.SIG_BLOCK, [getattr(signal, f"SIG{name}") for name in client.FORWARDED])
     with suppress(PermissionError):  # it leads a session already

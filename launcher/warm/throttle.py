@@ -11,11 +11,11 @@ import socket
 import time
 
 SLICE = 0.05  # seconds between two looks at the cores
-SHARE = 0.03  # of a core, while none is idle
+SHARE = 0.03  # the share of a core that the server takes while none is idle
 
 
 def idle_seconds() -> float:
-    """So far, summed over the cores that this process may use."""
+    """The idle time since boot, summed over the cores that this process may use."""
     ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
     with open("/proc/stat") as file:
         ticks = sum(int(row[4]) + int(row[5]) for row in map(str.split, file) if row and row[0] in ours)
@@ -23,7 +23,10 @@ def idle_seconds() -> float:
 
 
 class ImportThrottle:
-    """An import finder that finds nothing, but rests between modules until a core or a client is waiting."""
+    """An import finder that finds nothing, but sleeps between modules while all cores are busy.
+
+    It stops sleeping as soon as a client is waiting.
+    """
 
     def __init__(self, listeners: dict[int, socket.socket]) -> None:
         self._listeners = listeners
@@ -31,7 +34,7 @@ class ImportThrottle:
         self._looked = (time.monotonic(), idle_seconds())
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        used = abs(time.process_time() - self._worked)  # that clock starts again when the server divides
+        used = abs(time.process_time() - self._worked)  # that clock restarts when the server splits
         if used < SLICE:
             return
         deadline = time.monotonic() + min(used, 1.0) / SHARE

@@ -1,4 +1,4 @@
-"""Files that show their own end: zip archives (`torch.save`, `.npz`) and safetensors."""
+"""Formats in which a truncated file can be detected: zip archives (`torch.save`, `.npz`) and safetensors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`torch.distributed.checkpoint`: a folder of shards, and a marker that is renamed into place last."""
+"""`torch.distributed.checkpoint` saves a folder of shards, and renames a marker file into place last."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Whether an attempt began from the wrong state, or failed over a checkpoint; and which is at fault."""
+"""Finds the checkpoint at fault when an attempt began from the wrong state or failed to load one."""
 
 from __future__ import annotations
 
@@ -17,16 +17,19 @@ _MISSING = re.compile(r"No such file|NotFound|not found|(n't|not) find|does not 
 
 
 class Fault(NamedTuple):
+    """What went wrong with a restart, and what the next one must avoid."""
+
     summary: str
-    generation: Generation | None = None  # that must go aside
+    generation: Generation | None = None  # the generation that must be moved aside
     offer: str | None = None  # the kind of path that must not be handed to the script again
-    segment: Segment | None = None  # that began from the wrong state
+    segment: Segment | None = None  # the segment that began from the wrong state
     is_foreign: bool = False
 
 
 def wrong_start(
     catalog: Catalog, segment: Segment, inventory: Inventory, handed: list[Offer]
 ) -> Fault | None:
+    """The fault if a rank rejected the state that it loaded, or the ranks resumed from different steps."""
     for rank, start in sorted(segment.starts.items()):
         if start.problem and start.problem != "diverged":
             reason = PROBLEMS[start.problem].format(path=start.path, handed=inventory.handed)
@@ -55,7 +58,10 @@ def wrong_start(
 
 
 def failed_load(catalog: Catalog, error: str, unreadable: str | None, ahead: list[Offer]) -> Fault | None:
-    """For a script that raised before its first update. `ahead` is the handed path, then its alternatives."""
+    """The fault if a script raised an error over a checkpoint before its first update.
+
+    `ahead` has the path that it was handed, followed by the alternatives.
+    """
     read = [record.path for record in catalog.noted(journal.Read)]
     for path in filter(None, (unreadable, *read)):
         if catalog.versions.get(path) and os.path.lexists(path) and not catalog.at(path):
@@ -72,6 +78,7 @@ def failed_load(catalog: Catalog, error: str, unreadable: str | None, ahead: lis
 
 
 def _is_meant(paths: tuple[str, ...], read: list[str], error: str) -> bool:
+    """Whether the error names one of `paths`, or the script has read from one."""
     return any(
         os.path.basename(path) in error or any(is_under(each, path) for each in read) for path in paths
     )

@@ -1,4 +1,4 @@
-"""Which generations belong to the stage that failed, which of them will do, and the path to resume from."""
+"""Finds a stage's generations, tells which can be resumed from, and ranks the paths to resume from."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...shared.paths import is_under
 from ..catalog import Catalog, Generation, Segment, Version
 from ..journal import OTHER_WEIGHTS, Holds
 
-MID_EPOCH, EVERY = "mid-epoch", "every"  # kinds of offer that stand for many
+MID_EPOCH, EVERY = "mid-epoch", "every"  # refusals that cover all mid-epoch offers, and all offers
 
 
 class Offer(NamedTuple):
@@ -19,18 +19,18 @@ class Offer(NamedTuple):
     generation: Generation
     path: str
     holds: Holds
-    kind: str  # the same for its like in other generations
+    kind: str  # equal for the corresponding paths of other generations
 
 
 def root(segment: Segment) -> Segment:
-    """The first segment of those that trained one model, each from a checkpoint of another."""
+    """Follow a segment's restarts back to the one that began the model's training."""
     while segment.parent and not segment.parent.segment.left:
         segment = segment.parent.segment
     return segment
 
 
 def history(catalog: Catalog, segment: Segment) -> list[Generation]:
-    """That model's generations, the oldest first. A finished stage's are not among them."""
+    """The generations of the segment's model, the oldest first. A finished stage's are not among them."""
     first = root(segment)
     family = [other for other in catalog.segments.values() if root(other) is first]
     found = [generation for other in family for generation in other.generations if not generation.undone]
@@ -52,7 +52,7 @@ def is_wiped(generations: list[Generation]) -> bool:
 
 
 def usable(generations: list[Generation], kept: bool, whole_folder: bool) -> Iterator[Generation]:
-    """The healthy ones, the newest first, that are in place or, with `kept`, can be put back.
+    """Yield the healthy generations, the newest first, that are in place or, with `kept`, can be put back.
 
     A script that finds its own checkpoint needs the `whole_folder` as it was then, `last.pt` and all.
     """
@@ -79,7 +79,10 @@ def usable(generations: list[Generation], kept: bool, whole_folder: bool) -> Ite
 
 
 def covers(some: list[Holds], whole: list[Holds]) -> bool:
-    """`last.pt` and `epoch_3.pt` of one generation are the same thing twice, so either will do."""
+    """Whether `some` of a generation's files hold as much state as the `whole`.
+
+    `last.pt` and `epoch_3.pt` of one generation are the same thing twice, so either will do.
+    """
     return bool(some) and (
         len(some) >= len(whole)
         or any(h.weights >= 1 and h.optimizer >= any(other.optimizer for other in whole) for h in some)
@@ -93,7 +96,10 @@ def own_folders(generation: Generation) -> list[str]:
 
 
 def offers(generation: Generation, patterns: list[str], kept: bool) -> list[Offer]:
-    """The likeliest first: the full state, then the live weights, then an EMA or an export."""
+    """The paths that a script might resume this generation from, the likeliest first.
+
+    That is the full state, then the live weights, then an EMA or an export.
+    """
     state = [
         (version.path, holds)
         for version, holds in sorted(generation.state, key=lambda each: each[0].rank)
@@ -130,7 +136,7 @@ def _preference(holds: Holds) -> tuple[float, ...]:
 
 
 def library_path(generation: Generation, path: str | None) -> str | None:
-    """The checkpoint that a file is a part of, as people would name it."""
+    """The path by which a user knows the checkpoint: its library's folder if it has one, else `path`."""
     folders = generation.library_folders
     return next((folder for folder in folders if path and is_under(path, folder)), path)
 
@@ -142,4 +148,5 @@ def declared(path: str, patterns: list[str]) -> str | None:
 
 
 def is_refused(offer: Offer, refused: set[str]) -> bool:
+    """Whether this kind of path has already failed for the script."""
     return offer.kind in refused or (MID_EPOCH in refused and offer.holds.epoch is not None)

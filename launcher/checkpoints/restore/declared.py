@@ -1,4 +1,4 @@
-"""Checkpoints that a recipe names in the run's own folder, where the probe did not see them written."""
+"""Handles checkpoints that a recipe's patterns name in the run's folder, but the probe did not see saved."""
 
 from __future__ import annotations
 
@@ -17,11 +17,15 @@ from .undo import finish
 
 
 def adopt(catalog: Catalog, patterns: list[str], reached: int, since: int) -> None:
-    """After an attempt. Their health and their step are guesses, which the restart then verifies."""
+    """Add such files to the catalog after an attempt.
+
+    Their health and their step are guesses, which the restart then verifies.
+    """
     home = os.path.realpath(catalog.kept.parent)
     matches = [os.path.realpath(path) for pattern in patterns for path in glob.glob(pattern)]
     found = {path: match for match in matches for path in files.files_under(match) or [match]}
-    # The latest segment of this attempt; or, where the probe never came, one that stands for all `since`.
+    # Use this attempt's latest segment. If the probe never ran, one segment stands for all attempts from
+    # number `since` on.
     last = [segment for segment in catalog.segments.values() if segment.attempt == catalog.attempt][-1:]
     segment, first = (last[0].id, last[0].start.step) if last else (f"{since}.declared", 0)
     seen = {found[path] for path in found if (version := catalog.at(path)) and version.holds}
@@ -44,7 +48,7 @@ def adopt(catalog: Catalog, patterns: list[str], reached: int, since: int) -> No
 
 
 def aim(catalog: Catalog, layout: Layout, target: Generation | None) -> None:
-    """Make the pointers and links that name something that is gone name its like in `target`."""
+    """After a rollback, point the recipe's dangling pointer files and symlinks at their match in `target`."""
     patterns = [os.path.realpath(pattern) for pattern in layout.patterns]
     paths = {declared(path, patterns) or path for path in (target.versions if target else ())}
     for pointer in (path for pattern in layout.pointers + layout.links for path in glob.glob(pattern)):

@@ -16,7 +16,7 @@ MOST = 100  # generations and stages in an inventory
 
 
 def trained(catalog: Catalog) -> list[Segment]:
-    """The one that trained last comes last."""
+    """The segments that began from a valid state. The one that trained last comes last."""
     return [segment for segment in catalog.segments.values() if segment.starts and not segment.void]
 
 
@@ -26,11 +26,11 @@ def _has_saved(segment: Segment) -> bool:
 
 
 def to_resume(catalog: Catalog) -> Segment | None:
-    """The latest segment; or, if that has nothing to go on from, the one that it stands in for."""
+    """The segment to resume: the latest one with a checkpoint, in the last stage or in the one it served."""
     segments = trained(catalog)
     for other in reversed(segments):
         last = segments[-1]
-        # Another model in the same process may be a mere probe on this one's features.
+        # The last model of a process may be only a linear classifier on this one's features.
         is_host = other.id.rpartition(".")[0] == last.id.rpartition(".")[0]
         is_host &= other.start.traits[:1] != last.start.traits[:1]
         if (other.start.stage == last.start.stage or is_host) and (other.parent or _has_saved(other)):
@@ -39,7 +39,7 @@ def to_resume(catalog: Catalog) -> Segment | None:
 
 
 def is_first_stage(catalog: Catalog, segment: Segment) -> bool:
-    """Otherwise the arguments of a restart reach an earlier stage first."""
+    """Whether no earlier stage of the attempt saved. Such a stage would get a restart's arguments first."""
     while segment.parent and segment.parent.segment.attempt == segment.attempt:
         segment = segment.parent.segment
     before = [s for s in trained(catalog) if s.attempt == segment.attempt and s.place < segment.place]
@@ -49,7 +49,10 @@ def is_first_stage(catalog: Catalog, segment: Segment) -> bool:
 def candidates(
     catalog: Catalog, segment: Segment, patterns: list[str], refused: set[str] | None, rollback: bool
 ) -> Iterator[list[Offer]]:
-    """The offers of each generation that will do, the newest first. `refused` is None if none is handed."""
+    """Yield the offers of each usable generation, the newest first.
+
+    `refused` has the kinds of offer that have failed, or is None if the script is handed no path.
+    """
     generations, floor = history(catalog, segment), root(segment).parent
     kept = rollback and not is_wiped(generations)
     whole_folder = kept and refused is None and any(usable(generations, kept, whole_folder=True))
@@ -65,7 +68,7 @@ def candidates(
 def inventory(
     catalog: Catalog, first: list[Offer], older: Iterator[list[Offer]], handed: bool, foreign: list[str]
 ) -> Inventory:
-    """`first` has the offers of the generation that is to be resumed from."""
+    """Build the next attempt's inventory. `first` has the offers of the generation to resume from."""
     every = sorted(catalog.generations.values(), key=lambda generation: generation.order)
     listed = {
         *[generation for generation in every if generation.undone and generation.fingerprints][-MOST:],
@@ -117,7 +120,7 @@ def _stages(segments: list[Segment]) -> list[KnownStage]:
 
 
 def is_further(catalog: Catalog, segment: Segment) -> bool:
-    """Whether it began beyond where any earlier attempt did."""
+    """Whether the segment began further on in training than any earlier attempt did."""
     start, earlier = segment.start, [each for each in trained(catalog) if each.attempt < segment.attempt]
     same = [each for each in earlier if each.start.stage == start.stage]
     if not same:

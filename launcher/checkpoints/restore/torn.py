@@ -1,4 +1,7 @@
-"""Finds the saves that an attempt's end has cut short. What only may be torn stays, and is tried."""
+"""Finds the saves that an attempt's end has cut short, and moves them aside.
+
+A save that only may be torn stays in place, is marked as doubtful, and is tried.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,10 @@ PRECEDENTS = 16  # earlier saves with which the last one is compared
 
 
 def mend(catalog: Catalog, reached: int | None, is_shared: Callable[[str], object]) -> list[str]:
-    """After an attempt, whose last step was `reached` if it failed. Returns the doubtful generations."""
+    """Undo the torn saves of the latest attempt, and return the ids of the doubtful generations.
+
+    `reached` is the attempt's last step if it failed. `is_shared` tells whether another run writes a path.
+    """
     doubtful = []
     own = [each for each in catalog.generations.values() if each.segment.attempt == catalog.attempt]
     for generation in [each for each in reversed(own) if not each.undone]:
@@ -37,7 +43,10 @@ def mend(catalog: Catalog, reached: int | None, is_shared: Callable[[str], objec
 def mend_damage(
     catalog: Catalog, generations: list[Generation], is_shared: Callable[[str], object]
 ) -> list[str]:
-    """The newest checkpoint may have been cut short since. Returns its files that are whole, yet not ours."""
+    """Discard the newest checkpoint if it has been truncated since it was saved.
+
+    Returns its files that are whole, but that someone else has rewritten.
+    """
     newest = newest_checkpoint(generations)
     there = [v for v, _ in (newest.state if newest else ()) if v.ended_by is None and os.path.isfile(v.path)]
     changed = [version for version in there if not catalog.at(version.path)]
@@ -50,20 +59,20 @@ def mend_damage(
     if newest and broken:
         seal(catalog, broken)
         _discard(catalog, newest, broken, put_back=True)
-    if catalog.has_gaps:  # so it may well be a later save of our own
+    if catalog.has_gaps:  # records were lost, so a changed file may well be a later save of this run
         seal(catalog, [each for each in changed if each not in broken and not is_shared(each.path)])
     return [version.path for version in changed if version not in broken and not catalog.at(version.path)]
 
 
 def seal(catalog: Catalog, versions: list[Version]) -> None:
-    """Take what is at their paths for what the run wrote."""
+    """Record the files now at these versions' paths as what the run wrote."""
     for version in versions:
         if stamp := Stamp.of(version.path):
             catalog.record(journal.Wrote(version.generation.id, version.path, version.holds, stamp))
 
 
 def _is_broken(catalog: Catalog, version: Version, is_shared: Callable[[str], object]) -> bool:
-    """Also seals a file whose writer died before it could say that it was done."""
+    """Whether a file is torn. Also seals one whose writer died before it could record its end."""
     is_open = version.writers or not version.generation.is_settled
     if version.ended_by or not is_open or is_shared(version.path):
         return False
@@ -83,7 +92,10 @@ def _is_broken(catalog: Catalog, version: Version, is_shared: Callable[[str], ob
 
 
 def _discard(catalog: Catalog, generation: Generation, broken: list[Version], put_back: bool) -> None:
-    """A torn `best.pt` does not cost the whole `last.pt` beside it."""
+    """Undo the broken files, or the whole generation if the rest is no checkpoint by itself.
+
+    So a torn `best.pt` does not cost the whole `last.pt` beside it.
+    """
     rest = [holds for version, holds in generation.state if version not in broken]
     alone = covers(rest, [holds for _, holds in generation.state]) and not _is_folder(generation)
     undo(catalog, {generation: [version.path for version in broken] if alone else None}, put_back)
@@ -94,11 +106,12 @@ def _is_folder(generation: Generation) -> bool:
 
 
 def _size(generation: Generation) -> int:
+    """The number of its files that are not empty."""
     return sum(any(stamp.size for stamp in version.stamps) for version in generation.versions.values())
 
 
 def _is_short(generation: Generation, earlier: list[Generation]) -> bool:
-    """Whether it is the mere beginning of a save like the earlier ones."""
+    """Whether the generation has fewer files or ranks than earlier saves of its kind, and so is partial."""
     call_sites = {holds.call_site for _, holds in generation.state}
     alike = [
         each
@@ -112,7 +125,7 @@ def _is_short(generation: Generation, earlier: list[Generation]) -> bool:
     if generation.is_settled:
         return False
     if not call_sites and all(version.ended_by for each in earlier for version, _ in each.state):
-        return True  # it has deleted its last checkpoint to make room, and never used that
+        return True  # it deleted the last checkpoint to make room, and then saved none
     homes = {os.path.dirname(folder) for folder in generation.folders}
     sizes = [
         _size(each) for each in alike if homes & {os.path.dirname(folder) for folder in own_folders(each)}
@@ -121,7 +134,7 @@ def _is_short(generation: Generation, earlier: list[Generation]) -> bool:
 
 
 def _has_left_a_gap(catalog: Catalog, generation: Generation) -> bool:
-    """Whether it has deleted a file that each save replaces, and died before the new one was there."""
+    """Whether the save deleted a file that each save replaces, and died before writing the new one."""
     gone = [version.path for version in generation.destroyed if version.path not in generation.versions]
     return not generation.is_settled and any(catalog.versions[path][1:] for path in gone)
 

@@ -1,4 +1,4 @@
-"""Takes back what some generations did to the user's folders. What goes aside is never deleted."""
+"""Takes back what some generations did to the user's folders. Files are moved aside, and never deleted."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ UNSEEN = 60.0  # seconds for which a save that was cut short may have gone on af
 
 
 def undo(catalog: Catalog, doomed: dict[Generation, list[str] | None], put_back: bool = True) -> list[str]:
-    """Of each generation some paths, or all. Returns the checkpoints that someone else has written since."""
+    """Move the `doomed` generations' files aside and, with `put_back`, restore what they replaced.
+
+    `doomed` maps each generation to some of its paths, or to None for all. Returns the checkpoints that
+    someone else has written since, which are left alone.
+    """
     written: dict[str, Version] = {}
     earlier: dict[str, Version] = {}
     doomed = dict(sorted(doomed.items(), key=lambda entry: entry[0].order))
@@ -79,7 +83,7 @@ def _is_sidecar(versions: list[Version], is_older: bool, call_sites: Counter[int
 
 
 def _aside(ours: dict[str, Version], whole: list[Generation]) -> list[list[str]]:
-    """A checkpoint's own folder goes as one, unless something else has come into it."""
+    """Pair each path with its name in `kept`. A checkpoint's folder moves whole if it has no other files."""
     steps: dict[str, int] = {}
     covered: set[str] = set()
     for generation in whole:
@@ -97,7 +101,7 @@ def _aside(ours: dict[str, Version], whole: list[Generation]) -> list[list[str]]
 
 
 def _is_part(path: str, generation: Generation) -> bool:
-    """Whether a file in the folder that it made came there unseen, from native code such as a tokenizer."""
+    """Whether an unrecorded file in a save's folder belongs to it, as one that a native tokenizer wrote."""
     # The file system's clock may not be the nodes'.
     times = [(stamp.mtime or 0) / 1e9 for version in generation.versions.values() for stamp in version.stamps]
     until = max([generation.until + (0 if generation.is_settled else UNSEEN), *times])
@@ -107,7 +111,7 @@ def _is_part(path: str, generation: Generation) -> bool:
 
 
 def finish(catalog: Catalog) -> None:
-    """Carry out the latest `Undo`, unless that is done. It may have been cut short anywhere."""
+    """Carry out the recorded `Undo` moves that are not done. A crash may have interrupted them anywhere."""
     pending = catalog.noted(journal.Undo)[len(catalog.noted(journal.Undone)) :]
     for record in pending:
         (catalog.kept / journal.ASIDE).mkdir(exist_ok=True)

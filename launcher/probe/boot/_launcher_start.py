@@ -1,6 +1,6 @@
 """Activates the probe in a rank at once, and in any other process when it imports torch.
 
-Most of those are helpers that never do, so nothing else is loaded until it is needed.
+Most other processes are helpers that never import torch, so nothing more is loaded until it is needed.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ def start() -> None:
         if not os.environ.get("LAUNCHER_ATTEMPT"):
             return
         os.environ.setdefault("LAUNCHER_SCRIPT", str(os.getpid()))
-        owner = os.environ.get("LAUNCHER_OWNER", f":{os.getpid()}")  # it is ourselves after an exec
+        owner = os.environ.get("LAUNCHER_OWNER", f":{os.getpid()}")  # after an exec, it names this process
         is_rank = "RANK" in os.environ and "LOCAL_RANK" in os.environ and owner.endswith(f":{os.getpid()}")
         # Warm restarts need to know what the command's own process does before it imports torch.
         if is_rank or os.environ.get("LAUNCHER_WARM", "").startswith("command:"):

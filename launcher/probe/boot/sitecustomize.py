@@ -1,6 +1,6 @@
 """Starts the probe in every Python process that has this folder on its path.
 
-That may be a Python of any age, so this file keeps to what all of them can read.
+That may be any version of Python, so this file uses only syntax that all of them can parse.
 """
 
 import os

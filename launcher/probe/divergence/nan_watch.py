@@ -1,6 +1,6 @@
 """Ends a rank whose model is no longer finite, unless the script may yet abandon that model.
 
-A non-finite loss is only a reason to look: a scaler or the script itself may drop that batch.
+A non-finite loss is only a reason to check the model: a scaler or the script itself may drop that batch.
 """
 
 from __future__ import annotations
@@ -22,12 +22,14 @@ if TYPE_CHECKING:
 REVIEW_STEPS = 4
 IDLE_BATCHES = 16  # a script that skips bad batches takes no more steps once its weights are bad
 CHECK_SHARE = 0.0005  # of the run's time, for checking the model while the loss gives no reason to
-PATIENCE = 60.0  # seconds for a model that may turn out to be a trial
+PATIENCE = 60.0  # seconds for which a diverged model may go on, if it may be a trial
 FEW_STEPS = 10  # a search for the batch size takes fewer before it runs out of memory
 MOST_MODELS = 100  # a script may make an optimizer for every batch, and those cannot all be checked
 
 
 class Flaw(NamedTuple):
+    """Something in the model that is not finite."""
+
     what: str
     grace: int  # steps in which the script may mend it by itself
     is_certain: bool = True
@@ -39,6 +41,12 @@ BUFFER_GRACE = 1024  # NaN may mark what is unset, in a buffer that is filled ov
 
 
 class NanWatch:
+    """Checks the model for NaN and infinity, rarely enough to cost almost nothing, and acts on a flaw.
+
+    A flaw is first suspected, and confirmed only if it outlasts its grace period. A confirmed flaw ends the
+    rank, but for a model that may be a trial it is only reported.
+    """
+
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self.trainings = Trainings()
@@ -46,16 +54,16 @@ class NanWatch:
         self._steps = 0
         self._batches = 0
         self._next_check = 0.0
-        self._suspected: tuple[int, float] | None = None  # since this step and time
+        self._suspected: tuple[int, float] | None = None  # the step and time at which a flaw was first seen
         probe.on("batch", self._after_batch)
 
     @property
     def _grace(self) -> int:
-        """The user's word that the script mends its model by itself, within that many steps."""
+        """The steps within which, by the user's `nan_grace`, the script mends its model by itself."""
         return self.probe.settings.nan_grace if self.probe.has_settings else 0
 
     def training_of(self, optimizer: Any) -> Training:
-        """Before each update. With a new optimizer, the script has left the model before."""
+        """The optimizer's `Training`. A new optimizer means that the script has left the previous model."""
         training = self.trainings.of(optimizer)
         if training is None:
             training = self.trainings.begin(optimizer)
@@ -68,11 +76,11 @@ class NanWatch:
         return training
 
     def before_update(self, training: Training) -> None:
-        """Once the update's stage is known."""
+        """Called before an update, once its stage is known."""
         is_new, training.stage = training.stage is None, self.probe.stages.current
         self.trainings.latest = training
         if is_new and training.number <= MOST_MODELS and training.stage and not capturing():
-            if self.flaw() is None:  # which also notes what is not finite by design
+            if self.flaw() is None:  # this first check also notes what is non-finite by design
                 self._suspected = None
             is_second_half = training.stage.step == training.stage.start.step + 1  # of a GAN, say
             if training.is_new_model and not is_second_half:
@@ -87,13 +95,13 @@ class NanWatch:
         with self.probe.guard("watching for NaN"):
             is_due = bool(self._suspected and _is_power_of_two(self._steps - self._suspected[0]))
             if self._steps % REVIEW_STEPS == 1:
-                # The early looks are for what the script has made since its first step, such as an EMA.
+                # Early checks find what the script has made since its first step, such as an EMA.
                 is_due |= self._review() or _is_power_of_two(self._steps - 1)
             if is_due:
                 self._check_model()
 
     def flaw(self) -> Flaw | None:
-        """Of the model in training, now."""
+        """Check the model in training now. This waits for the device."""
         probe = self.probe
         if probe.weights_finite() is False:
             return BAD_WEIGHTS
@@ -105,7 +113,7 @@ class NanWatch:
         return None
 
     def before_flawed_save(self, what: str) -> None:
-        """Patience ends here if there is a checkpoint to go back to."""
+        """Called before a non-finite model is saved. Ends the rank if it has a checkpoint to go back to."""
         training = self.trainings.latest
         if training and training.stage and training.diverged:
             if training.stage.has_checkpoint and not training.is_search:
@@ -117,9 +125,9 @@ class NanWatch:
         return bool(training and (training.is_search or training.is_range_test))
 
     def end(self) -> None:
-        """The script has ended without an error."""
+        """Make the last check, when the script has ended without an error."""
         self._leave(is_last=True)
-        for stage in self.probe.stages.live:  # one may have been saved after the script had left it
+        for stage in self.probe.stages.live:  # a stage may have been saved after the script left it
             if stage.saved_flaw and not stage.is_abandoned:
                 self.probe.stages.switch(stage)
                 stop(self.probe, stage.saved_flaw)
@@ -139,7 +147,7 @@ class NanWatch:
             self._confirm(BAD_WEIGHTS.what)
 
     def _review(self) -> bool:
-        """Whether to look at the model. Nothing here waits for the device."""
+        """Read the losses that have arrived, without waiting. Returns whether to check the model."""
         probe, losses = self.probe, self.probe.losses
         losses.read(wait=False)
         if losses.latest:
@@ -161,7 +169,7 @@ class NanWatch:
             self._confirm(flaw.what)
 
     def suspect(self) -> Flaw | None:
-        """As `flaw`, and follows it up."""
+        """Like `flaw`, but also starts the grace period or, if the model has recovered, ends it."""
         flaw, training = self.flaw(), self.trainings.latest
         if flaw:
             self._suspected = self._suspected or (self._steps, time.monotonic())
@@ -173,6 +181,7 @@ class NanWatch:
         return flaw
 
     def _confirm(self, what: str, since: int | None = None) -> None:
+        """End the rank over a flaw that has lasted, unless the model may be a trial."""
         training = self.trainings.latest
         if not (training and training.stage and self._suspected):
             stop(self.probe, what, since)
@@ -189,12 +198,15 @@ class NanWatch:
             self._report(training, training.is_search, training.is_range_test)
 
     def _leave(self, is_last: bool) -> None:
-        """A model that ends non-finite is a failure where it is, or could have been, a result."""
+        """Judge the model that the script has finished with.
+
+        Ending non-finite is a failure if the model is, or could have been, a result of the run.
+        """
         training = self.trainings.latest
         if not (training and (stage := training.stage)):
             return
         flaw = self.flaw()
-        if flaw is None and stage.saved_flaw and not stage.is_abandoned:  # the script has let go of it since
+        if flaw is None and stage.saved_flaw and not stage.is_abandoned:  # the model is gone by now
             flaw = Flaw(stage.saved_flaw, grace=0)
         if flaw and not flaw.is_certain:
             self.probe.doubt(f"At the end of its training, {flaw.what}.")
@@ -206,7 +218,7 @@ class NanWatch:
         is_range_test = training.is_range_test or (training.is_ramping and not is_last)
         is_trial = training.is_search or is_range_test or ranks.is_worker()
         is_only = is_last and training.series.count <= 1
-        # One that we let run to its end may be marked as done by now, and a restart would skip it.
+        # A diverged model that ran to its end may be marked as done, and a restart would skip it.
         can_go_back = stage.has_checkpoint and (is_last or not training.diverged)
         if flaw and not is_trial and (stage.saved_flaw or can_go_back or is_only):
             self.probe.stages.switch(stage)
@@ -216,7 +228,7 @@ class NanWatch:
         self._report(training, is_trial and not (is_last and is_range_test), is_range_test)
 
     def _note_crash(self) -> None:
-        """The script has caught an error of one fold or seed, and goes on to the next."""
+        """Raise a doubt if the script has caught an error in one fold or seed, and goes on to the next."""
         training, error = self.trainings.latest, self.probe.caught.unresolved()
         if not (training and training.stage and error and error.broke_training):
             return
@@ -237,6 +249,7 @@ def _is_power_of_two(number: int) -> bool:
 
 
 def stop(probe: Probe, what: str, since: int | None = None) -> NoReturn:
+    """Report that the model has diverged, and end the rank."""
     probe.write_losses()
     probe.stages.stay()
     probe.emit(NonFinite(probe.step, what, since))

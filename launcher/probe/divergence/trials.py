@@ -1,4 +1,4 @@
-"""Whether a model is a trial, which the script may abandon: one of a search, or a test of learning rates."""
+"""Recognises trials: models that a script may abandon, in a hyperparameter search or an LR range test."""
 
 from __future__ import annotations
 
@@ -19,23 +19,23 @@ if TYPE_CHECKING:
     from ..stages import Stage
 
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_LEAST_GROWTH = 1.02  # of the rate in each step of a range test
+_LEAST_GROWTH = 1.02  # the factor by which a range test's learning rate grows in each step
 
 _Calls = Tuple[Tuple[CodeType, int], ...]
 
 
 class Series:
-    """The models whose optimizers the script has made by the same calls, as in a loop."""
+    """The models whose optimizers were constructed from the same call stack, as in a loop."""
 
     def __init__(self, calls: _Calls) -> None:
         self.calls = calls
         self.settings: set[int] = set()
         self.count = 0
-        self._memory: list[Any] = []  # of the latest model
+        self._memory: list[Any] = []  # weak references to the storages of the latest model
         self._first_weights = 0
 
     def add(self, optimizer: Any) -> bool:
-        """False if the latest model merely goes on with a new optimizer, such as one for more layers."""
+        """Add the optimizer's model. False if it is the last model again, say with more layers unfrozen."""
         shapes, settings, weights = fingerprints.traits(optimizer, [])
         memory = list(map(weak_storage, fingerprints.readable(fingerprints.parameters(optimizer))))
         is_same = not memory or not _addresses(memory).isdisjoint(_addresses(self._memory))
@@ -47,7 +47,7 @@ class Series:
         return True
 
     def is_looped(self) -> bool:
-        """Whether the script is now in a loop that has also made the optimizer."""
+        """Whether the script is now inside a loop that also constructed the optimizer."""
         return any(
             code.co_firstlineno <= first <= min(then, now) and max(then, now) <= last
             for (code, then), (same, now) in zip(self.calls, _calls())
@@ -57,30 +57,36 @@ class Series:
 
 
 class Training:
-    """What the script does with one optimizer."""
+    """The use of one optimizer: its series, its stage, and how its learning rate has moved."""
 
     def __init__(self, number: int, series: Series, is_new_model: bool) -> None:
         self.number, self.series, self.is_new_model = number, series, is_new_model
         self.stage: Stage | None = None
-        self.functions = {frame.f_code for frame in call_stack.frames()}  # under way at its first update
-        self.diverged = False  # as the supervisor has been told
+        self.functions = {frame.f_code for frame in call_stack.frames()}  # on the stack at its first update
+        self.diverged = False  # whether it has been reported as diverged
         self.is_pooled = False  # it is one of a worker process's tasks
         self._rate = self._growth = 0.0
         self._climbs = self._rises = 0
 
     @property
     def is_search(self) -> bool:
-        """Folds and seeds share their settings, and each is a result. Trials differ, and one is kept."""
+        """Whether it is one trial of a search.
+
+        Folds and seeds share their settings, and each is a result. Trials differ, and only one is kept.
+        """
         return len(self.series.settings) > 1 or self.is_pooled
 
     @property
     def is_range_test(self) -> bool:
-        """Its rate grows by a constant factor, which no warm-up's does."""
+        """Whether its learning rate grows by a constant factor, which no warm-up's does."""
         return self._climbs >= 3 and not (self.stage and self.stage.has_checkpoint)
 
     @property
     def is_ramping(self) -> bool:
-        """A warm-up or a linear range test. Only a test is left while its rate still rises."""
+        """Whether its learning rate keeps rising, as in a warm-up or a linear range test.
+
+        Only a range test is abandoned while its rate still rises.
+        """
         return self._rises >= 3 and not (self.stage and self.stage.has_checkpoint)
 
     def note_rate(self, optimizer: Any) -> None:
@@ -92,6 +98,8 @@ class Training:
 
 
 class Trainings:
+    """The `Training` of each optimizer that has taken a step."""
+
     def __init__(self) -> None:
         self.latest: Training | None = None
         self.count = 0
@@ -114,7 +122,7 @@ class Trainings:
 
 
 def _rate(optimizer: Any) -> float:
-    """0 for one that is a tensor, as reading that would wait for the device."""
+    """The learning rate; or 0 if it is a tensor, as reading that would wait for the device."""
     rate = optimizer.param_groups[0].get("lr")
     return float(rate) if isinstance(rate, (float, numbers.Real)) else 0.0
 
@@ -124,7 +132,7 @@ def _addresses(memory: list[Any]) -> set[int]:
 
 
 def _calls() -> _Calls:
-    """From the script's top level inwards. What lies outside has merely started it."""
+    """The call stack from the script's top level inwards, without the frames that started the script."""
     calls = []
     for frame in call_stack.frames():
         calls.append((frame.f_code, frame.f_lineno))
@@ -135,9 +143,9 @@ def _calls() -> _Calls:
 
 @lru_cache(maxsize=None)
 def _loops(path: str) -> list[tuple[int, int]]:
-    """The first and the last line of each."""
+    """The first and the last line of each loop in a source file."""
     try:
         nodes = ast.walk(ast.parse("".join(linecache.getlines(path))))
-    except (SyntaxError, ValueError):  # it has been edited since
+    except (SyntaxError, ValueError):  # the file has been edited since it was imported
         return []
     return [(node.lineno, node.end_lineno or 0) for node in nodes if isinstance(node, _LOOPS)]

@@ -1,4 +1,4 @@
-"""DeepSpeed. Its engine scales the loss, skips updates and swaps parameters, so the engine is watched."""
+"""Support for DeepSpeed. Its engine scales the loss, skips updates and swaps parameters, so it is patched."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def install(torch: Any, probe: Probe) -> None:
                 probe.fact("half_precision")
                 if probe.remedies.get("fp32"):
                     for name in (*sections, "data_types", "communication_data_type"):
-                        settings.pop(name, None)  # of DeepSpeed's own copy
+                        settings.pop(name, None)  # this is DeepSpeed's own copy of the settings
                     probe.applied("fp32")
         original(config, settings)
 
@@ -78,7 +78,7 @@ def _inner(engine: Any) -> Any:
 
 def _adopt(engine: Any, probe: Probe) -> None:
     probe.replicas.are_shards |= bool(engine.zero_optimization())
-    if shards := getattr(engine.optimizer, "fp32_partitioned_groups_flat", None):  # ZeRO's stage 3
+    if shards := getattr(engine.optimizer, "fp32_partitioned_groups_flat", None):  # ZeRO-3
         fingerprints.swapped_in[_inner(engine)] = shards
     is_zero = type(engine.optimizer).__name__.startswith("DeepSpeedZeroOptimizer")
     if engine.basic_optimizer and not is_zero and (engine.fp16_enabled() or engine.bfloat16_enabled()):

@@ -1,4 +1,7 @@
-"""FSDP, the first one. Its optimizer holds this rank's shards, so steps and weights need nothing here."""
+"""Support for FSDP1: its mixed precision and its loss scaler.
+
+Its optimizer holds this rank's shards, so steps and weights need nothing here.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,10 @@ def install(torch: Any, probe: Probe) -> None:
 
 
 def full_precision(torch: Any, probe: Probe, policy: Any, types: tuple[str, ...]) -> Any:
-    """The policy under the remedy `fp32`. Naming the type also casts inputs that the script has halved."""
+    """The mixed-precision policy to use, with float32 for its half types under the remedy `fp32`.
+
+    Naming float32, rather than no type, also casts the inputs that the script has made half precision.
+    """
     halves = [name for name in types if getattr(policy, name, None) in (torch.float16, torch.bfloat16)]
     if not halves:
         return policy

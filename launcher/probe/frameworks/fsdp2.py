@@ -1,4 +1,4 @@
-"""FSDP2. Its parameters are DTensors, of which each rank judges its own part."""
+"""Support for FSDP2's mixed precision. Its parameters are DTensors, and each rank checks its own part."""
 
 from __future__ import annotations
 
@@ -18,5 +18,6 @@ def install(torch: Any, probe: Probe) -> None:
                 kwargs["mp_policy"] = full_precision(torch, probe, kwargs["mp_policy"], _TYPES)
         return original(*args, **kwargs)
 
-    for module in ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"):  # its home before 2.6
+    # Before torch 2.6 it was in the second module.
+    for module in ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"):
         probe.after_import(module, lambda found: around(found, "fully_shard", fully_shard))

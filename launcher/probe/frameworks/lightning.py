@@ -1,4 +1,4 @@
-"""Lightning: its last step, and its own requeueing."""
+"""Support for Lightning: reads the number of steps that it plans, and turns off its own SLURM requeueing."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""transformers' Trainer: its last step."""
+"""Support for transformers' Trainer: reads the number of steps that it plans, and whether it stops early."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Cheap checksums of a model in training, from a few of its values."""
+"""Cheap checksums of a model and its optimizer, computed from a few of their values."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .tensors import is_freed, local
 _TENSORS = 24  # reading each one waits for the device
 _VALUES_PER_AXIS = {1: 64, 2: 8, 3: 4}
 
-# By optimizer: its parameters, where a framework lends them to it only for the moment of an update.
+# An optimizer's real parameters, where a framework swaps them in only during an update, as ZeRO-3 does.
 swapped_in: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
@@ -20,7 +20,7 @@ def checksum(value: Any) -> int:
 
 
 def values(array: Any) -> list[Any]:
-    """A few of a plain tensor's, or of an array's: the two agree."""
+    """A few evenly spaced values of a plain tensor or a numpy array. Both give the same ones."""
     count = _VALUES_PER_AXIS.get(len(array.shape), 3)
     return list(
         array[tuple(slice(None, None, -(-size // count) or 1) for size in array.shape)].reshape(-1).tolist()
@@ -42,7 +42,7 @@ def parameters(optimizer: Any) -> list[Any]:
 
 
 def trained(optimizer: Any) -> list[Any]:
-    """Master weights may lack `requires_grad`."""
+    """The parameters that require gradients; or all if none does, as with master weights."""
     every = parameters(optimizer)
     return [parameter for parameter in every if parameter.requires_grad] or every
 
@@ -54,23 +54,25 @@ def chosen(optimizer: Any) -> list[Any]:
 
 
 def state(optimizer: Any, owners: Iterable[Any]) -> list[Any]:
+    """The tensors of the optimizer's state for the parameters `owners`."""
     entries = [getattr(optimizer, "state", {}).get(parameter) or {} for parameter in owners]
     return [entry[key] for entry in entries for key in sorted(entry, key=str) if hasattr(entry[key], "dim")]
 
 
 def readable(tensors: Iterable[Any]) -> list[Any]:
+    """This rank's part of each tensor, leaving out the tensors whose values cannot be read."""
     return [part for part in map(local, tensors) if part is not None and not is_freed(part)]
 
 
 def fingerprint(optimizer: Any) -> list[int]:
-    """Of its weights and of its state; 0 for what is not there."""
+    """A checksum of the optimizer's weights and one of its state. Either is 0 if there is none."""
     owners = chosen(optimizer)
     parts = readable(owners), readable(state(optimizer, owners))
     return [checksum([sample(tensor) for tensor in part]) if part else 0 for part in parts]
 
 
 def traits(optimizer: Any, arguments: list[str]) -> list[int]:
-    """What tells one stage from another: the model's shapes, the settings and the first weights."""
+    """Checksums that tell one stage from another: of the model's shapes, the settings and the weights."""
     shapes = [tuple(parameter.shape) for parameter in parameters(optimizer)]
     defaults = getattr(optimizer, "defaults", {}).items()
     settings = [(key, value) for key, value in defaults if isinstance(value, (int, float, tuple))]

@@ -1,4 +1,4 @@
-"""The loss of each step, read a few steps late so that nothing waits for the device."""
+"""Records the loss of each step. It is read a few steps late, so that nothing waits for the device."""
 
 from __future__ import annotations
 
@@ -20,17 +20,19 @@ _Part = Tuple[Reading, float]  # one backward pass's loss, and its weight in the
 
 
 class Losses:
+    """A queue that takes losses from backward passes, sums them by step, and writes the loss curve."""
+
     def __init__(self) -> None:
         self.path: Path | None = None  # only the first rank and the last have one
         self.latest: deque[float] = deque(maxlen=_LATEST)
-        self.alarming = False  # one was not finite since this was last cleared
+        self.alarming = False  # a loss was not finite since this flag was last cleared
         self._parts: deque[_Part] = deque(maxlen=_MOST_PARTS)
         self._unread: deque[tuple[int, list[_Part]]] = deque()
         self._unwritten: deque[bytes] = deque()
         self._writing = threading.RLock()
 
     def add(self, loss: Any, weight: float = 1.0) -> None:
-        """One backward pass."""
+        """Add the loss of one backward pass. `weight` is its share of the step's loss."""
         if loss.numel() == 1 and not capturing() and (plain := local(loss.data)) is not None:
             self._parts.append((Reading(plain), weight))
 
@@ -44,6 +46,7 @@ class Losses:
             self._parts.clear()
 
     def read(self, wait: bool = True) -> None:
+        """Fetch the losses of finished steps; without `wait`, only those that have left the device."""
         while self._unread and (wait or all(reading.is_ready() for reading, _ in self._unread[0][1])):
             step, parts = self._unread.popleft()
             loss = _total(parts)
@@ -53,7 +56,10 @@ class Losses:
                 self._unwritten.append(LOSS.pack(step, loss))
 
     def write(self) -> None:
-        """Touches no tensor, so any thread may call it. On a full disk the curve gets a gap."""
+        """Append the fetched losses to the file. On a full disk the curve gets a gap.
+
+        This touches no tensor, so any thread may call it.
+        """
         with self._writing:
             pairs = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
             if pairs and self.path is not None:

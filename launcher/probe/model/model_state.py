@@ -1,4 +1,4 @@
-"""The state of a model that no optimizer updates: running statistics, an EMA, a teacher, buffers."""
+"""Checks the state that no optimizer updates for NaN: running statistics, an EMA, a teacher, buffers."""
 
 from __future__ import annotations
 
@@ -12,33 +12,38 @@ from .tensors import is_freed, local, ranges
 from .weights import Weights
 
 _STATISTICS = ("running_mean", "running_var")
-_MOST_ON_CPU = 2**20  # values of one tensor. A frozen model may be huge, and there each costs time.
+_MOST_ON_CPU = 2**20  # values read of one tensor; a frozen model may be huge, and a CPU is slow
 
-COPY = "copy"  # of weights: a frozen parameter, or one of a collection with the parameters' shapes
-STATISTIC = "statistic"  # of a normalisation layer in training, which is never infinite by design
-BUFFER = "buffer"  # any other. It may be a mask or a best-so-far, so only NaN counts.
+COPY = "copy"  # a frozen parameter, or a member of a collection with the parameters' shapes
+STATISTIC = "statistic"  # a running statistic of a layer in training; never infinite by design
+BUFFER = "buffer"  # any other buffer; it may be a mask or a best score, so only NaN counts
 
 _Key = Tuple[str, str]  # the function whose variable leads to it, and its name
 
 
 class NonFiniteTensor(NamedTuple):
+    """A tensor of the model's state that has stopped being finite."""
+
     name: str  # as the script would spell it
     kind: str
     is_certain: bool
 
 
 class ModelState:
-    """Remembers of each tensor whether it was finite at first sight. It holds on to none of them."""
+    """Remembers whether each tensor was finite when first seen, without keeping any of them alive.
+
+    A tensor that was never finite is taken to be so by design.
+    """
 
     def __init__(self, was_nonfinite: bool = False) -> None:
-        self._was_nonfinite = (
-            was_nonfinite  # in the checkpoint that it came from, so first sight excuses nothing
-        )
+        # If the state comes from an unhealthy checkpoint, a NaN is damage even when first seen.
+        self._was_nonfinite = was_nonfinite
         self._watched: dict[_Key, bool] = {}
-        self._nans: dict[_Key, tuple[int, int]] = {}  # of a buffer: since which step, and how many last
+        # For each buffer: the step of its first NaN, and its latest count.
+        self._nans: dict[_Key, tuple[int, int]] = {}
 
     def find_nonfinite(self, weights: Weights, step: int) -> NonFiniteTensor | None:
-        """One that was finite, and is not."""
+        """A tensor that was finite and no longer is, if there is one."""
         found = {id(part): (key, kind, part) for key, kind, part in _parts(weights)}
         bad = []
         for part, low, high in ranges(part for _, _, part in found.values()):
@@ -55,12 +60,16 @@ class ModelState:
         return min(bad, key=lambda each: each.kind == BUFFER, default=None)
 
     def _count(self, key: _Key, nans: int, step: int) -> None:
-        """Damage stays or spreads. NaN that gives way to numbers again only marks what is unset."""
+        """Count a buffer's NaNs, and stop watching it if they become fewer.
+
+        Damage stays or spreads. NaN that gives way to numbers only marks entries that were not yet set.
+        """
         since, before = self._nans.get(key, (step, 0))
         self._nans[key], self._watched[key] = (since, nans), nans >= before
 
 
 def _parts(weights: Weights) -> Iterator[tuple[_Key, str, Any]]:
+    """The key, kind and readable part of each reachable tensor that no optimizer trains."""
     torch, trained = sys.modules["torch"], weights.parameters()
     training, shapes = set(map(id, trained)), Counter(tuple(parameter.shape) for parameter in trained)
     seen = set(training)
@@ -90,6 +99,7 @@ def _of_module(root: Any, training: set[int], ever_trained: set[int]) -> Iterato
 
 
 def _copies(holder: Any, shapes: Counter[tuple[int, ...]]) -> list[tuple[str, str, Any]]:
+    """The tensors of a list or dictionary that has every shape of the trained parameters, as an EMA does."""
     tensor = sys.modules["torch"].Tensor
     members = [(key, item) for key, item in reachable.members_of(holder) if issubclass(type(item), tensor)]
     alike = [(key, item) for key, item in members if local(item) is not None and tuple(item.shape) in shapes]

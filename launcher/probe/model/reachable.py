@@ -1,4 +1,4 @@
-"""The models and collections of tensors that the script's variables lead to."""
+"""Finds the modules and the collections of tensors that can be reached from the script's variables."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ from typing import Any, Iterator
 from .. import call_stack
 
 _DEPTH = 4  # as in `trainer.callbacks[2].ema.shadow`
-_MOST_ITEMS = 10_000  # more are data
+_MOST_ITEMS = 10_000  # a larger collection is data
 _MOST_OBJECTS = 20_000
 _PLAIN = (type(None), bool, int, float, str, bytes)
 
 
 def holders() -> Iterator[tuple[str, str, Any]]:
-    """Each outermost module, and each list or dictionary of tensors: its function, its name and itself.
+    """Yield (function, variable name, object) for each outermost module and each collection of tensors.
 
-    The outer frames come first, so that a thing keeps its name wherever the script is at the moment.
+    The outer frames come first, so that an object keeps its name wherever the script is at the moment.
     """
     torch = sys.modules["torch"]
     data = torch.utils.data
     opaque = (type, ModuleType, FunctionType, torch.Tensor, data.Dataset, data.DataLoader)
     scopes = [(frame.f_code.co_name, call_stack.variables(frame)) for frame in call_stack.frames()]
-    scopes.append(("<module>", list(vars(sys.modules["__main__"]).items())))  # which outlast their frame
+    scopes.append(("<module>", list(vars(sys.modules["__main__"]).items())))  # globals outlast their frame
     seen: dict[int, Any] = {}
     for function, variables in reversed(scopes):
         queue = deque((name, value, 0) for name, value in variables if not name.startswith("__"))
@@ -47,7 +47,7 @@ def holders() -> Iterator[tuple[str, str, Any]]:
 
 
 def members_of(value: Any) -> list[tuple[str, Any]]:
-    """Each with what it adds to its holder's name."""
+    """The items or attributes of an object, each with the suffix that names it, as in `[2]` or `.ema`."""
     if type(value) in (list, tuple):
         is_worth_it = value and len(value) <= _MOST_ITEMS and type(value[0]) not in _PLAIN
         return [(f"[{index}]", item) for index, item in enumerate(value)] if is_worth_it else []

@@ -1,4 +1,4 @@
-"""Samples of the weights at steps that all ranks agree on, by which the supervisor compares replicas."""
+"""Samples the weights at the same steps on every rank, so that the supervisor can compare the replicas."""
 
 from __future__ import annotations
 
@@ -15,14 +15,16 @@ from .tensors import capturing
 if TYPE_CHECKING:
     from ..core import Probe
 
-_EVERY = 1024  # steps, and before that at each power of two
+_EVERY = 1024  # steps between samples; early on, there is also one at each power of two
 _TENSORS = 8
 
 
 class Replicas:
+    """Reports checksums of a few parameters that should be equal on all ranks."""
+
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
-        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP's
+        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # the DistributedDataParallel modules
         self.are_shards = False  # a framework gives each rank its own part of the model
         self._final: Any = None
         self._blank: ReplicaSample | None = None  # what the samples of `_parameters` have in common
@@ -32,7 +34,7 @@ class Replicas:
         probe.on("end", lambda: self._final and self._final())
 
     def before_update(self, optimizer: Any, step: int) -> None:
-        """Not after one, when a script may be about to average its weights."""
+        """Take a sample if one is due. After an update would be wrong: a script may be about to average."""
         is_due = step > 1 and (not step % _EVERY or not step & (step - 1))
         if is_due and self.probe.world > 1 and step != self._sampled_step and not capturing():
             self._choose(optimizer)
@@ -43,6 +45,7 @@ class Replicas:
             self._version = self._parameters[0]._version
 
     def _choose(self, optimizer: Any) -> None:
+        """Choose the parameters to sample, or none if the ranks hold different parts of the model."""
         if self._final:
             self._final.detach()
         self._final = weakref.finalize(optimizer, self._finish)
@@ -59,7 +62,7 @@ class Replicas:
                 ranks = torch.distributed.get_process_group_ranks(wrapper.process_group)
                 trained, group = own, fingerprints.checksum(ranks)
                 break
-        # Shards are flat or of a tensor subclass, and only the last stage of a pipeline has a loss.
+        # Shards are flat or of a tensor subclass, and only the last ranks of a pipeline have a loss.
         is_whole = all(type(p) is torch.nn.Parameter for p in trained) and any(p.dim() > 1 for p in trained)
         if group is not None or (is_whole and self.probe.losses.latest):
             self._parameters = _spread(trained)
@@ -73,7 +76,7 @@ class Replicas:
             self.probe.emit(replace(self._blank, step=step, weights=weights, untouched=untouched))
 
     def _finish(self) -> None:
-        """At the end, or when the optimizer goes, which may be after the device has failed."""
+        """Take the last sample, at the end or when the optimizer is collected. The device may have failed."""
         with suppress(Exception):
             if self._parameters and self.probe.claimed and not capturing():
                 # One rank may have loaded its best weights for a test.
@@ -82,6 +85,6 @@ class Replicas:
 
 
 def _spread(parameters: list[Any]) -> list[Any]:
-    """A few, some of them small: where ranks split a model's matrices, they still share its norms."""
+    """A few of the parameters, small ones included: ranks that split matrices still share their norms."""
     small = sorted(parameters, key=lambda parameter: parameter.numel())
     return [*parameters[:: -(-len(parameters) // _TENSORS)], *small[:: -(-len(small) // _TENSORS)]]

@@ -6,12 +6,12 @@ import math
 import sys
 from typing import Any, Iterable, Iterator
 
-# On these, reading a value compiles a graph, or there are no values.
+# On these devices, reading a value compiles a graph, or there are no values.
 _UNREADABLE = ("meta", "xla", "lazy")
 
 
 class Reading:
-    """A number on its way from the device. `item` would wait for all the work that is queued there."""
+    """A scalar being copied from the device. Unlike `item()`, it does not wait for the queued work."""
 
     def __init__(self, tensor: Any) -> None:
         self._arrived = None
@@ -21,7 +21,7 @@ class Reading:
             self._arrived = cuda.Event()
             self._arrived.record(cuda.current_stream(tensor.device))
         else:
-            self._copy = tensor.clone()  # the script may reuse its own
+            self._copy = tensor.clone()  # the script may change its tensor in place
 
     def is_ready(self) -> bool:
         return self._arrived is None or self._arrived.query()
@@ -38,15 +38,18 @@ def are_finite(tensors: Iterable[Any], allow_inf: bool = False) -> bool:
 
 
 def capturing() -> bool:
-    """Reading a value while a CUDA graph is being captured would spoil the capture."""
+    """Whether a CUDA graph is being captured. Reading a value then would break the capture."""
     cuda = sys.modules["torch"].cuda
     return cuda.is_initialized() and getattr(cuda, "is_current_stream_capturing", bool)()
 
 
 def local(tensor: Any) -> Any:
-    """This rank's part of a tensor as a plain one, so that no use of it is a collective; or None."""
+    """This rank's part of a tensor, or None if it cannot be read.
+
+    The result is a plain tensor, so that no use of it is a collective.
+    """
     torch = sys.modules["torch"]
-    if type(tensor).__name__.startswith("Uninitialized"):  # of a lazy module
+    if type(tensor).__name__.startswith("Uninitialized"):  # a parameter of a lazy module
         return None
     if hasattr(type(tensor), "local_shards"):  # a ShardedTensor, in FSDP1's state dicts
         return next((local(shard.tensor) for shard in tensor.local_shards()), None)
@@ -71,12 +74,12 @@ def storage(tensor: Any) -> Any:
 
 
 def is_freed(tensor: Any) -> bool:
-    """FSDP frees the storage of a parameter and leaves its shape."""
+    """Whether the tensor has no storage. FSDP frees a parameter's storage and leaves its shape."""
     return not storage(tensor).size()
 
 
 def ranges(parameters: Iterable[Any]) -> Iterator[tuple[Any, float, float]]:
-    """Each one's least and greatest value. Unlike a norm these cannot overflow, and both show a NaN."""
+    """Yield each tensor with its minimum and maximum. Both show a NaN, and unlike a norm cannot overflow."""
     torch = sys.modules["torch"]
     kinds: dict[Any, tuple[list[Any], list[Any]]] = {}
     for parameter in parameters:
@@ -90,11 +93,11 @@ def ranges(parameters: Iterable[Any]) -> Iterator[tuple[Any, float, float]]:
             owners.append(parameter)
             bounds.extend(tensor.aminmax() if hasattr(tensor, "aminmax") else (tensor.min(), tensor.max()))
     for owners, bounds in kinds.values():
-        with torch.autocast("cpu", enabled=False):  # where `stack` refuses the other half type
+        with torch.autocast("cpu", enabled=False):  # under autocast, `stack` refuses the other half type
             values = torch.stack(bounds).tolist()
         yield from zip(owners, values[0::2], values[1::2])
 
 
 def weak_storage(tensor: Any) -> Any:
-    """A weak reference to its memory. With one to the tensor itself, `Module.to` could no longer swap it."""
+    """A weak reference to a tensor's storage. One to the tensor would keep `Module.to` from swapping it."""
     return sys.modules["torch.multiprocessing.reductions"].StorageWeakRef(storage(tensor))

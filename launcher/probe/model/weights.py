@@ -1,4 +1,4 @@
-"""The parameters that are being trained, and whether they are finite."""
+"""Tracks the parameters that are being trained, and checks whether they are finite."""
 
 from __future__ import annotations
 
@@ -12,19 +12,20 @@ from .tensors import capturing, ranges
 
 
 class Weights:
-    """In training are the optimizers that have stepped since the latest one's step before that.
+    """The parameters of the optimizers that are in training.
 
-    Those of a GAN all are. One that the script has put aside, as after a search for the rate, is not.
+    An optimizer is in training if it has stepped since the previous step of the one that stepped last. So
+    both optimizers of a GAN are, but not one that the script has put aside, as after a learning-rate search.
     """
 
     def __init__(self) -> None:
         self._known: dict[int, _Parameters] = {}
-        self._training: list[_Parameters] = []  # the latest last
+        self._training: list[_Parameters] = []  # the one that stepped last comes last
         self._turns = 0
         self.ever_trained: set[int] = set()  # the id of each optimizer's first parameter
 
     def track(self, optimizer: Any) -> None:
-        """Called before each update."""
+        """Note that the optimizer is about to step."""
         key, groups = id(optimizer), fingerprints.groups(optimizer)
         if key not in self._known:
             self._known[key] = _Parameters(groups, self._turns)
@@ -45,7 +46,7 @@ class Weights:
         return [parameter for each in self._training for parameter in each.judged()]
 
     def finite(self, optimizer: Any = None) -> bool | None:
-        """Of that optimizer, or of all in training; None when there is nothing that can be read."""
+        """Whether the parameters of this optimizer, or of all in training, are finite. None if unreadable."""
         asked = self._training if optimizer is None else [self._known.get(id(optimizer))]
         return _all(each.finite() for each in asked if each)
 
@@ -59,7 +60,7 @@ class Weights:
 
 
 class _Parameters:
-    """One optimizer's, held for exactly as long as it holds them."""
+    """One optimizer's parameters, which are kept alive no longer than the optimizer keeps them."""
 
     def __init__(self, groups: list[dict[str, Any]], turn: int) -> None:
         self.groups, self.turn = groups, turn
@@ -68,10 +69,11 @@ class _Parameters:
         self._masters = {
             id(p) for group in groups for p in group["params"] if not p.requires_grad and p.grad is not None
         }
-        # What holds infinities before any update does so by design: a CRF's forbidden moves, say.
+        # A parameter with infinities before any update has them by design: a CRF's forbidden moves, say.
         self._unbounded = {id(p) for p, *ends in ranges(self.judged()) if any(map(math.isinf, ends))}
 
     def judged(self) -> list[Any]:
+        """The parameters that the optimizer updates."""
         every = (parameter for group in self.groups for parameter in group["params"])
         return [parameter for parameter in every if parameter.requires_grad or id(parameter) in self._masters]
 
@@ -84,7 +86,10 @@ class _Parameters:
         )
 
     def release(self, judge: bool) -> None:
-        """The optimizer is gone, as it is when `main` has returned. Its last state is remembered."""
+        """Let go of the parameters when the optimizer is collected, as after `main` has returned.
+
+        With `judge`, first remember whether they were finite.
+        """
         # The garbage collector calls this at any time, also after the device has failed.
         with suppress(Exception):
             self._final = self.finite() if judge and not capturing() else None

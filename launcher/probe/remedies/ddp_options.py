@@ -1,4 +1,7 @@
-"""Notes and overrides DDP's flags, the kind of activation checkpointing, and time-outs."""
+"""Observes how the script uses DDP and activation checkpointing, and applies the remedies that change it.
+
+These are `find_unused_parameters`, `static_graph`, `non_reentrant` and `timeout_scale`.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,7 @@ def _flags(ddp: Any, probe: Probe) -> None:
 
     def set_static_graph(original: Any, model: Any) -> None:
         remedy = probe.remedies.get("static_graph")
-        if not remedy:  # else the call may be our own doing
+        if not remedy:  # under the remedy, the call may be the probe's own
             probe.fact("static_graph")
         if remedy is not False:
             original(model)
@@ -54,7 +57,7 @@ def _flags(ddp: Any, probe: Probe) -> None:
 
 
 def _checkpointing(module: Any, probe: Probe) -> None:
-    """Only the reentrant kind goes through CheckpointFunction, however `checkpoint` was imported."""
+    """Patch CheckpointFunction, which every reentrant call uses, however `checkpoint` was imported."""
     function = module.CheckpointFunction
     has_choice = "use_reentrant" in inspect.signature(module.checkpoint).parameters
 
@@ -74,7 +77,7 @@ def _checkpointing(module: Any, probe: Probe) -> None:
 
 def _timeouts(c10d: Any, probe: Probe) -> None:
     def new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
-        # Here the backend's default has been filled in, for the first group and all later ones.
+        # By this call torch has filled in the backend's default time-out, for every group.
         scaled = "timeout_scale" in probe.remedies and kwargs.get("timeout") is not None
         if scaled:
             kwargs["timeout"] *= probe.remedies["timeout_scale"]

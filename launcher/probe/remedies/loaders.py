@@ -1,4 +1,4 @@
-"""Counts batches as progress, and applies the remedy `loader_workers`."""
+"""Counts a DataLoader's batches in the heartbeat, and applies the remedy `loader_workers`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def install(torch: Any, probe: Probe) -> None:
         # the factor would compound.
         loader.num_workers = int(workers * factor)
         if not loader.num_workers:
-            loader.timeout = 0  # a loader without workers refuses one
+            loader.timeout = 0  # a loader without workers refuses a time-out
         try:
             iterator = original(loader)
         finally:

@@ -1,7 +1,8 @@
-"""Plain attention in place of xformers' and flash-attn's kernels.
+"""The remedy `plain_attention`: replaces the fused attention kernels of torch, xformers and flash-attn.
 
-Their arguments are bound by name against the installed version's own signature. A call that asks
-for something with no plain form here goes to the real kernel, and is reported.
+Torch is switched to its math backend. The other two are replaced by plain tensor operations, with their
+arguments bound by name against the installed version's own signature. A call that asks for something with no
+plain form here goes to the real kernel, and is reported.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any, Callable
 from ..core import Probe
 from ..patching import around_everywhere, pin
 
-Arguments = dict  # of a call, by name
+Arguments = dict  # the arguments of a call, by name
 
 _TORCH_BACKENDS = {"flash": False, "mem_efficient": False, "cudnn": False, "math": True}
 _FLASH_FUNCTIONS = tuple(
@@ -65,7 +66,7 @@ def _replace_library_kernels(probe: Probe) -> None:
 def _attend(
     query: Any, key: Any, value: Any, bias: Any, dropout: float, scale: float | None, cap: float = 0
 ) -> Any:
-    """On tensors of [..., position, feature]. The scores are in fp32, as they are in the kernels."""
+    """Attention on tensors of [..., position, feature]. The scores are in fp32, as in the kernels."""
     torch = sys.modules["torch"]
     wide = torch.promote_types(query.dtype, torch.float32)
     with torch.autocast(query.device.type, enabled=False):
@@ -85,7 +86,7 @@ def _attend(
 
 
 def _xformers(call: Arguments) -> Any:
-    """Tensors are [batch, position, (groups,) (heads,) feature]."""
+    """A call of xformers' attention, on tensors of [batch, position, (groups,) (heads,) feature]."""
     torch = sys.modules["torch"]
     query, key, value = (call[name].movedim(1, -2) for name in ("query", "key", "value"))
     bias: Any = call.get("attn_bias")
@@ -98,7 +99,7 @@ def _xformers(call: Arguments) -> Any:
 
 
 def _flash(call: Arguments) -> Any:
-    """Tensors are [batch, position, heads, feature], or with `cu_seqlens` [position, heads, feature]."""
+    """A call of flash-attn, on tensors of [batch, position, heads, feature]. `cu_seqlens` drops the batch."""
     torch = sys.modules["torch"]
     for name in ("alibi_slopes", "block_table", "return_attn_probs"):
         if call.get(name) is not None and call[name] is not False:

@@ -24,7 +24,7 @@ def install(torch: Any, probe: Probe) -> None:
                 probe.applied("fp32")
 
     def bypass_compile_cache() -> None:
-        # Its key is the graph as the script wrote it, so it would hand back half-precision code.
+        # The cache's key is the graph as the script wrote it, so it would return half-precision code.
         config = getattr(getattr(torch, "_functorch", None), "config", None)
         if probe.remedies.get("fp32") and config and hasattr(config, "enable_autograd_cache"):
             config.enable_autograd_cache = False

@@ -1,6 +1,6 @@
 """The remedies that act on an optimizer's step: `lr_scale` and `skip_batches`.
 
-A rate is scaled only while `step` runs. Schedulers and checkpoints see the script's own, so the
+A learning rate is scaled only while `step` runs. Schedulers and checkpoints see the script's own rate, so the
 factor survives both and never compounds.
 """
 
@@ -15,6 +15,8 @@ _Scaled = list  # of (group, its own rate, the scaled rate)
 
 
 class Rates:
+    """Runs an optimizer's step with its learning rates scaled, or skips it."""
+
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self._nested: list[_Scaled] = []
@@ -66,7 +68,10 @@ class Rates:
                 group["lr"] = rate
 
     def _unscaled(self, closure: Callable[[], Any], optimizer: Any) -> Callable[[], Any]:
-        """Lightning runs the whole training step in the closure, and hooks there set the rate."""
+        """Wrap a closure so that it sees the script's own rates.
+
+        Lightning runs the whole training step in the closure, and hooks there set the rate.
+        """
 
         def call() -> Any:
             self.restore()

@@ -49,7 +49,7 @@ def install(recorder: Recorder) -> None:
         # The probe writes its own files under a lock that a save waits for: they must not wait for a save.
         if name.startswith(operations.own) or "__pycache__" in name:
             return
-        if event == "open" and not arguments[2] & _WRITING:  # every import and every sample: no lock
+        if event == "open" and not arguments[2] & _WRITING:  # a read, as of every sample: take no lock
             if not name.endswith(_CODE):
                 with recorder.probe.guard("noting a load"):
                     recorder.stages.reads.note(name)
@@ -58,18 +58,21 @@ def install(recorder: Recorder) -> None:
             handlers[event](*arguments)
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in handlers:  # and no more than this, as even `id()` is an event
+        if event in handlers:  # this must stay cheap, as even `id()` is an event
             handle(event, arguments)
 
     sys.addaudithook(hook)
 
 
 class Operations:
+    """The handlers of the audit events. Each takes its event's arguments and tells the recorder."""
+
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
 
     @cached_property
     def own(self) -> tuple[str, str]:
+        """The folders of the probe's own files."""
         return f"{self.recorder.probe.folder.path}{os.sep}", f"{self.recorder.stages.kept}{os.sep}"
 
     def open(self, name: Any, mode: Any, flags: int) -> None:
@@ -108,6 +111,7 @@ class Operations:
             self._destroy(path, path in keeper.tracked or os.path.dirname(path) in keeper.state_folders)
 
     def _destroy(self, path: str, matters: bool) -> None:
+        """Handle a file's removal. A file of an earlier pause is kept first, if it `matters`."""
         recorder = self.recorder
         pause = recorder.pause_of(path)
         if path in pause.files or path in pause.waiting:
@@ -160,7 +164,7 @@ def regular_path(recorder: Recorder, name: Any) -> str | None:
     ):
         return None
     path = os.path.realpath(name)
-    # Where several ranks stand in for DataParallel, what the others write is thrown away.
+    # Under the remedy `ddp`, what the ranks above 0 write is thrown away.
     if is_under(path, str(recorder.stages.kept.with_name("shadow"))):
         return None
     return path if os.path.isfile(path) or not os.path.exists(path) else None

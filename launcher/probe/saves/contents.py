@@ -1,4 +1,4 @@
-"""Whether an object that is being saved is training state, by comparison with the live model."""
+"""Tells whether an object that is being saved is training state, by comparing it with the live model."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Contents:
                 queue.append(fields)
 
     def share(self, live: list[Any]) -> float:
-        """How many of these tensors it holds. `LIKENESS` if it has only their shapes."""
+        """The fraction of the `live` tensors that it holds; `OTHER_WEIGHTS` if it has only their shapes."""
         shapes = [tuple(tensor.shape) for tensor in live]
         samples = {
             shape: set(map(fingerprints.sample, self.by_shape.get(shape, ()))) for shape in set(shapes)
@@ -61,7 +61,7 @@ class Contents:
         return [each for each in self.tensors if tuple(each.shape) in shapes and each.data_ptr() not in live]
 
     def holds(self, optimizers: Iterable[Any]) -> Holds | None:
-        """None if it is no part of a checkpoint, but a cache of features or the like."""
+        """The training state that it holds; None if it is something else, such as a cache of features."""
         weights, state = [], []
         for optimizer in list(optimizers) if self.by_shape else ():
             owners = fingerprints.chosen(optimizer)

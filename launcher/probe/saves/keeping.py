@@ -1,4 +1,4 @@
-"""Keeps a file of the run's from what the script is about to do to it."""
+"""Keeps a copy of a checkpoint file before the script overwrites or deletes it."""
 
 from __future__ import annotations
 
@@ -19,12 +19,16 @@ UNLINKED, TRUNCATED, EDITED = range(3)
 
 
 class Tracked(NamedTuple):
+    """What is known of a file that has been part of a save."""
+
     step: int
     stamps: list[Stamp] | None  # None: it has been written outside a save since, which needs no keeping
     generation: str
 
 
 class Keeper:
+    """Links or copies the run's checkpoint files into its `kept` folder."""
+
     def __init__(self, probe: Probe) -> None:
         self.probe, self.stages = probe, probe.stages
         self._began = time.time_ns()
@@ -39,6 +43,7 @@ class Keeper:
 
     @cached_property
     def state_folders(self) -> set[str]:
+        """The folders that training state has been saved to."""
         return {os.path.dirname(path) for path, file in self.stages.inventory.files.items() if file.holds}
 
     @property
@@ -56,7 +61,10 @@ class Keeper:
         return self.probe.settings.replace and files.is_replaceable(path, self.scratch)
 
     def keep(self, pause: Pause, path: str, change: int) -> None:
-        """A file is linked only if its path is to get a new one, so no writer ever reaches a kept copy."""
+        """Keep the file at `path`, which is about to undergo `change`.
+
+        It is hard-linked only if the path is about to get a new file, so that no writer reaches a kept copy.
+        """
         tracked, is_origin = self.tracked.get(path), self.is_origin(path)
         if (tracked and tracked.stamps is None) or not (stamp := Stamp.of(path)):
             return
@@ -81,7 +89,7 @@ class Keeper:
         self.stages.record(journal.Kept(pause.id, path, stamp, name))
 
     def _is_passed_over(self, tracked: Tracked) -> bool:
-        """The restart should have resumed from it, and has not."""
+        """Whether the restart should have resumed from this file, and has not."""
         stage, expected = self.stages.current, self.stages.inventory.expected
         return tracked.generation == expected and not (stage and stage.start.how == journal.RESUMED)
 
@@ -107,7 +115,7 @@ class Keeper:
             files.copy(path, kept)
 
     def make_room(self) -> bool:
-        """Drop the spare copies, while the model is healthy and so needs none. False if there were none."""
+        """Delete the spare checkpoints, unless the model has diverged and needs them. False if none went."""
         spares = (
             [] if self.probe.weights_finite() is False else list(self.stages.kept.glob(f"{journal.SPARE}/*"))
         )

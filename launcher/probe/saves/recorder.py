@@ -1,4 +1,4 @@
-"""Puts one process's saves on record, each with the live model's health and fingerprint."""
+"""Writes one process's saves to the checkpoint journal, with the live model's health and fingerprint."""
 
 from __future__ import annotations
 
@@ -30,12 +30,20 @@ LONE_SAVES = 16
 
 
 class Recorder:
+    """Groups the files that the script writes into saves, and records each from its opening to its end.
+
+    A file is *sealed* once it is complete. A pause is *settled* once the script has gone back to training,
+    which seals the files that are left.
+    """
+
     def __init__(self, probe: Probe) -> None:
         self.probe, self.stages = probe, probe.stages
-        self.folders: dict[str, tuple[Pause, Holds]] = {}  # that a library is saving to, on any thread
+        # The folders that a library is saving to, on any thread.
+        self.folders: dict[str, tuple[Pause, Holds]] = {}
         self._pause: Pause | None = None
-        self._since: tuple[Stage | None, int] = (None, 0)  # when that began
-        self._exported: dict[bool, Pause] = {}  # the last with a state dict: a model's, an optimizer's
+        self._since: tuple[Stage | None, int] = (None, 0)  # the stage and step at which `_pause` began
+        # The last pause that asked for a state dict: of a model (False), and of an optimizer (True).
+        self._exported: dict[bool, Pause] = {}
         self._lone_saves = 0
         self._nonfinite_copies: set[str] = set()  # files with a non-finite copy of a finite model
         self._local = threading.local()
@@ -47,7 +55,7 @@ class Recorder:
         probe.on("end", self._report_nonfinite_copies)
 
     def _start_afresh(self) -> None:
-        """A forked child has no say in when its parent's files are complete."""
+        """Reset the lock and the unsettled pauses: a forked child must not seal its parent's files."""
         self._lock = threading.RLock()
         self._unsettled: list[Pause] = []
         self.probe.unsettled = self._unsettled
@@ -62,16 +70,17 @@ class Recorder:
 
     @property
     def watching(self) -> bool:
-        """False for our own file operations too."""
+        """Whether to record file operations: not without settings, and not the probe's own."""
         return self.probe.has_settings and not getattr(self.probe.muted, "on", False)
 
     @contextmanager
     def working(self, what: str) -> Iterator[None]:
+        """A context for the recorder's own work: locked, not itself recorded, and unable to fail the run."""
         with self._lock, self.probe.muting(), self.probe.guard(what):
             yield
 
     def pause(self, stage: Stage | None = None) -> Pause:
-        """That of this moment; in a thread that saves in the background, the one in which its save began."""
+        """The current pause; or, in a thread that saves in the background, the one its save began in."""
         if background := getattr(self._local, "pause", None):
             return background
         old, current = self._pause, self.stages.current
@@ -86,24 +95,25 @@ class Recorder:
         return self._pause
 
     def pause_of(self, path: str) -> Pause:
-        """That of the library that is saving to its folder, if one is."""
+        """The pause in which a library began to save to the file's folder, or else the current one."""
         return self.folders.get(os.path.dirname(path), (self.pause(),))[0]
 
     def _next_round(self) -> None:
-        """Without an optimizer there are no steps, and only the backward passes tell two saves apart."""
+        """Begin a new pause at a backward pass, for a trainer that has no optimizer and so no steps."""
         if (pause := self._pause) and pause.state_folders and pause.stage and not pause.stage.start.traits:
             self._pause = Pause(pause.stage, pause.stage.start.segment, pause.round + 1)
 
     def export(self, of_optimizer: bool = False) -> None:
+        """Note that the script has asked for a state dict, which it may go on to save."""
         self._exported[of_optimizer] = self.pause()
         self._exported[of_optimizer].exported = True
 
     def examine(self, value: Any, path: str | None) -> tuple[Pause, Holds | None, Contents]:
-        """What a call is about to save, and in which stage's pause."""
+        """Look into an object that is about to be saved. Returns its pause, its state and its tensors."""
         contents, background = Contents(value), getattr(self._local, "pause", None)
         self._local.pause = None
         stage, holds = self._owner(contents)
-        # An EMA may ask for the model's at every step.
+        # Only a state dict of the kind being saved counts: an EMA may ask for the model's at every step.
         pause, exported = self.pause(stage), self._exported.get(contents.has_optimizer)
         is_background = holds and threading.get_ident() != self.probe.thread
         if (
@@ -113,14 +123,14 @@ class Recorder:
             and (exported is background or not exported.state_folders)
         ):
             pause = self._local.pause = exported
-        elif stage and pause.files.get(path or ""):  # once more in one pause
+        elif stage and pause.files.get(path or ""):  # the same path is saved again in one pause
             pause = self._pause = Pause(stage, stage.start.segment, pause.round + 1)
         if stage:
             stage.has_known_format = True
         return pause, holds, contents
 
     def _owner(self, contents: Contents) -> tuple[Stage | None, Holds | None]:
-        """The newest stage whose live weights are among the contents; for other state, the present one."""
+        """The newest stage whose live weights are among the contents, or else whose state they resemble."""
         stages = self.stages
         found = [
             (stage, holds) for stage in reversed(stages.live) if (holds := contents.holds(stage.optimizers))
@@ -140,7 +150,7 @@ class Recorder:
     def observe(
         self, pause: Pause, holds: Holds | None, contents: Contents | None = None, path: str = ""
     ) -> Holds | None:
-        """Record the live model. Returns `holds`, with the place in the script at which it is saved."""
+        """Record the live model's health and fingerprint. Returns `holds` with its call site and epoch."""
         stage = pause.stage
         if stage is None:
             return None
@@ -174,7 +184,7 @@ class Recorder:
         return False
 
     def _note_copies(self, path: str, contents: Contents) -> None:
-        """The live model is finite, but an EMA or an export in half precision need not be."""
+        """Note whether a file gets a non-finite copy of a finite model, such as an EMA or an fp16 export."""
         optimizers = list(self.stages.current.optimizers) if self.stages.current else []
         weights = [each for optimizer in optimizers for each in fingerprints.parameters(optimizer)]
         state = [each for optimizer in optimizers for each in fingerprints.state(optimizer, weights)]
@@ -191,7 +201,7 @@ class Recorder:
             self.probe.doubt(f"{path} holds a copy of the model that is not finite.")
 
     def _holds_diverged(self, stage: Stage, contents: Contents) -> bool:
-        """A model that is no longer in training matters only if it is saved."""
+        """Whether a diverged model that is no longer in training is being saved. Only then does it matter."""
         weights = self.probe.weights
         return any(
             (holds := contents.holds([each]))
@@ -204,7 +214,10 @@ class Recorder:
     def opening(
         self, path: str, change: int | None, holds: Holds | None = None, pause: Pause | None = None
     ) -> None:
-        """`path` is about to be written. `fate` is that of what is there; None if that is seen to."""
+        """Record that `path` is about to be written, and keep the file that is there.
+
+        `change` says what happens to that file, or is None if it needs no keeping here.
+        """
         pause, within = self.folders.get(os.path.dirname(path), (pause or self.pause(), None))
         holds = holds or within or pause.files.get(path) or self._presume(pause, path)
         tracked, is_origin = self.keeper.tracked.get(path), self.keeper.is_origin(path)
@@ -221,6 +234,7 @@ class Recorder:
                 self.unsettle(pause)
 
     def _presume(self, pause: Pause, path: str) -> Holds | None:
+        """The state that a file presumably holds, if it follows a save to memory or a recipe names it."""
         if pause.buffered:
             (holds, pause.presumed[path]), pause.buffered = pause.buffered, None
             return self.observe(pause, holds)
@@ -246,11 +260,12 @@ class Recorder:
                     self.keeper.tracked[other] = Tracked(pause.step, [], pause.id)
 
     def unsettle(self, pause: Pause) -> None:
+        """Have `settle` look at this pause when the script goes on."""
         if pause not in self._unsettled:
             self._unsettled.append(pause)
 
     def seal(self, pause: Pause, path: str, source: str | None = None) -> None:
-        """The file is complete. It may still be at `source`."""
+        """Record that the file is complete. It may still be at `source`, about to be renamed."""
         stamp = Stamp.of(source or path)
         pause.unsealed.discard(path)
         pause.busy.discard(path)
@@ -270,7 +285,7 @@ class Recorder:
 
     def report_saved(self, pause: Pause, path: str) -> None:
         self.probe.emit(CheckpointSaved(path, pause.step))
-        # The first few show whether copies of the script, each on its own, write the same files.
+        # The first few saves show whether independent copies of the script write the same files.
         if self._lone_saves < LONE_SAVES and not self.probe.joined:
             self._lone_saves += 1
             # Processes that update one model in shared memory never see it at quite the same moment.
@@ -281,7 +296,10 @@ class Recorder:
             self.probe.emit(LoneSave(path, pause.step, sorted(weights)))
 
     def begin_folder(self, folder: str, state: Any) -> str | None:
-        """None if this is the part of an asynchronous save that runs in the background."""
+        """Record the start of a `torch.distributed.checkpoint` save, and return its folder.
+
+        Returns None if there is nothing to record, as for the background part of an asynchronous save.
+        """
         if folder in self.folders:
             return None
         marker = os.path.join(folder, dcp.MARKER)
@@ -302,13 +320,14 @@ class Recorder:
                 self.seal(pause, path)
 
     def making(self, folder: str, pause: Pause) -> None:
+        """Record that a folder is about to be created."""
         if pause.stage and len(pause.folders) < MOST_FOLDERS and not os.path.lexists(folder):
             pause.folders.append(folder)
             self.unsettle(pause)
             self.stages.record(journal.Made(pause.id, folder))
 
     def move_folder(self, pause: Pause, source: str, target: str) -> None:
-        """A save that was written under another name, perhaps by many ranks."""
+        """Record the renaming of a save that was written under another name, perhaps by many ranks."""
         self.stages.record(journal.Moved(pause.id, source, target), journal.Made(pause.id, target))
         pause.move(source, target)
         self.keeper.state_folders.update(pause.state_folders)
@@ -316,7 +335,7 @@ class Recorder:
             self.keeper.tracked[path] = self.keeper.tracked.pop(source + path[len(target) :])
 
     def drop(self, pause: Pause, path: str) -> None:
-        """What this pause has written there is gone, or has turned out to be a log."""
+        """Forget a file of this pause that has been deleted, or has turned out to be a log."""
         pause.waiting.pop(path, None)
         if path in pause.files and path not in pause.busy:
             del pause.files[path]
@@ -325,7 +344,7 @@ class Recorder:
             self.stages.record(journal.Moved(pause.id, path))
 
     def settle(self) -> None:
-        """The script has gone on, so what it has written is complete."""
+        """Seal the files of the unsettled pauses. The script has gone on, so they are complete."""
         if not self._unsettled:
             return
         with self.working("recording a checkpoint"):
@@ -340,7 +359,7 @@ class Recorder:
                     self.stages.record(journal.Settled(pause.id))
 
     def _recognise(self, pause: Pause) -> None:
-        """In an unknown format, the weights are a file of their size that is written after `state_dict`."""
+        """Find weights in an unknown format: a large enough file, written after a call of `state_dict`."""
         if pause.exported and pause.stage and not pause.state_folders and not pause.stage.has_known_format:
             least = sum(p.numel() for each in pause.stage.optimizers for p in fingerprints.parameters(each))
             with suppress(OSError, ValueError):

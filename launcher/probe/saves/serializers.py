@@ -1,4 +1,7 @@
-"""The calls that save and load. Only in these can we see what a file holds, and when it is complete."""
+"""Patches the calls that save and load, such as `torch.save`.
+
+Only in these calls can the probe see what a file holds, and when it is complete.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,8 @@ from .keeping import TRUNCATED, UNLINKED
 from .pause import Pause
 from .recorder import Recorder
 
-# A module, its function, that one's parameters up to the file, the file's, and a suffix it adds.
+# Each entry has a module, its function that saves, that function's parameters up to the file, the name of the
+# file's parameter, and a suffix that the function adds to the file's name.
 SAVERS = (
     ("torch", "save", ("obj", "f"), "f", ""),
     ("safetensors.torch", "save_file", ("tensors", "filename"), "filename", ""),
@@ -67,6 +71,7 @@ def _save(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    """The wrapper around each of the `SAVERS`."""
     target = {**dict(zip(names, args)), **kwargs}.get(file)
     is_path = isinstance(target, (str, os.PathLike))
     if not recorder.watching or target is None:
@@ -93,7 +98,7 @@ def _save(
             recorder.opening(path, TRUNCATED)
     if not (pause and holds):
         return write()
-    if path is None:  # as Lightning does, on its way to a file
+    if path is None:  # a save to memory, which Lightning then writes to a file
         result = write()
         pause.buffered = (holds, target.tell()) if hasattr(target, "getbuffer") else None
         return result
@@ -124,7 +129,7 @@ def _to_open_file(recorder: Recorder, pause: Pause, path: str, holds: Holds, fil
 
 
 def _to_path(recorder: Recorder, pause: Pause, path: str, holds: Holds, name: str, write: Any) -> Any:
-    """Atomic where it overwrites a checkpoint and nobody could tell; otherwise just as without us."""
+    """Save to a path: atomically if that overwrites a checkpoint and nobody could tell, otherwise plainly."""
     keeper, temporary = recorder.keeper, None
     with recorder.probe.muting(), ExitStack() as stack:
         with recorder.working("keeping a checkpoint"):
@@ -148,7 +153,7 @@ def _to_path(recorder: Recorder, pause: Pause, path: str, holds: Holds, name: st
 
 
 def _save_folder(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`torch.distributed.checkpoint`, whose threads may write long after the step that is saved."""
+    """The wrapper around `torch.distributed.checkpoint`, whose threads may write long after the step."""
     folder = None
     with recorder.working("recording a checkpoint") if recorder.watching else recorder.probe.muting():
         writer = kwargs.get("storage_writer", args[1] if args[1:] else None)
@@ -172,7 +177,10 @@ def _save_folder(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any
 
 
 def _optimizer_state(recorder: Recorder, original: Any, optimizer: Any) -> Any:
-    """A rank whose shard is gathered and written by another must know its own part again."""
+    """The wrapper around `Optimizer.state_dict`, which records the fingerprint on the ranks above 0.
+
+    Another rank may gather and write their shards, and after a restart each must recognise its own.
+    """
     stage = recorder.stages.current
     if recorder.watching and stage and optimizer in stage.optimizers:
         with recorder.working("recording a checkpoint"):

@@ -12,9 +12,10 @@ from .group import RankGroup
 
 
 def put_own_first(ranks: RankGroup) -> None:
-    """Rotates the visible GPUs. Hiding the others would turn `if device_count() > 1` against DataParallel.
+    """Rotate CUDA_VISIBLE_DEVICES so that this rank's GPU comes first.
 
-    That happens just before CUDA first reads the variable, because many scripts set it themselves.
+    The other GPUs stay visible, or a script's `if device_count() > 1` would skip DataParallel. The rotation
+    happens just before CUDA first reads the variable, because many scripts set it themselves.
     """
 
     @functools.lru_cache(maxsize=None)

@@ -43,6 +43,8 @@ def install(data_parallel: Any, ranks: RankGroup) -> None:
 
 
 class DistributedForward:
+    """Replaces the forward pass of one DataParallel module."""
+
     calls = itertools.count()
 
     def __init__(self, module: nn.Module, dim: int, ranks: RankGroup) -> None:
@@ -68,7 +70,7 @@ class DistributedForward:
         return outputs
 
     def arm(self) -> None:
-        """DDP expects one backward pass for each forward pass, but a script may make several."""
+        """Prepare DDP for another backward pass. It expects one per forward, but a script may make more."""
         if self.trained and not self.armed:
             with torch.enable_grad():
                 self.ddp.reducer.prepare_for_backward([weight.view_as(weight) for weight in self.trained])
@@ -82,14 +84,15 @@ class DistributedForward:
         if key != self.built_for:  # DDP would not notice a layer that was unfrozen, replaced or moved
             self.trained, self.built_for, self.ddp = trained, key, None
             if trained:
-                # The search keeps an unused gradient None. It warns unless it finds one: hence this.
+                # With `find_unused_parameters` an unused gradient stays None. DDP warns if it finds no unused
+                # parameter, so it is given one.
                 self.replica.decoy = nn.Parameter(trained[0].new_zeros(1))
                 self.ddp = nn.parallel.DistributedDataParallel(
                     self.replica,
                     process_group=self.ranks.group(device),
                     find_unused_parameters=True,
                 )
-                self.ddp.broadcast_buffers = False  # ours does not break an earlier pass's backward
+                self.ddp.broadcast_buffers = False  # our own broadcast does not break an earlier backward
                 self._disarm_after_backward(trained[0])
         self.armed = True
         return self.ddp or self.replica
@@ -117,7 +120,7 @@ class DistributedForward:
 
 
 class Replica(nn.Module):
-    """What DDP wraps: the user's module, taking and giving what DDP has no trouble with."""
+    """The module that DDP wraps. It gives the user's module a signature that DDP has no trouble with."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -129,7 +132,7 @@ class Replica(nn.Module):
 
 
 class BatchSlice:
-    """This rank's part in one forward pass."""
+    """This rank's slice of the batch in one forward pass."""
 
     def __init__(self, owner: DistributedForward, device: torch.device, whole: Any) -> None:
         self.owner, self.ranks, self.dim = owner, owner.ranks, owner.dim

@@ -1,4 +1,4 @@
-"""Several copies of a single-process script: what they share, and how they find out that they differ."""
+"""Connects several copies of a single-process script, and detects when they stop doing the same thing."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ END = "the end of the script"
 
 
 class RankGroup:
+    """The process group of the script's copies, which is hidden from the script."""
+
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -49,7 +51,7 @@ class RankGroup:
         return self._nccl if device.type == "cuda" else dist.group.WORLD
 
     def exchange(self, place: str, value: Any) -> list[Any]:
-        """Every rank's `value`. All must have come to the same `place` in the script."""
+        """Gather `value` from every rank. Gives up unless all have come to the same `place` in the script."""
         arrivals: list[Any] = [None] * self.world
         dist.all_gather_object(arrivals, (place, value))
         first = arrivals[0][0]
@@ -86,7 +88,7 @@ class RankGroup:
             put(state)
 
     def _leave(self) -> None:
-        if not hasattr(sys, "last_value"):  # after an uncaught exception, that is the news
+        if not hasattr(sys, "last_value"):  # an uncaught exception is the failure to report
             with contextlib.suppress(RuntimeError):
                 self.exchange(END, None)
 

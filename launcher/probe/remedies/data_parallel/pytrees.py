@@ -1,4 +1,4 @@
-"""A model's nested arguments and results: walking them, and summing them up for comparison."""
+"""Walks a model's nested arguments and outputs, and fingerprints them for comparison between ranks."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ SAMPLES = 4096
 
 
 class Fingerprint(NamedTuple):
+    """A summary of a tree: its shapes and plain values, and a few sums over each tensor."""
+
     outline: list[Any]
     sums: list[float]
 
 
 def tree_map(change: Callable[[Any], Any], tree: Any) -> Any:
-    """A copy of `nest` with each leaf changed."""
+    """A copy of `tree` with `change` applied to each leaf."""
     if isinstance(tree, (list, tuple)):
         items = [tree_map(change, item) for item in tree]
         return getattr(type(tree), "_make", type(tree))(items)

@@ -1,4 +1,4 @@
-"""Turns a process's writes aside into a folder of its own, where it can still read them back.
+"""Redirects a process's file writes into a private shadow folder, from which it can still read them back.
 
 Dropping them would not do: a script that saves `best.pt` and loads it again would race with rank 0.
 """
@@ -21,6 +21,11 @@ Function = Callable[..., Any]
 
 
 class Shadow:
+    """A copy-on-write overlay of the file system, made by patching Python's file functions.
+
+    Writes go under `root`, except in the `shared` folders. Reads prefer what has been written there.
+    """
+
     def __init__(self, root: str, shared: list[str]) -> None:
         self.root = os.path.abspath(root)
         self.shared = tuple(os.path.join(os.path.abspath(folder), "") for folder in shared)
@@ -51,7 +56,7 @@ class Shadow:
         self.outermost(lambda remove: remove(self.root, ignore_errors=True))(shutil.rmtree)
 
     def outermost(self, advice: Function) -> Function:
-        """Advice for the script's own call, and not for the calls that it leads to."""
+        """Wrap `advice` so that it applies to the script's own call, and not to the calls nested in that."""
 
         def guarded(original: Function, *args: Any, **kwargs: Any) -> Any:
             if getattr(self._thread, "busy", False):
@@ -93,7 +98,10 @@ class Shadow:
         return shadowed
 
     def _real(self, path: Any) -> str:
-        """The script holds a path inside the shadow once it has entered or listed a folder there."""
+        """The absolute path outside the shadow.
+
+        The script holds a path inside the shadow once it has entered or listed a folder there.
+        """
         whole = os.path.abspath(os.fsdecode(path))
         return whole[len(self.root) :] if whole.startswith(self.root + os.sep) else whole
 
@@ -179,7 +187,7 @@ class Listing(contextlib.nullcontext):
 
 
 def _anchored(path: Any, options: dict[str, Any], key: str = "dir_fd") -> Any:
-    """`path` without the need for the folder descriptor, which is taken out of `options`."""
+    """Resolve `path` against its folder descriptor, which is removed from `options`."""
     descriptor = options.pop(key, None)
     if descriptor is None:
         return path

@@ -17,7 +17,7 @@ from .shadow import Shadow
 if TYPE_CHECKING:
     from ...core import Probe
 
-# Made to be shared between processes, and often read by native code that knows nothing of the shadow.
+# Caches are made to be shared between processes, and native code that reads them would miss the shadow.
 CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 SHARED = ("/dev", "/proc", "/sys", "~/.cache", "~/.triton")
 TRACKERS_OFF = {
@@ -30,7 +30,7 @@ TRACKERS_OFF = {
 
 
 class Native(NamedTuple):
-    """A function that opens a path without Python's help."""
+    """A function that opens a path in native code, where the patches of Python's file functions miss it."""
 
     module: str
     name: str
@@ -50,13 +50,14 @@ NATIVE = (
 
 
 def disable(probe: Probe) -> None:
+    """Redirect this rank's writes to its shadow folder, and silence its trackers and stdout."""
     root = os.path.join(probe.settings.run_dir, "shadow", str(probe.rank))
     # Sockets and compilers need real temporary files, while the script's outputs may lie in /tmp too.
     scratch = tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(prefix="rank-")
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     caches = [os.environ[name] for name in CACHE_VARIABLES if os.environ.get(name)]
     shadow = Shadow(root, [str(probe.folder.path), scratch, *caches, *map(os.path.expanduser, SHARED)])
-    shadow.empty()  # of what a killed attempt left
+    shadow.empty()  # a killed attempt may have left files there
     atexit.register(shadow.empty)
 
     for native in NATIVE:
