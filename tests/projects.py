@@ -43,7 +43,7 @@ class Project(Launch):
         self.env["FORKING_SERVER"] = server
 
     def script(self, source, name="train.py"):
-        """The command that runs it."""
+        """Write the script, and return the command that runs it."""
         path, text = self.cwd / name, PRELUDE + textwrap.dedent(source)
         if not path.exists() or path.read_text() != text:
             path.write_text(text)
@@ -98,7 +98,7 @@ class Project(Launch):
         return sorted(os.listdir(self.out / folder))
 
     def shelf(self, name):
-        """The steps in the names of what is kept there."""
+        """The steps of the checkpoints in the folder `kept/NAME`."""
         kept = [path.name for path in self.run_dir.glob(f"kept/{name}/step-*") if path.suffix != ".json"]
         return sorted(int(name.split(".")[0].removeprefix("step-")) for name in kept)
 

@@ -34,7 +34,7 @@ SAVES = {
 
 @pytest.mark.parametrize("way", SAVES)
 def test_a_kill_before_any_file_operation_of_a_save(make_project, way):
-    """Ours count too. Each such kill costs that save at most."""
+    """The probe's own file operations count too. Each such kill costs that save at most."""
     save, load = SAVES[way]
     starts = set()
     for point in itertools.count():

@@ -1,4 +1,4 @@
-"""The stand-in for DataParallel on real gloo ranks; the scripts are in cases.py."""
+"""The remedy `ddp` on real gloo ranks; the scripts are in cases.py."""
 
 import json
 import os

@@ -78,7 +78,7 @@ class Attempt:
         self.codes = []
 
     def start(self, *launcher, **env):
-        """Cold, in a new interpreter."""
+        """Start the script cold, in a new interpreter."""
         with self.folder.node(0, "out").open("ab") as out, self.folder.node(0, "err").open("ab") as err:
             command = [PYTHON, *launcher, str(self.script)]
             env = environment(**{**self.env, **env})
@@ -111,7 +111,7 @@ class Attempt:
         return "".join(path.read_text() for path in sorted(self.folder.path.glob("*.err")))
 
     def ended(self, *codes):
-        """Also makes sure that no fault of the probe's was passed over as a warning."""
+        """Check the exit codes, and that no fault of the probe's was passed over as a warning."""
         assert self.codes == list(codes), self.stderr
         assert [event for rank in range(len(codes)) for event in self.events("warning", rank)] == []
         return self

@@ -1,7 +1,7 @@
-"""What the scripts in the tests of checkpoints are made of. Each brings its own way to save and resume.
+"""Building blocks for the scripts in the checkpoint tests. Each has its own way to save and resume.
 
-FAULTS lists what strikes, once each: `kill@25`, `nan@35`, `climb@45` (NaN 30 steps later), `bug@7`, `wait@9`.
-A prefix names the model: `b:nan@15`.
+FAULTS lists the faults to inject, once each: `kill@25`, `nan@35`, `climb@45` (NaN 30 steps later), `bug@7`,
+`wait@9`. A prefix names the model: `b:nan@15`.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Attempts run one by one through `WarmStart`, so that one server can be put to many tests."""
+"""Runs attempts one by one through the supervisor's warm start, so that tests can share a server."""
 
 import json
 import socket

@@ -1,4 +1,4 @@
-"""Forked ranks beside cold ones, under the real torchrun."""
+"""Forked ranks behave like cold ones, under the real torchrun."""
 
 import json
 
