@@ -1,4 +1,7 @@
-"""Reads the script's call stack and local variables, to learn where its training loop stands."""
+"""Reads the script's call stack and local variables, to learn where its training loop stands.
+
+They are read at the first update, at saves, and at steps 2, 4, 8 and so on.
+"""
 
 from __future__ import annotations
 

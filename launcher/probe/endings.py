@@ -13,6 +13,7 @@ import traceback
 from typing import Any
 
 from ..shared import events, jsonlines
+from ..shared.paths import is_under
 from . import ranks
 from .core import Probe
 from .patching import around, around_everywhere
@@ -20,9 +21,8 @@ from .patching import around, around_everywhere
 # A rank that spends this many seconds in destroy_process_group while an exception propagates has failed,
 # whether or not the script would have caught it.
 _PATIENCE = 10.0
-# Frames from these folders are left out of the traceback that is made up for a call of `exit`.
+# Frames from under this folder are left out of the traceback that is made up for a call of `exit`.
 _PROBE = os.path.dirname(__file__)
-_OUR_FOLDERS = (_PROBE, *(os.path.join(_PROBE, name) for name in ("divergence", "model", "remedies")))
 
 
 class Endings:
@@ -224,4 +224,4 @@ def _describe(error: BaseException) -> events.ExceptionRaised:
 
 
 def _ours(path: str) -> bool:
-    return os.path.dirname(path) in _OUR_FOLDERS
+    return is_under(path, _PROBE)

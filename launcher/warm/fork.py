@@ -1,4 +1,8 @@
-"""Makes a fork of the server into the process that `python ARGUMENTS` would have been."""
+"""Makes a fork of the server into the process that `python ARGUMENTS` would have been.
+
+It gets the same `__main__`, arguments, path, environment, folder, streams, umask, resource limits, priority
+and signal masks, and gives the same tracebacks and exit statuses.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The fork server: imports the preload, then gives each client a fork and reports its end."""
+"""The fork server: imports the trainer's libraries, then gives each client a fork and reports its end.
+
+Before each fork it checks that CUDA has not been initialised. A fork is killed when its client dies, and the
+server with all its forks when the supervisor dies.
+"""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ class RankMonitor:
     lone_saves: deque[Event] = field(default_factory=lambda: deque(maxlen=100))  # and their writers' starts
     work: float = 0.0
     checkpoint_events: int = 0
-    _beat_file: BinaryIO | None = None  # held open, as a site may clear its /dev/shm when the user logs out
+    _beat_file: BinaryIO | None = None  # held open, as a cluster may clear /dev/shm at logout
     _read: int = 0
     _ticks_at_exception: int | None = None
 
