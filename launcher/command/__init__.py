@@ -6,14 +6,14 @@ This runs at every restart, so it must not import Hydra.
 from launcher.command.description import banner, describe
 from launcher.command.invocation import Invocation, for_probe, render, resume_words
 from launcher.command.probe_copy import copy_probe, package
-from launcher.command.shell import enclose
+from launcher.command.shell import wrap_in_shell
 
 __all__ = [
     "Invocation",
     "banner",
     "copy_probe",
     "describe",
-    "enclose",
+    "wrap_in_shell",
     "for_probe",
     "package",
     "render",

@@ -16,6 +16,6 @@ class AttemptSpec:
     remedies: Remedies = field(default_factory=dict)
     checkpoint: Checkpoint | None = None  # fills `{checkpoint}`
     env: dict[str, str] = field(default_factory=dict)
-    changed: list[str] = field(default_factory=list)  # folders in which the leader has moved files
+    changed_folders: list[str] = field(default_factory=list)  # folders in which the leader has moved files
     staged: dict[int, Remedies] = field(default_factory=dict)  # the remedies that apply to one stage only
     common: Remedies | None = None  # if any are staged: the remedies that apply to every stage

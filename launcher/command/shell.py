@@ -13,7 +13,7 @@ _SETUP = 'eval {line} || {{ s=$?; echo "launch: setup line {n} failed with statu
 _FOLLOW_PYTHON = 'found=$(command -v python) && [ "$found" != {before} ] && program=$found'
 
 
-def enclose(plan: Plan, invocation: Invocation) -> tuple[list[str], dict[str, str]]:
+def wrap_in_shell(plan: Plan, invocation: Invocation) -> tuple[list[str], dict[str, str]]:
     """The arguments and the full environment for Popen, with the plan's setup lines and prefix applied."""
     env = dict(invocation.env)
     path = _search_path(str(package(plan) / "probe" / "boot"), env.pop("PYTHONPATH", None))

@@ -224,7 +224,7 @@ def _disk(plan: Plan) -> Iterator[str]:
 def _remedies(plan: Plan) -> Iterator[str]:
     applied = remedies.parse(plan.apply)
     for name, value in applied.items():
-        if remedies.CATALOGUE[name].by == "nobody" and not switches.find(plan, name, value):
+        if remedies.CATALOGUE[name].by == "recipe" and not switches.find(plan, name, value):
             yield f"apply: {name} needs a recipe that maps it to the trainer's arguments."
     if obstacle := switches.obstacle(plan, applied):
         yield f"apply: {obstacle}."

@@ -21,7 +21,7 @@ from launcher.diagnosis.transcript import Transcript
 from launcher.shared.events import Event, ExceptionRaised, Fact, NonFinite, RankExited, RankStarted, of_type
 from launcher.util.errors import UsageError
 
-__all__ = ["Scene", "advice", "blame", "combine", "examine"]
+__all__ = ["NodeEvidence", "advice", "blame", "combine", "examine"]
 
 
 NON_FINITE = Signature("probe-non-finite", "launcher", "nan_loss")
@@ -33,7 +33,7 @@ EXITED = Signature("exit-status", "launcher", "unknown", "exit")
 
 
 @dataclass
-class Scene:
+class NodeEvidence:
     """What one node knows after a failure: its logs, its ranks' events and the exit status."""
 
     host: str
@@ -44,25 +44,25 @@ class Scene:
     signatures: list[str] = field(default_factory=list)  # the user's files, or folders of them
 
 
-def examine(scene: Scene) -> Diagnosis:
+def examine(node: NodeEvidence) -> Diagnosis:
     try:
-        catalogue = load(scene.signatures)
+        catalogue = load(node.signatures)
     except UsageError:  # preflight passed it, so it was edited since, and that must not cost the run
         catalogue = load()
-    witnessed = [finding for event in _last_exceptions(scene.events) for finding in _raised(event, catalogue)]
-    witnessed += [_non_finite(event) for event in of_type(scene.events, NonFinite)]
-    endings = [_stream(rank, path, scene, witnessed, catalogue) for rank, path in scene.streams]
-    endings.append(Ending(Transcript(), [*witnessed, *_exit(scene, catalogue)]))
+    witnessed = [finding for event in _last_exceptions(node.events) for finding in _raised(event, catalogue)]
+    witnessed += [_non_finite(event) for event in of_type(node.events, NonFinite)]
+    endings = [_stream(rank, path, node, witnessed, catalogue) for rank, path in node.streams]
+    endings.append(Ending(Transcript(), [*witnessed, *_exit(node, catalogue)]))
 
-    facts = [event.name for event in of_type(scene.events, Fact)]
+    facts = [event.name for event in of_type(node.events, Fact)]
     answer = find_root_cause(endings, nan_seen="nonfinite_loss" in facts)
-    if scene.exit_code is None and not any(f.tier < Tier.HINT for e in endings for f in e.findings):
+    if node.exit_code is None and not any(f.tier < Tier.HINT for e in endings for f in e.findings):
         answer = find_root_cause([])  # a NaN in the text alone is no failure of this node's
     if answer.cls == "cancelled" and TERMINATED.search(answer.summary):
         answer.cls, answer.advice = "killed", TERMINATED_ADVICE
         first = (each.transcript.reports.first_failed for each in endings)
         answer.rank = next((rank for rank in first if rank is not None), None)
-    answer.host = scene.host if answer.cls != "none" else None
+    answer.host = node.host if answer.cls != "none" else None
     answer.facts = list(dict.fromkeys([*answer.facts, *facts]))
     return answer
 
@@ -129,34 +129,34 @@ def _known(signature: Signature, text: str, tier: Tier) -> Finding:
     return Finding(signature, Printed(text, 0, "", None), tier, uncaught=True)
 
 
-def _exit(scene: Scene, catalogue: Catalogue) -> list[Finding]:
+def _exit(node: NodeEvidence, catalogue: Catalogue) -> list[Finding]:
     findings = []
-    if scene.oom_killed:
+    if node.oom_killed:
         findings.append(
             _known(OUT_OF_MEMORY, "The kernel killed a process for lack of memory.", Tier.EXTERNAL)
         )
-    if scene.exit_code:
-        text = f"The command ended with exit code {scene.exit_code}."
+    if node.exit_code:
+        text = f"The command ended with exit code {node.exit_code}."
         signals = transcript.read([Passage(text, 0, 0)], catalogue).findings
         findings += signals or [_known(EXITED, text, Tier.STATUS)]
     return findings
 
 
 def _stream(
-    rank: int | None, path: Path, scene: Scene, witnessed: list[Finding], catalogue: Catalogue
+    rank: int | None, path: Path, node: NodeEvidence, witnessed: list[Finding], catalogue: Catalogue
 ) -> Ending:
     """The evidence in one log file, without the exceptions that the probe has reported itself."""
     read = Transcript()
     with suppress(OSError, NotText), path.open("rb") as file:
         read = log_files.read(file, catalogue, path.name, rank)
     findings = ending(read).findings
-    if scene.exit_code is None:  # we did the killing, so only what a rank died of by itself counts
+    if node.exit_code is None:  # we did the killing, so only what a rank died of by itself counts
         findings = [
             f for f in findings if f.cls not in ("cancelled", "killed") and (f.uncaught or not f.raised)
         ]
-    elif scene.exit_code == 0:  # a wrapper script may have swallowed its trainer's status
+    elif node.exit_code == 0:  # a wrapper script may have swallowed its trainer's status
         findings = [f for f in findings if f.is_exit or f.uncaught]
-    events = [event for event in scene.events if rank is None or event.rank == rank]
+    events = [event for event in node.events if rank is None or event.rank == rank]
     watched = bool(of_type(events, RankStarted))
     gave_up = any(event.type.endswith("SystemExit") for event in of_type(events, ExceptionRaised))
     known = {finding.text for finding in witnessed}

@@ -16,7 +16,7 @@ class Remedy:
     """A change to how the trainer runs that may cure a failure, such as a lower learning rate."""
 
     meaning: str  # `{}` stands for the value
-    by: Literal["probe", "environment", "scheduler", "nobody"]  # who applies it where no recipe maps it
+    by: Literal["probe", "environment", "scheduler", "recipe"]  # who applies it, unless a recipe maps it
     numerics: bool = False
     kind: type = bool  # a float is a factor, and two of them multiply
     opposite: str = ""  # the meaning of `false`
@@ -42,7 +42,7 @@ CATALOGUE = {
         "environment",
         env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
     ),
-    "micro_batch": Remedy("micro-batch ×{}, accumulated to the same batch", "nobody", True, float),
+    "micro_batch": Remedy("micro-batch ×{}, accumulated to the same batch", "recipe", True, float),
     "loader_workers": Remedy("data loader workers ×{}", "probe", kind=float),
     "more_memory": Remedy("job memory ×{}", "scheduler", kind=float),
     "plain_attention": Remedy("plain attention in place of fused kernels", "probe", numerics=True),

@@ -7,6 +7,7 @@ the events of an older release, so a `kind` or a field is never renamed, and a n
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Iterable, TypeVar
@@ -273,5 +274,9 @@ def decode(line: dict[str, Any]) -> Event:
 
 
 def decode_all(lines: Iterable[dict[str, Any]]) -> list[Event]:
-    """Decode the lines of an events file, leaving out the kinds that only another release knows."""
-    return [decode(line) for line in lines if line.get("kind") in _BY_KIND]
+    """Leaves out what only another release can read: an unknown kind, or a line that lacks a field."""
+    events = []
+    for line in lines:
+        with suppress(KeyError, TypeError):
+            events.append(decode(line))
+    return events

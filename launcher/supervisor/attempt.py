@@ -58,7 +58,7 @@ class AttemptRunner:
         next_look = 0.0
         while True:
             states, now = self._poll(), time.monotonic()
-            with self.log.contained("showing the progress"):
+            with self.log.warn_on_error("showing the progress"):
                 self.live_progress.publish(number, states[0])
             if all(state.exit_code is not None for state in states):
                 return None
@@ -83,7 +83,7 @@ class AttemptRunner:
                 next_look = now + HOUSEKEEPING
             if now - self._last_housekeeping > HOUSEKEEPING:
                 self._last_housekeeping = now
-                with self.log.contained("cutting the logs"):
+                with self.log.warn_on_error("cutting the logs"):
                     quota.enforce(self.plan, number)
                 self.log.ledger.flush()
             self.interruptions.wakeup.wait(POLL_INTERVAL)
@@ -93,13 +93,13 @@ class AttemptRunner:
 
     def _reason_to_stop(self, states: list[NodeState]) -> Diagnosis | None:
         """Why to end an attempt whose ranks have not failed: a shared file, a wrong start or a collapse."""
-        with self.log.contained("following the checkpoints"):
+        with self.log.warn_on_error("following the checkpoints"):
             file = cross_rank.shared_file([event for state in states for event in state.lone_saves])
             if file and file.weights_differ:
                 return overwriting(file)
             if wrong_start := self.checkpoints.watch(sum(state.checkpoint_events for state in states)):
                 return wrong_start
-        with self.log.contained("reading the loss curve"):
+        with self.log.warn_on_error("reading the loss curve"):
             return self.collapse_watch.look()
         return None
 
@@ -109,7 +109,7 @@ class AttemptRunner:
             node.dump()
         stacks = [node.stacks() for node in self.nodes]
         hang = Diagnosis("hang", "No rank makes progress.", advice=advice("hang"))
-        with self.log.contained("reading the stacks"):
+        with self.log.warn_on_error("reading the stacks"):
             hang = blame({rank: stack for some in stacks for rank, stack in some.items()})
         self.hang_detector.observe(time.monotonic(), self._poll())
         if not (self.hang_detector.overdue and self.hang_detector.confirms(hang.rank)):

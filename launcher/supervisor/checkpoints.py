@@ -239,7 +239,9 @@ class Checkpoints:
             undo(catalog, dict.fromkeys(fault.segment.generations))
         if not catalog.noted(saves.Reviewed):
             shutil.rmtree(catalog.kept / saves.SCRATCH, ignore_errors=True)
-            doubtful = torn.mend(catalog, reached if finished.diagnosis else None, self.other_runs.writers)
+            doubtful = torn.undo_torn_saves(
+                catalog, reached if finished.diagnosis else None, self.other_runs.writers
+            )
             declared.adopt(catalog, self._patterns, reached, self.log.run.first_attempt)
             catalog.record(saves.Reviewed(doubtful, fault.segment.id if fault and fault.segment else None))
         if fault := fault or self._blame_error(finished):

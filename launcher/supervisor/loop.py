@@ -78,7 +78,7 @@ def _lead(plan: Plan, scheduler: Scheduler, wakeup: Wakeup, log: RunLog) -> Ende
     if supervisor:
         supervisor.space.flush_ledger()
         if isinstance(ending, Ended):
-            with log.contained("releasing its checkpoints"):
+            with log.warn_on_error("releasing its checkpoints"):
                 supervisor.checkpoints.other_runs.release()
     return ending
 
@@ -149,9 +149,9 @@ class Supervisor:
     def _attempt(self, last: Attempt | None) -> None:
         number = last.number + 1 if last else 1
         restart, code = Restart(None, False, [], []), None
-        with self.log.contained("preparing the checkpoints"):
+        with self.log.warn_on_error("preparing the checkpoints"):
             restart = self.space.retry(lambda: self.checkpoints.prepare(number, last))
-        with self.log.contained("looking at the code"):
+        with self.log.warn_on_error("looking at the code"):
             code = provenance.fingerprint(self.plan)
         env = trackers.environment(self.plan, self.run)
         began = Began(number, self.run.remedies, restart.checkpoint, restart.moved, code, *self._by_stage())

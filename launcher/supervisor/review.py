@@ -44,11 +44,11 @@ class Reviewer:
     def close(self, began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> None:
         """`reason` is why the supervisor ended the attempt, if it did."""
         finished = _unjudged(began, outcomes, reason)
-        with self.log.contained("judging the attempt"):
+        with self.log.warn_on_error("judging the attempt"):
             finished = self._judge(began, outcomes, reason)
         own = finished.diagnosis
         # GiveUp is ignored here: the next restore meets the same obstacle, and ends the run with it.
-        with suppress(GiveUp), self.log.contained("reviewing the checkpoints"):
+        with suppress(GiveUp), self.log.warn_on_error("reviewing the checkpoints"):
             self.space.retry(lambda: self.checkpoints.review(began, finished))
             if own and own.cls in DIVERGENCES and (own.cls == "collapse" or _exited_0(outcomes)):
                 self.checkpoints.reopen()
@@ -77,7 +77,7 @@ class Reviewer:
         seen = evidence.gather(self.plan, run, outcomes, losses)
         seen.stopped_for = reason
         seen.position = seen.position or self.live_progress.printed_position()
-        with self.log.contained("reading the loss curve"):
+        with self.log.warn_on_error("reading the loss curve"):
             collapse = self.collapse_watch.at_end()
             seen.collapse = None if seen.ends_on_trial else collapse
             seen.rolls_back_collapse = bool(seen.collapse and self.collapse_watch.rolls_back(seen.collapse))

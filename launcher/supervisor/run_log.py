@@ -54,7 +54,7 @@ class RunLog:
             self.write(Noted(text, warning=True, doubt=True))
 
     @contextmanager
-    def contained(self, what: str) -> Iterator[None]:
+    def warn_on_error(self, what: str) -> Iterator[None]:
         """Turn a bug of ours in this block into a warning, so that the run goes on without that part."""
         try:
             yield

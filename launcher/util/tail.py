@@ -19,7 +19,7 @@ class Tail:
         self._descriptor: int | None = None
 
     def read(self) -> bytes:
-        """Up to `CHUNK` new bytes. Nothing while the file is missing or unreadable."""
+        """Up to `CHUNK` new bytes. Nothing while the file is missing or not ours to read."""
         try:
             if self._descriptor is None:
                 self._descriptor = os.open(self.path, os.O_RDONLY)
@@ -27,7 +27,7 @@ class Tail:
             if size < self.offset:  # it has been emptied, to fit the cap on logs
                 self.offset = 0
             data = os.pread(self._descriptor, min(CHUNK, size - self.offset), self.offset)
-        except OSError:
+        except (FileNotFoundError, PermissionError):
             return b""
         self.offset += len(data)
         return data

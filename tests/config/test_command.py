@@ -33,7 +33,7 @@ def render(plan, node=0, **orders):
 
 
 def run(plan, invocation):
-    argv, env = command.enclose(plan, invocation)
+    argv, env = command.wrap_in_shell(plan, invocation)
     return subprocess.run(argv, env=env, cwd=invocation.cwd, capture_output=True, text=True)
 
 

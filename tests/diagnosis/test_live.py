@@ -3,7 +3,7 @@
 import pytest
 from logs import OOM, PEER, SITE, slurm, steps, torchrun_report, traceback
 
-from launcher.diagnosis.live import Scene, blame, combine, examine
+from launcher.diagnosis.live import NodeEvidence, blame, combine, examine
 from launcher.shared.events import decode
 
 BUG = "KeyError: 'label'"
@@ -26,7 +26,7 @@ def look(tmp_path):
         for rank, path in paths:
             path.write_text(streams[rank])
         starts = [event("start", rank, 0.0) for rank in streams if rank is not None]
-        return examine(Scene(host, exit_code, paths, [*starts, *events], **more))
+        return examine(NodeEvidence(host, exit_code, paths, [*starts, *events], **more))
 
     return look
 
@@ -118,7 +118,9 @@ def test_cudnn_is_a_fact(look):
 
 def test_broken_signatures_and_lost_streams_cost_nothing(tmp_path):
     (tmp_path / "own.yaml").write_text("[")
-    scene = Scene("a", 1, [(0, tmp_path / "gone")], [raised(0, OOM)], signatures=[str(tmp_path / "own.yaml")])
+    scene = NodeEvidence(
+        "a", 1, [(0, tmp_path / "gone")], [raised(0, OOM)], signatures=[str(tmp_path / "own.yaml")]
+    )
     assert examine(scene).cls == "cuda_oom"
 
 

@@ -46,3 +46,9 @@ def test_the_first_releases_events_are_read():
     assert [(each.type, each.fatal) for each in events.of_type(read, events.ExceptionRaised)] == [
         ("KeyError", True)
     ]
+
+
+def test_an_event_that_lacks_a_field_is_left_out():
+    stamp = {"time": 1.0, "rank": 0, "pid": 1}
+    lines = [{"kind": "saved", **stamp}, {"kind": "trains", **stamp}]
+    assert events.decode_all(lines) == [events.Trains()]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 from harness import wait_for
 
-from launcher.command import enclose, render
+from launcher.command import render, wrap_in_shell
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.run.plan import Plan
 from launcher.supervisor.node.process_tree import ProcessTree
@@ -52,7 +52,7 @@ class Attempts:
 
     def start_from(self, warm):
         self.reason = warm if isinstance(warm, str) else None
-        argv, env = enclose(self.plan, self.invocation) if self.reason else warm
+        argv, env = wrap_in_shell(self.plan, self.invocation) if self.reason else warm
         self.tree = ProcessTree(
             argv, env, self.folder, self.attempt.node(0, "out"), self.attempt.node(0, "err")
         )

@@ -17,7 +17,7 @@ from .undo import undo
 PRECEDENTS = 16  # earlier saves with which the last one is compared
 
 
-def mend(catalog: Catalog, reached: int | None, is_shared: Callable[[str], object]) -> list[str]:
+def undo_torn_saves(catalog: Catalog, reached: int | None, is_shared: Callable[[str], object]) -> list[str]:
     """Undo the torn saves of the latest attempt, and return the ids of the doubtful generations.
 
     `reached` is the attempt's last step if it failed. `is_shared` tells whether another run writes a path.

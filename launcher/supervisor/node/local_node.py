@@ -14,7 +14,7 @@ from launcher import command
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.diagnosis import catalogue
 from launcher.diagnosis.classes import FailureClass
-from launcher.diagnosis.live import Scene, advice, examine
+from launcher.diagnosis.live import NodeEvidence, advice, examine
 from launcher.diagnosis.result import Diagnosis
 from launcher.run.plan import Plan
 from launcher.shared.events import Event, LoneSave, ProbeSettings, of_type
@@ -54,7 +54,7 @@ class LocalNode:
                 prefix="launcher-", dir="/dev/shm" if os.path.isdir("/dev/shm") else None
             )
             self.invocation.env[BEATS_VARIABLE] = self.beats
-        for folder in spec.changed:
+        for folder in spec.changed_folders:
             with suppress(OSError):  # or NFS goes on showing this node the old file for half a minute
                 os.listdir(folder)
         self.memory = OomWatch()
@@ -66,7 +66,7 @@ class LocalNode:
 
         warm = self.warm_start.start(self.invocation)
         self.why_cold = warm if isinstance(warm, str) else None
-        argv, env = command.enclose(self.plan, self.invocation) if isinstance(warm, str) else warm
+        argv, env = command.wrap_in_shell(self.plan, self.invocation) if isinstance(warm, str) else warm
         out, err = (self.folder.node(self.node, kind) for kind in KINDS)
         try:
             self._write_probe_settings(spec)
@@ -238,7 +238,7 @@ class LocalNode:
         streams = [(rank, path) for rank, _, path in self._streams() if os.path.exists(path)]
         try:
             return examine(
-                Scene(
+                NodeEvidence(
                     self.host, self.exit_code, streams, events, self.memory.has_killed(), self.plan.signatures
                 )
             )

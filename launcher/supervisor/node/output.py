@@ -42,6 +42,10 @@ class OutputRelay:
     def _copy(self, rank: int | None, kind: str, path: Path) -> int:
         if path not in self._tails:
             self._tails[path] = Tail(path)
-        if data := self._tails[path].read():
+        try:
+            data = self._tails[path].read()
+        except OSError:  # the storage may be back by the next round
+            return 0
+        if data:
             self._echo(rank, kind, data)
         return len(data)

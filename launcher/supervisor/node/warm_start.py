@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from launcher.command import Invocation, enclose
+from launcher.command import Invocation, wrap_in_shell
 from launcher.run.plan import Plan
 from launcher.shared import jsonlines
 from launcher.shared.paths import PACKAGE
@@ -131,7 +131,7 @@ class WarmStart:
         self._in_use = self._server
         python, *arguments = invocation.argv
         options = client.options(self._server.address, "agent" if agent else "command")
-        return enclose(self._plan, replace(invocation, argv=[python, *options, *arguments]))
+        return wrap_in_shell(self._plan, replace(invocation, argv=[python, *options, *arguments]))
 
     def why_cold(self) -> str | None:
         """Why an attempt that was to start warm did not after all."""
