@@ -44,7 +44,9 @@ report("ranks")
 FOLDERS = """
 from job import *
 job, saves = Job(), int(sys.argv[1])
-os.listdir("out") and sys.exit()
+if os.listdir("out"):  # the restart takes a step, or the run would count as failed
+    list(job.run(1, every=1))
+    sys.exit()
 for step in job.run(saves + 9, every=1):
     job.weight = 1 if step < saves // 2 else 5 + step / saves if step < saves else float("nan")
     if step <= saves:
