@@ -62,6 +62,9 @@ def activate() -> None:
         signals.install(probe)
     prepare()
     probe.after_import("torch", lambda torch: remedies.install(torch, probe))
+    with probe.guard("preparing for autosaves"):
+        if probe.folder.autosave_orders.exists():
+            import_module(".autosave", __package__).install(probe)
     with probe.guard("watching for warm restarts"):
         import_module("..warm.import_notes", __package__).install(probe)
 

@@ -163,6 +163,55 @@ class LoneSave(Event):
 
 
 @dataclass
+class AutosaveReady(Event):
+    """The rank can autosave the stage that it has begun."""
+
+    kind = "autosave_ready"
+    size: int  # the bytes that an autosave of this rank will take, as far as its first step shows
+    replicated: int  # the part of them that every rank has alike, and only one writes
+    seconds: float  # the time that it took to find that out
+
+
+@dataclass
+class Autosaved(Event):
+    """The rank's part of an autosave is complete, or there is a reason why it is not."""
+
+    kind = "autosaved"
+    step: int
+    seconds: float  # for which training stood still
+    failure: str | None = None
+
+
+@dataclass
+class FastForwardBegan(Event):
+    """The rank runs its script dry from `step`, to land on the autosave of step `target`."""
+
+    kind = "fast_forward"
+    stage: int
+    step: int
+    target: int
+
+
+@dataclass
+class LandingVerified(Event):
+    """The rank has put an autosave's state back, and the next step has confirmed it."""
+
+    kind = "landed"
+    stage: int
+    step: int
+    difference: str | None = None  # why that step was not the recorded one, bit for bit
+
+
+@dataclass
+class LandingRefused(Event):
+    """The probe is ending the rank, because it doubts the fast-forward or its landing."""
+
+    kind = "refused"
+    reason: str
+    damaged: bool = False  # the fault lies with the autosave's files, and not with the script
+
+
+@dataclass
 class ReplicaSample(Event):
     """Checksums of a rank's weights, to be compared with the other ranks' at the same step."""
 

@@ -69,6 +69,7 @@ class AttemptFolder:
         self.path = path
         self.settings = path / "probe.json"
         self.inventory = path / "checkpoints.json"
+        self.autosave_orders = path / "autosave.json"
         self.losses = path / "losses.bin"
         self.last_losses = path / "last-rank-losses.bin"
 
@@ -82,7 +83,7 @@ class AttemptFolder:
         return self.path / f"rank-{rank}.{kind}"
 
     def node(self, node: int, kind: str) -> Path:
-        """The file for what is printed outside the ranks, as by torchrun. `kind` is out or err."""
+        """One of a node's files: out and err for what is printed outside the ranks, or request."""
         return self.path / f"node-{node}.{kind}"
 
 
@@ -102,6 +103,8 @@ class RunFolder:
         self.errors = self.path / "launcher-errors.log"
         self.attempts = self.path / "attempts"
         self.kept = self.path / "kept"
+        self.autosaves = self.path / "autosaves"
+        self.shadow = self.path / "shadow"
         self.slurm = self.path / "slurm"
 
     def attempt(self, number: int) -> AttemptFolder:
