@@ -127,6 +127,12 @@ class Read(NamedTuple):
     failed: bool = False
 
 
+class Handed(NamedTuple):
+    """The probe has passed the checkpoint to a library's `fit` or `train`."""
+
+    has_returned: bool = False  # written again, with this set, if that call ends without an error
+
+
 class Opened(NamedTuple):
     """The supervisor's first record of an attempt. All the records below are the supervisor's too."""
 
@@ -168,7 +174,7 @@ class Undone(NamedTuple):
 # A record is stored under the name of its class and the names of its fields, so none of those may change.
 # These fields have been renamed in the code only. `Holds` and `Stamp` are stored as lists, by position.
 _STORED_AS = {"call_site": "site"}
-_RANKS = (Start, Went, Saved, Wrote, Made, Moved, Kept, Settled, Read)
+_RANKS = (Start, Went, Saved, Wrote, Made, Moved, Kept, Settled, Read, Handed)
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*_RANKS, Opened, Reviewed, Blamed, Undo, Undone)}
 
 

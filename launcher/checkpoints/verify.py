@@ -18,7 +18,16 @@ PROBLEMS = {
     "unfit": "it does not resume from {handed}",
     "skips": "it takes {handed}, which was saved in mid-epoch, for the end of that epoch",
     "shared": "a later stage has loaded {handed} too",
+    "ignored": "the script has not loaded the checkpoint",
+    "weights": "the script has loaded only the weights",
+    "elsewhere": "the script has resumed from another checkpoint",
+    "rewinds": "the script has loaded the checkpoint, but starts its schedule again",
+    "idle": "the script ended without training",
+    "twice": "a later stage has loaded the checkpoint too",
 }
+# Those that show a guess at the script's resume flag to be wrong.
+GUESS_PROBLEMS = ("unfit", "skips", "shared", "ignored", "weights", "elsewhere", "rewinds", "idle", "twice")
+_SCHEDULERS_OWN = (".last_epoch", "._step_count")  # these come back even if the loop begins anew
 
 
 class Observation(NamedTuple):
@@ -162,6 +171,38 @@ def _fault_of_handed(start: Start, seen: Observation, inventory: Inventory) -> s
     counts_steps = any(start.integers.get(name) in (value, value + 1) for name, value in steps.items())
     has_better = inventory.epoch_end or (epoch(start.integers) <= 2 and not counts_steps)
     return "skips" if has_better and skips(start, seen.files) else None
+
+
+def fault_of_guess(
+    start: Start, seen: Observation, inventory: Inventory, is_path: bool, may_be_done: bool
+) -> str | None:
+    """The key in `PROBLEMS` if a guessed option has not made the script go on where it was.
+
+    With `is_path` it was told which checkpoint. Unless it `may_be_done`, it must go on to take a step.
+    """
+    known, expected = (
+        inventory.generations.get(start.parent or ""),
+        inventory.generations[inventory.expected or ""],
+    )
+    if start.how != RESUMED or not known:
+        return "weights" if start.how in (WEIGHTS_ONLY, CONTINUED) else "ignored"
+    if known.abandoned or known.stage != expected.stage or (is_path and known.step != expected.step):
+        return "elsewhere"
+    if seen.is_idle:
+        return None if may_be_done else "idle"
+    if skips(start, seen.files):
+        return "skips"
+    stage = next((each for each in inventory.stages if each.number == known.stage), None)
+    return "rewinds" if stage and _is_at_beginning(start, known, stage) else None
+
+
+def _is_at_beginning(start: Start, known: KnownGeneration, stage: KnownStage) -> bool:
+    """Whether the script has counters, and none of its variables has moved on since the stage began."""
+    names = {
+        name for name in start.integers.keys() & stage.integers.keys() if not name.endswith(_SCHEDULERS_OWN)
+    }
+    gains = (start.integers[name] - stage.integers[name] for name in names)
+    return bool(names & known.counters.keys()) and not any(0 < gain <= known.step + 1 for gain in gains)
 
 
 def counter_ahead(start: Start, inventory: Inventory) -> int | None:

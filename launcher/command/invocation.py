@@ -34,6 +34,7 @@ _RENDEZVOUS_VARIABLES = ["PET_STANDALONE", "PET_RDZV_ENDPOINT"]
 # torch reads only the first of these that is set.
 _ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _SHUTDOWN, _SHUTDOWN_DEFAULT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30
+NO_RESUME_ARGS = ["never"]  # adds nothing and, like any other `resume_args`, turns guessing off
 
 
 @dataclass
@@ -85,6 +86,8 @@ def _with_users_settings(name: str, value: str, env: dict[str, str]) -> str:
 def resume_words(
     plan: Plan, checkpoint: Checkpoint | None, per_attempt: dict[str, str] | None = None
 ) -> list[str]:
+    if plan.resume_args == NO_RESUME_ARGS:
+        return []
     values = plan.placeholders | {"checkpoint": checkpoint.path} if checkpoint else {}
     return [fill(word, values | (per_attempt or {})) for word in plan.resume_args if checkpoint]
 

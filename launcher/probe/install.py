@@ -17,6 +17,7 @@ from ..shared.variables import ATTEMPT_VARIABLE
 from . import ranks, remedies, signals
 from .core import Probe
 from .endings import Endings
+from .resume import parsers
 
 # The modules that patch torch in every run, in this order. A fork server installs them before it knows the
 # attempt, so their patches look up settings and remedies only when they are called.
@@ -28,6 +29,7 @@ _OBSERVERS = (
     "remedies.ddp_options",
     "remedies.loaders",
     "background",
+    "resume.guess_check",
     "frameworks",
     "saves",
 )
@@ -43,6 +45,7 @@ def prepare() -> None:
     if not _prepared:
         _prepared = True
         os.register_at_fork(after_in_child=probe.forked)
+        parsers.install()
         probe.after_import("torch", _observe)
         probe.after_import("torch.distributed.distributed_c10d", _endings.patch_torch)
 

@@ -27,6 +27,7 @@ from .model import fingerprints
 from .model.model_state import ModelState
 from .model.tensors import are_finite, weak_storage
 from .reads import Reads
+from .resume.guess_check import GuessCheck
 
 if TYPE_CHECKING:
     from .core import Probe
@@ -101,6 +102,7 @@ class Stages:
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self.reads = Reads(self)
+        self.guess_check = GuessCheck(probe)
         self.current: Stage | None = None
         self.live: list[Stage] = []  # the oldest first
         self.unused: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers that are in no stage yet
@@ -269,6 +271,8 @@ class Stages:
             if start.traits[:2] == before.start.traits[:2]:  # the same optimizer, made anew
                 start = start._replace(stage=before.start.stage)
         start = start._replace(provisional=early and start.how != RESUMED)
+        with probe.guard("checking the guessed resume flag"):
+            start = start._replace(problem=start.problem or self.guess_check.problem(start, seen))
         stage = Stage(start, optimizers)
         stage.saved = again.saved if again else None
         if known := self.inventory.generations.get(start.parent or ""):
@@ -317,7 +321,7 @@ class Stages:
     def earlier_process_used_handed(self) -> bool:
         """Whether a shell script has passed `resume_args` on to an earlier process too, which used them."""
         is_given = set(self.probe.settings.resume_words) <= set(sys.argv)
-        if self.current or not is_given or ranks.is_helper():
+        if self.current or not is_given or ranks.is_helper() or self.guess_check.orders:
             return False
         lines = (line for path in self._folder.glob(f"{self.probe.rank}.*") for line in jsonlines.read(path))
         return any(line["kind"] == "Start" and line["parent"] == self.inventory.expected for line in lines)
@@ -327,10 +331,12 @@ class Stages:
         self.record(start if probe.rank == 0 else start._replace(integers={}))
         if self._begun <= 100:
             probe.emit(StageBegan(start.stage, start.step))
+            self.guess_check.report(start)
         if start.problem == "diverged":
             nan_watch.stop(probe, verify.PROBLEMS["diverged"])
         if start.problem:
-            probe.halt(verify.PROBLEMS[start.problem].format(path=start.path, handed=self.inventory.handed))
+            handed = self.inventory.handed or start.path
+            probe.halt(verify.PROBLEMS[start.problem].format(path=start.path, handed=handed))
         if verify.skips(start, seen.files):
             text = verify.PROBLEMS["skips"].format(handed=start.path)
             probe.doubt(f"The script leaves steps out: {text}.")

@@ -92,6 +92,13 @@ def _beginning(began: Began, run: Run) -> Iterator[Remark]:
     if began.moved:
         more = f" and {len(began.moved) - 3} more" if began.moved[3:] else ""
         yield Remark(f"  Moved aside and kept: {', '.join(map(short, began.moved[:3]))}{more}")
+    if (guess := began.guess) and not guess.is_method:  # a method gets it only if the script passes none
+        is_known = any(
+            each.began.guess == guess and each.finished and each.finished.guess == "confirmed"
+            for each in run.experiment
+        )
+        lead = "Resuming with" if is_known else "Guessing that the script resumes with"
+        yield Remark(f"  {lead} `{guess}`.")
     for earlier, later in wording.code_changes(run):
         if later == began.number:
             yield Remark(f"Warning: {wording.CODE_CHANGED.format(earlier, later)}", "yellow")

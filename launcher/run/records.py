@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from launcher.checkpoints.schema import Checkpoint
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy.remedies import Remedies
+from launcher.policy.resume_flags import Guess
 from launcher.policy.rules import Decision
 from launcher.run.states import State
 
@@ -66,6 +67,7 @@ class Began(Record, tag="began"):
     code: str | None = None  # a fingerprint of the user's code
     staged: dict[int, Remedies] = {}  # by stage: those of the remedies that are for it alone
     elsewhere: Remedies = {}  # what holds in their place for the other stages, from `apply=`
+    guess: Guess | None = None  # how the probe is to tell the script to resume
 
     def remedies_in(self, stage: int | None) -> Remedies:
         if stage is None:
@@ -107,6 +109,8 @@ class Finished(Record, tag="finished"):
     doubts: list[str] = []  # about its result
     idle: list[str] = []  # the remedies that should have taken effect, and did not
     collapse_onset: int | None = None  # the step after which its loss rose, and stayed up
+    # How its guess went: confirmed, open, wrong, or skips (wrong for a mid-epoch file). None: it tried none.
+    guess: str | None = None
 
 
 class Collapsed(Record, tag="collapsed"):

@@ -56,6 +56,11 @@ class Attempt:
     def diagnosis(self) -> Diagnosis | None:
         return self.finished.diagnosis if self.finished else None
 
+    @property
+    def guessed_wrong(self) -> bool:
+        """Whether it failed only through our guess at how the script resumes, which the policy ignores."""
+        return bool(self.finished and self.finished.guess in ("wrong", "skips"))
+
 
 @dataclass
 class Run:
@@ -120,6 +125,8 @@ class Run:
         for attempt in self.attempts:
             finished, chosen = attempt.finished, attempt.began.checkpoint
             if attempt.launch != self.attempts[-1].launch or not finished or not finished.diagnosis:
+                continue
+            if attempt.guessed_wrong:
                 continue
             loads = loads if finished.resumed is None else finished.resumed
             hoped = chosen.step if chosen and loads else 0

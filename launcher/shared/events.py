@@ -83,6 +83,26 @@ class StageBegan(Event):
 
 
 @dataclass
+class ResumeOptions(Event):
+    """The ways in which the stage that has just begun might be told to resume. It holds no values."""
+
+    kind = "resume_options"
+    segment: str
+    stage: int
+    options: list[dict[str, Any]]  # of the script's parser; see `policy.resume_flags.Option`
+    call: dict[str, Any] | None = None  # the call of a library's `fit` or `train` that it runs in
+    by_guess: bool = False  # this process has resumed by a guess
+
+
+@dataclass
+class TrainingCallEnded(Event):
+    """A library's `fit` or `train` has returned."""
+
+    kind = "call_ended"
+    number: int  # counts the process's calls
+
+
+@dataclass
 class ModelBegan(Event):
     """A new optimizer has begun to train."""
 

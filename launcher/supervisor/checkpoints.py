@@ -20,6 +20,7 @@ from launcher.checkpoints.schema import Checkpoint
 from launcher.checkpoints.thinning import thin
 from launcher.diagnosis.live import advice
 from launcher.diagnosis.result import Diagnosis
+from launcher.policy.resume_flags import Guess
 from launcher.policy.rules import Decision
 from launcher.run import quota
 from launcher.run.plan import Plan
@@ -27,6 +28,7 @@ from launcher.run.records import Began, Finished, Resumed
 from launcher.run.replay import Attempt
 from launcher.shared.fileio import write_atomically
 from launcher.supervisor.other_runs import OWN_FOLDER, OtherRuns
+from launcher.supervisor.resume_guess import ResumeGuesser
 from launcher.supervisor.run_log import RunLog
 from launcher.util.disk import has_room
 from launcher.util.errors import GiveUp
@@ -46,6 +48,7 @@ class Restart:
     handed: bool  # it fills `{checkpoint}`
     moved: list[str]
     folders: list[str]  # in which files have changed
+    guess: Guess | None = None  # how the probe tells the script to resume, where the user has not said
 
 
 class Checkpoints:
@@ -54,6 +57,7 @@ class Checkpoints:
     def __init__(self, plan: Plan, log: RunLog) -> None:
         self.plan, self.log = plan, log
         self.other_runs = OtherRuns(plan, log)
+        self.guesser = ResumeGuesser(plan, log)
         self._patterns = _patterns(plan)
         self._inventory = Inventory()
         self._handed: list[Offer] = []  # what fills `{checkpoint}`, then what else could
@@ -63,12 +67,16 @@ class Checkpoints:
     def catalog(self) -> Catalog:
         return Catalog(self.plan.folder.kept.resolve())
 
-    def prepare(self, number: int, last: Attempt | None) -> Restart:
-        """Move what the last decision asks for, and tell the ranks of attempt `number` what there is."""
+    def prepare(self, number: int, last: Attempt | None, may_guess: bool = True) -> Restart:
+        """Move what the last decision asks for, and tell the ranks of attempt `number` what there is.
+
+        Without `may_guess`, the script is not handed its checkpoint by a guess, even by a confirmed one.
+        """
         changed = self._restore(last)
         for path in changed:
             self.log.note(f"someone else has written {path} since this run did: it is left alone", True)
-        ahead = self._candidates(restart.to_resume(self.catalog))
+        segment = restart.to_resume(self.catalog)
+        ahead = self._candidates(segment)
         first = next(ahead, [])
         self._check_loss(first[0].generation.step if first else 0, last)
         obstacle = self._obstacle(first[0].generation.segment) if first and self.plan.tells_to_resume else ""
@@ -83,15 +91,18 @@ class Checkpoints:
         # The user may change any file between two launches, and a full disk loses the records of our own.
         is_strict = last and last.launch == self.log.run.launch and has_room(self.plan.folder.path, 1)
         foreign = [path for path in changed if is_strict or self.other_runs.writers(path)]
-        self._inventory = restart.inventory(self.catalog, first, ahead, is_named, foreign)
-
         folder, undone = self.plan.folder.attempt(number), self.catalog.noted(saves.Undo)
         folder.path.mkdir(parents=True, exist_ok=True)
+        guess = None
+        with self.log.warn_on_error("guessing how the script resumes"):
+            guess = self.guesser.prepare(number, self.catalog, segment, first if may_guess else [])
+        is_named |= bool(guess and guess.is_path and not guess.is_method)
+        self._inventory = restart.inventory(self.catalog, first, ahead, is_named, foreign)
         write_atomically(folder.inventory, json.dumps(self._inventory).encode())
         self.catalog.open(number)
         moved = [path for record in undone for path, _ in record.aside]
         touched = {os.path.dirname(path) for record in undone for path, _ in record.aside + record.back}
-        return Restart(_checkpoint(first), handed, moved, sorted(touched))
+        return Restart(_checkpoint(first), handed, moved, sorted(touched), guess)
 
     def _restore(self, last: Attempt | None) -> list[str]:
         """Mend torn saves and carry out a rollback. Returns the files that someone else has written since."""
@@ -159,6 +170,7 @@ class Checkpoints:
     def _candidates(self, segment: Segment | None, rollback: bool = False) -> Iterator[list[Offer]]:
         if segment:
             refused = self._refused() if self.plan.names_checkpoint and not self._obstacle(segment) else None
+            refused = self.guesser.refused() or refused
             yield from restart.candidates(self.catalog, segment, self._patterns, refused, rollback)
 
     def watch(self, checkpoint_events: int) -> Diagnosis | None:
@@ -210,6 +222,8 @@ class Checkpoints:
         loaded, chosen = self.catalog.generations.get(start.parent or ""), attempt.began.checkpoint
         path = library_path(loaded, start.path) if loaded else start.path
         self.log.write(Resumed(attempt.number, start.stage, start.how, start.step, path))
+        if start.how == saves.RESUMED:
+            self.guesser.announce(self.catalog)
         if loaded and start.how == saves.WEIGHTS_ONLY:
             text = f"has loaded only the weights of step {loaded.step:,}, and starts its schedule again"
         elif loaded and loaded.undone:
@@ -234,17 +248,20 @@ class Checkpoints:
         catalog.attempt = began.number
         self._inventory = Inventory.read(self.plan.folder.attempt(began.number).inventory)
         fault = self._look()
+        is_reviewed = catalog.noted(saves.Reviewed)
+        if is_guess_wrong := self.guesser.review(catalog, finished, fault):
+            fault = None
         if fault and fault.segment:
             finished.diagnosis = _diagnosis(fault)
             undo(catalog, dict.fromkeys(fault.segment.generations))
-        if not catalog.noted(saves.Reviewed):
+        if not is_reviewed:
             shutil.rmtree(catalog.kept / saves.SCRATCH, ignore_errors=True)
             doubtful = torn.undo_torn_saves(
                 catalog, reached if finished.diagnosis else None, self.other_runs.writers
             )
             declared.adopt(catalog, self._patterns, reached, self.log.run.first_attempt)
             catalog.record(saves.Reviewed(doubtful, fault.segment.id if fault and fault.segment else None))
-        if fault := fault or self._blame_error(finished):
+        if not is_guess_wrong and (fault := fault or self._blame_error(finished)):
             culprit = fault.generation.id if fault.generation else None
             catalog.record(saves.Blamed(culprit, fault.offer, self.plan.resume_args))
         elif finished.diagnosis and finished.diagnosis.cls == "checkpoint_corrupt":

@@ -155,6 +155,7 @@ class Supervisor:
             code = provenance.fingerprint(self.plan)
         env = trackers.environment(self.plan, self.run)
         began = Began(number, self.run.remedies, restart.checkpoint, restart.moved, code, *self._by_stage())
+        began.guess = restart.guess
         self.log.write(began)
         with free_port(hold=self.plan.torchrun is not None) as port:
             handed = restart.checkpoint if restart.handed else None
@@ -178,6 +179,8 @@ class Supervisor:
         return {stage: own for stage, own in stages.items() if own}, elsewhere
 
     def _decide(self, run: Run, suspect: str | None = None) -> Decision:
+        if run.last and run.last.guessed_wrong:
+            return Decision("restart", "the guess at how it resumes was wrong", run.remedies)
         options = Options(
             attempts=self.plan.limits.attempts,
             scheduler=self.scheduler.can_requeue,

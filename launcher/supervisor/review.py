@@ -52,10 +52,13 @@ class Reviewer:
             self.space.retry(lambda: self.checkpoints.review(began, finished))
             if own and own.cls in DIVERGENCES and (own.cls == "collapse" or _exited_0(outcomes)):
                 self.checkpoints.reopen()
+        blamed = finished.diagnosis
         if reason is None or reason.cls not in ("cancelled", "hang", *SCHEDULER_CLASSES):
             self._blame_interruption(finished)
         elif reason.cls != "hang":
             finished.diagnosis = own
+        if finished.guess in ("wrong", "skips") and finished.diagnosis is not blamed:
+            finished.guess = "open"  # the interruption may be what ended it
         ends = [finished, *(attempt.finished for attempt in self.log.run.attempts)]
         if (
             not any(each and each.step for each in ends)

@@ -30,6 +30,7 @@ def start() -> None:
             _activate()
         else:
             import_module(f"{_PACKAGE}.probe.imports").after_import("torch", _activate)
+            import_module(f"{_PACKAGE}.probe.resume.parsers").install()  # it may parse before that
     except Exception as error:
         _warn(error)
 

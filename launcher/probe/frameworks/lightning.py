@@ -1,4 +1,4 @@
-"""Support for Lightning: reads the number of steps that it plans, and turns off its own SLURM requeueing."""
+"""Support for Lightning: reads its planned steps, gives `fit` its checkpoint, and stops its requeues."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from ..core import Probe
+from ..resume import methods
 
 
 def install(torch: Any, probe: Probe) -> None:
@@ -39,6 +40,8 @@ def install(torch: Any, probe: Probe) -> None:
     for package in ("lightning.pytorch", "pytorch_lightning"):
         probe.patch_method(f"{package}.loops.fit_loop", "_FitLoop", "on_run_start", start)
         probe.patch_method(f"{package}.loops.fit_loop", "_FitLoop", "on_run_end", end)
+        fit = methods.advice(probe, "lightning", "ckpt_path", searches=(f"{package}.tuner",))
+        probe.patch_method(f"{package}.trainer.trainer", "Trainer", "fit", fit)
 
 
 def _is_timed(trainer: Any) -> bool:

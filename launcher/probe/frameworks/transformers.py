@@ -1,10 +1,11 @@
-"""Support for transformers' Trainer: reads the number of steps that it plans, and whether it stops early."""
+"""Support for transformers' Trainer: reads its planned steps and early stops, and gives it its checkpoint."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from ..core import Probe
+from ..resume import methods
 
 
 def install(torch: Any, probe: Probe) -> None:
@@ -21,3 +22,5 @@ def install(torch: Any, probe: Probe) -> None:
 
     probe.patch_method("transformers.trainer_callback", "CallbackHandler", "on_train_begin", start)
     probe.patch_method("transformers.trainer_callback", "CallbackHandler", "on_train_end", end)
+    train = methods.advice(probe, "transformers", "resume_from_checkpoint", ("transformers.integrations",))
+    probe.patch_method("transformers.trainer", "Trainer", "train", train)
