@@ -51,6 +51,15 @@ PARSERS = {
         """,
         [],
     ),
+    "typer": (
+        """
+        import typer
+        def command(resume: str = ""):
+            main(resume)
+        typer.run(command)
+        """,
+        [],
+    ),
     "hydra": (
         """
         import hydra

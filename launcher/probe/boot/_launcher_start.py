@@ -29,8 +29,10 @@ def start() -> None:
         if is_rank or os.environ.get("LAUNCHER_WARM", "").startswith("command:"):
             _activate()
         else:
-            import_module(f"{_PACKAGE}.probe.imports").after_import("torch", _activate)
-            import_module(f"{_PACKAGE}.probe.resume.parsers").install()  # it may parse before that
+            after_import = import_module(f"{_PACKAGE}.probe.imports").after_import
+            after_import("torch", _activate)
+            for parser in ("argparse", "click", "typer"):  # Hydra imports argparse
+                after_import(parser, _watch_parsers)
     except Exception as error:
         _warn(error)
 
@@ -38,6 +40,14 @@ def start() -> None:
 def _activate(_torch: object = None) -> None:
     try:
         import_module(f"{_PACKAGE}.probe.install").activate()
+    except Exception as error:
+        _warn(error)
+
+
+def _watch_parsers(_parser: object) -> None:
+    """A script may parse its command line before it imports torch."""
+    try:
+        import_module(f"{_PACKAGE}.probe.resume.parsers").install()
     except Exception as error:
         _warn(error)
 

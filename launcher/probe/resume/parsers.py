@@ -3,7 +3,7 @@
 The option goes straight to the parser that has it, and `sys.argv` stays as it is. So it gets past a shell
 script, a subcommand and a positional that takes all the rest.
 
-A script may parse before it imports torch, so every Python process loads this file: it must stay cheap.
+A script may parse before it imports torch, so any process with a parser loads this file: keep it cheap.
 """
 
 from __future__ import annotations
@@ -128,7 +128,7 @@ def _note(
     hints = [hint for hint, stems in _HINTS.items() if any(stem in about for stem in stems)]
     if "latest" not in hints and _is_in_code("latest"):
         hints.append("latest")
-    if len(found) < _MOST:
+    if len(found) < _MOST or "resum" in name.lower():
         words = [word for word in _CHOICES if takes == "choice" and word in list(choices)]
         found[name] = {
             "via": via,
@@ -201,11 +201,13 @@ def _argparse(original: Any, parser: Any, words: list[str], *args: Any, **kwargs
 
 def _click(original: Any, command: Any, ctx: Any, args: list[str]) -> Any:
     def describe(option: Any, _: Any) -> tuple[str, Any, Any, Any]:
-        takes = {"boolean": "truth", "integer": "other", "float": "other"}.get(option.type.name, "value")
+        kind = getattr(option, "type", None)  # Typer's own copy of click has none
+        kinds = {"boolean": "truth", "integer": "other", "float": "other"}
+        takes = kinds.get(getattr(kind, "name", ""), "value")
         takes = "nothing" if option.is_flag else "other" if option.nargs != 1 or option.multiple else takes
         value = ctx.params.get(option.name)
         is_plain = isinstance(value, (str, bool, os.PathLike))  # not click's marker of a missing value
-        return takes, value if is_plain else None, option.help, getattr(option.type, "choices", None)
+        return takes, value if is_plain else None, option.help, getattr(kind, "choices", None)
 
     options = []
     with _Quietly():
