@@ -1,6 +1,5 @@
-"""A Lightning job that writes to a new timestamped folder each time, and resumes only when told to."""
+"""A Lightning job that writes to a new timestamped folder each time, and passes `fit` no checkpoint."""
 
-import argparse
 import time
 
 import lightning
@@ -25,8 +24,6 @@ class Regression(lightning.LightningModule):
         return [optimizer], [{"scheduler": problem.schedule(optimizer), "interval": "step"}]
 
 
-parser = argparse.ArgumentParser()
-parser.add_argument("--resume")
 lightning.seed_everything(0)
 lightning.Trainer(
     accelerator="cpu",
@@ -41,5 +38,4 @@ lightning.Trainer(
 ).fit(
     Regression(),
     DataLoader(TensorDataset(features, targets), problem.BATCH),
-    ckpt_path=parser.parse_args().resume,
 )

@@ -42,7 +42,7 @@ def test_transformers_trainer(launch):
 
 
 def test_lightning_with_a_new_folder_for_each_attempt(launch):
-    recovers(launch, "resume_args='--resume {checkpoint}'", command=[HERE / "lightning_job.py"])
+    recovers(launch, command=[HERE / "lightning_job.py"])
 
     assert len(list(launch.out.iterdir())) == 2
     assert list(max(launch.out.iterdir()).glob(f"*step={STEPS}.ckpt"))

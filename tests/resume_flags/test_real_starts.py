@@ -1,6 +1,6 @@
-"""Guesses in processes that start as a user's do: cold, or from the launcher's own fork server."""
+"""Guesses in a process that starts cold, and in real Lightning and transformers trainers."""
 
-from harness import TRAINERS
+from harness import PYTHON, TRAINERS
 
 EARLY = f"""
 import argparse, sys
@@ -48,7 +48,7 @@ for name in "abc":
 def test_a_script_may_parse_before_it_imports_torch(launch):
     (launch.cwd / "train.py").write_text(EARLY)
     launch.env["FAULTS"] = "kill@25"
-    launch.train("warm=false", command=["train.py"], check=0)
+    launch.train("warm=false", command=[PYTHON, "train.py"], check=0)
     assert [attempt.from_step for attempt in launch.run().attempts] == [None, 20]
 
 
@@ -56,3 +56,24 @@ def test_lightning_gets_the_checkpoint_in_the_fold_that_saved_it(project):
     result = project.go(FOLDS, faults="c:kill@25")
     assert project.said("start") == ["a 0", "b 0", "c 0", "a 0", "c 20"]
     assert "so the launcher did: `Trainer.fit(ckpt_path={checkpoint})`" in result.err
+
+
+TRANSFORMERS = """
+from transformers import Trainer, TrainingArguments
+
+job = Job()
+
+class Regression(Trainer):
+    def compute_loss(self, model, inputs, **_):
+        job.step = self.state.global_step
+        job.due("kill") and die()
+        return model(inputs["input"]).square().mean()
+
+arguments = TrainingArguments("out", use_cpu=True, max_steps=30, save_steps=10, disable_tqdm=True)
+Regression(job.model, arguments, train_dataset=[{"input": torch.ones(4)}] * 64).train()
+"""
+
+
+def test_transformers_gets_the_checkpoint(project):
+    project.go(TRANSFORMERS, faults="kill@25")
+    assert project.origins == [None, 20]
