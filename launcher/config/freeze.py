@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 import signal
+from contextlib import suppress
 from datetime import datetime, time, timedelta
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from launcher.config.tree import Tree
 from launcher.diagnosis.classes import CLASSES
 from launcher.policy import remedies
 from launcher.policy.check import check as check_policy
-from launcher.run.plan import Limits, Plan, Recipe, RunOptions
+from launcher.run.plan import Autosave, Limits, Plan, Recipe, RunOptions
 from launcher.shared.paths import bundled
 from launcher.util import units
 from launcher.util.errors import UsageError, nearest
@@ -81,6 +82,7 @@ def freeze(settings: Settings, extra: list[str], run_dir: str, launched_in: str,
             settings.policy, forbid=list(dict.fromkeys(settings.policy.forbid + settings.recipe.forbid))
         ),
         hang=settings.hang,
+        autosave=_autosave(settings.autosave),
         rollback=settings.rollback,
         limits=_limits(settings.limits, now),
         slurm=settings.slurm,
@@ -213,6 +215,19 @@ def _recipe(settings: Settings, values: dict[str, str], cwd: str) -> Recipe:
     unset = {name: "" for name, value in settings.vars.items() if value is None}
     needs = dataclasses.replace(recipe.needs, values=unset | recipe.needs.values)
     return dataclasses.replace(recipe, checkpoints=Layout(**layout), needs=needs)
+
+
+def _autosave(settings: Autosave) -> Autosave:
+    every = settings.every.strip().lower()
+    with suppress(UsageError):
+        is_number = bool(re.fullmatch(r"[0-9]{1,15}", every))
+        if every in ("auto", "never") or (
+            (is_number or every[-1:].isalpha()) and units.parse_duration(every)
+        ):
+            return Autosave(every)
+    raise UsageError(
+        f"autosave.every takes auto, never, a number of steps or a time such as 10m, not {settings.every!r}."
+    )
 
 
 def _limits(limits: LimitSettings, now: datetime) -> Limits:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from launcher.checkpoints.schema import Rollback
 from launcher.policy.rules import Policy
-from launcher.run.plan import Executor, Hang, Limits, Recipe, RunOptions, Workload
+from launcher.run.plan import Autosave, Executor, Hang, Limits, Recipe, RunOptions, Workload
 from launcher.slurm.job_settings import Slurm
 
 CALL_KEYS = ("dry_run", "wait", "detach")  # they say how this call launches, and are not part of a plan
@@ -43,6 +43,7 @@ class Settings(RunOptions, WorkloadSettings):
     wait: bool = False
     detach: bool = False
     hang: Hang = field(default_factory=Hang)
+    autosave: Autosave = field(default_factory=Autosave)
     rollback: Rollback = field(default_factory=Rollback)
     limits: LimitSettings = field(default_factory=LimitSettings)
     slurm: Slurm = field(default_factory=Slurm)

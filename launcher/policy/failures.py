@@ -21,7 +21,7 @@ class Failure:
     start: int = 0  # the step that the attempt started from
     step: int = 0
     onset: int | None = None  # of a divergence: the last step at which the loss looked sound
-    checkpoint: int = 0  # the step of the newest healthy checkpoint; 0 if the script does not load any
+    checkpoint: int = 0  # the step of the newest autosave, or healthy checkpoint that the script loads
     unavailable: dict[str, str] = field(
         default_factory=dict
     )  # remedies and actions that cannot work, and why

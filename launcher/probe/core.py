@@ -11,13 +11,14 @@ import time
 import traceback
 from collections import deque
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Callable, Iterator, NoReturn
 
 from ..shared import events, jsonlines
 from ..shared.events import Event, ProbeSettings
 from ..shared.heartbeat import Heartbeat
-from ..shared.paths import AttemptFolder
+from ..shared.paths import AttemptFolder, RunFolder
 from . import imports
 from .caught import CaughtErrors
 from .divergence.nan_watch import NanWatch
@@ -46,6 +47,7 @@ class Probe:
         self.is_fork = False  # it was forked from another process of this attempt
         self.failed = False  # the rank's failure is on record
         self.signalled = False  # the script has handled a signal, so its end may be no finish
+        self.writes_are_void = False  # the script's files go to a shadow folder, during a fast-forward
         self.thread: int | None = None  # the id of the thread that trains, once there is one
         self.has_settings = False
         self._settings: ProbeSettings | None = None
@@ -79,6 +81,16 @@ class Probe:
         if self._settings is None:
             raise LookupError("its settings could not be read")
         return self._settings
+
+    @cached_property
+    def run_folder(self) -> RunFolder:
+        return RunFolder(os.path.realpath(self.settings.run_dir))
+
+    @property
+    def own_folders(self) -> list[Path]:
+        """The folders that the probe writes to."""
+        run = self.run_folder
+        return [self.folder.path, run.attempts, run.kept, run.autosaves]
 
     @property
     def step(self) -> int:
@@ -218,6 +230,7 @@ class Probe:
         - `batch`: a DataLoader has yielded a batch.
         - `backward`, `update`: before a backward pass or an optimizer step, unless `Steps` takes its fast
           path.
+        - `dry forward`: a model has run in a fast-forward, with no backward pass to follow.
         - `compile`: torch.compile is first used.
         - `pause`: twice a second, on the background thread.
         - `exit`: any process ends without having failed.

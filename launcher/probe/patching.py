@@ -80,12 +80,7 @@ def around_everywhere(module: Any, name: str, advice: Callable[..., Any]) -> boo
     original = getattr(module, name, None)
     if not around(module, name, advice):
         return False
-    for other in list(sys.modules.values()):
-        # Not getattr or vars, which would make a lazy module load itself.
-        if issubclass(type(other), type(sys)):
-            names = object.__getattribute__(other, "__dict__")
-            if names.get(name) is original:
-                names[name] = getattr(module, name)
+    _replace_imported([(name, original, getattr(module, name))])
     return True
 
 
@@ -93,3 +88,44 @@ def pin(owner: Any, setter: str, value: Any) -> None:
     """Call `owner.setter(value)`, and make every later call set that value too, whatever it asks for."""
     if around(owner, setter, lambda original, _wanted: original(value)):
         getattr(owner, setter)(value)
+
+
+class Patches:
+    """A set of patches that can be taken back, also from the modules that have imported a patched name."""
+
+    def __init__(self) -> None:
+        self.active = True
+        self._made: list[tuple[Any, str, Any, Any]] = []  # the owner, the name, the original, the wrapper
+
+    def add(self, owner: Any, name: str, advice: Callable[..., Any]) -> None:
+        def while_active(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # Someone may hold on to the wrapper.
+            return advice(original, *args, **kwargs) if self.active else original(*args, **kwargs)
+
+        original = getattr(owner, name, None)
+        if self.active and around(owner, name, while_active):
+            self._made.append((owner, name, original, getattr(owner, name)))
+
+    def spread(self) -> None:
+        """Also patch the modules that have run `from module import name`."""
+        _replace_imported([(name, original, wrapper) for _, name, original, wrapper in self._made])
+
+    def undo(self) -> None:
+        self.active = False
+        for owner, name, original, wrapper in reversed(self._made):
+            if getattr(owner, name) is wrapper:
+                setattr(owner, name, original)
+        _replace_imported([(name, wrapper, original) for _, name, original, wrapper in self._made])
+        self._made.clear()
+
+
+def _replace_imported(swaps: list[tuple[str, Any, Any]]) -> None:
+    """In every module that has one of these names with its old value, give it the new one."""
+    wanted = {name for name, _, _ in swaps}
+    for module in list(sys.modules.values()):
+        # Not getattr or vars, which would make a lazy module load itself.
+        if issubclass(type(module), type(sys)):
+            names = object.__getattribute__(module, "__dict__")
+            for name, old, new in swaps if not names.keys().isdisjoint(wanted) else ():
+                if names.get(name) is old:
+                    names[name] = new

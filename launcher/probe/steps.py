@@ -14,6 +14,8 @@ from .patching import around, around_everywhere, around_users_method
 from .remedies.rates import Rates
 
 if TYPE_CHECKING:
+    from .autosave.autosaver import Autosaver
+    from .autosave.dry_models import DryModels
     from .core import Probe
     from .stages import Stage
 
@@ -71,6 +73,11 @@ class Steps:
         self.in_step = False
         self.count = 0  # in this process, of all stages
         self.routine: tuple[weakref.ref[Any], Stage] | None = None  # set while the fast path applies
+        self.autosaver: Autosaver | None = None
+        self.are_replayed = (
+            False  # the steps lead up to an autosave, so their losses and weights mean nothing
+        )
+        self.dry: DryModels | None = None  # set while backward passes and updates are left out
         self._training = False
         self._backwards = 0
         self._scaling: tuple[int, Any] | None = None
@@ -107,7 +114,7 @@ class Steps:
         self.before_backward(losses, weight)
         self.in_backward = True
         try:
-            return run()
+            return self.dry.backward() if self.dry else run()
         finally:
             self.in_backward = False
 
@@ -190,14 +197,21 @@ class Steps:
                     and stage.step - stage.start.step >= FULL_CHECK_EVERY - 1
                 ):
                     self.routine = weakref.ref(optimizer), stage
+        if self.autosaver and probe.claimed:
+            self.autosaver.before_update()
 
     def after_step(self) -> None:
         probe = self.probe
         self._backwards = 0
         self.count += 1
         probe.replicas.after_update()
-        if not probe.claimed or self._number <= probe.beat.step:
-            return
+        if probe.claimed and self._number > probe.beat.step:
+            self._count_step()
+        if self.autosaver and probe.claimed:
+            self.autosaver.after_update(turn=len(self._round))
+
+    def _count_step(self) -> None:
+        probe = self.probe
         try:
             first = not probe.beat.first_step_time
             if first:
@@ -206,15 +220,20 @@ class Steps:
             if probe.stages.current:
                 probe.stages.current.step = self._number
             probe.beat.tick()
-            probe.losses.close_step(self._number)
+            if not self.are_replayed:
+                probe.losses.close_step(self._number)
             if first:
                 abilities.report(probe)
                 probe.caught.watch_output()
         except Exception as error:
             probe.warn("counting steps", error)
-        probe.watch.after_step()
+        if not self.are_replayed:
+            probe.watch.after_step()
 
     def _update(self, original: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if self.dry:  # Lightning runs the whole training step in the closure
+            closure = args[0] if args else kwargs.get("closure")
+            return closure() if callable(closure) else None
         # In a helper, such as an evaluation with a classifier of its own, the remedies do not apply.
         if not (self.probe.claimed and self.probe.remedies):
             return original(optimizer, *args, **kwargs)

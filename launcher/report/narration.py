@@ -17,7 +17,9 @@ from launcher.run.records import (
     Began,
     Collapsed,
     Decided,
+    FastForwarding,
     Finished,
+    Landed,
     Noted,
     Progress,
     Requeued,
@@ -60,6 +62,10 @@ def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
             yield from _beginning(record, run)
         case Resumed() if record.number > 1:
             yield Remark(_origin(record, run))
+        case FastForwarding(origin=origin, target=target):
+            yield Remark(f"Fast-forwarding from step {origin:,} to the autosave of step {target:,}.")
+        case Landed():
+            yield Remark(f"Attempt {record.number} goes on from {wording.landing(record)}.")
         case Finished(diagnosis=Diagnosis() as diagnosis) if diagnosis.cls != "cancelled":
             location = _location(run, run.attempts[-1])
             yield Remark(f"Attempt {record.number} failed{location}: {wording.cause(diagnosis)}", "red")
@@ -120,6 +126,8 @@ def _origin(resumed: Resumed, run: Run) -> str:
 
 def progress_parts(progress: Progress) -> list[str]:
     """Step, loss, speed and the time left, as far as they are known."""
+    if progress.landing:
+        return [f"fast-forwarding: step {progress.step or 0:,} of {progress.landing:,}"]
     parts = []
     if progress.step:
         parts.append(f"step {progress.step:,}" + (f"/{progress.total:,}" if progress.total else ""))
@@ -146,6 +154,7 @@ def history_lines(run: Run, state: State) -> list[tuple[str, str]]:
     for attempt, diagnosis in failures[-LISTED_FAILURES:]:
         location = _location(run, attempt)
         lines.append(("Failed", f"attempt {attempt.number}{location}: {wording.cause(diagnosis)}"))
+    lines += [("Resumed", text) for text in wording.landings(run)[-LISTED_FAILURES:]]
     if state == "failed" and run.last and (last := run.last.diagnosis):
         lines += [("Error", last.summary), ("Where", last.where or ""), ("Advice", parting_advice(run))]
     numerical, others = wording.differences(run)
@@ -163,6 +172,8 @@ def next_steps(folder: RunFolder, run: Run, state: State) -> list[tuple[str, str
     finished = run.last.finished if run.last else None
     if finished and finished.checkpoint:
         lines.append(("Checkpoint", f"{short(finished.checkpoint.path)} (step {finished.checkpoint.step:,})"))
+    if finished and finished.autosave and state != "succeeded":
+        lines.append(("Autosave", f"step {finished.autosave:,}"))
     if run.ended and os.path.exists(folder.report):
         lines.append(("Report", short(folder.report)))
     if run.attempts:

@@ -27,6 +27,13 @@ def checkpoint_time(status: Status) -> float | None:
     return (checkpoint.time or None) if checkpoint else None
 
 
+def _landing(attempt: Attempt) -> dict[str, Any] | None:
+    landed = next(reversed(attempt.landed.values()), None)
+    if landed is None:
+        return None
+    return {"step": landed.step, "exact": not landed.difference, "difference": landed.difference}
+
+
 def _attempt(attempt: Attempt, status: Status) -> dict[str, Any]:
     finished, diagnosis = attempt.finished, attempt.diagnosis
     under_way = status.progress if attempt is status.run.last else None
@@ -39,6 +46,7 @@ def _attempt(attempt: Attempt, status: Status) -> dict[str, Any]:
         "step": latest.step if latest else None,
         "remedies": remedies.spell(attempt.remedies),
         "from_step": attempt.from_step,
+        "autosave": _landing(attempt),
         "start": finished.start if finished else None,
         "error": diagnosis.summary if diagnosis else None,
         "action": attempt.decision.action if attempt.decision else None,

@@ -41,7 +41,7 @@ def stretches(run: Run, latest_step: int | None = None) -> list[Stretch]:
         start = checkpoint.step if checkpoint and not (finished and finished.resumed is False) else 0
         if finished and finished.origin is not None:
             start = finished.origin
-        elif attempt.resumed:
+        elif attempt.starts:
             start = attempt.from_step or 0
         stage = (finished and finished.stage) or max(attempt.resumed, default=1)
         branch_point = branch_points[stage]
@@ -49,8 +49,8 @@ def stretches(run: Run, latest_step: int | None = None) -> list[Stretch]:
         found.append(Stretch(attempt, start, end, int(max(start, min(end, branch_point)))))
         if end > start or not attempt.diagnosis:  # one that failed before its first step abandons nothing
             branch_points[stage] = min(branch_point, start)
-            for resumed in attempt.resumed.values():
-                branch_points[resumed.stage] = min(branch_points[resumed.stage], resumed.step)
+            for each, step in attempt.starts.items():
+                branch_points[each] = min(branch_points[each], step)
     return found[::-1]
 
 
@@ -87,7 +87,7 @@ def _staged_changes(run: Run) -> list[Change]:
     found: dict[tuple[int, str], Change] = {}
     for attempt in run.experiment:
         for stage, own in attempt.began.staged.items():
-            step = attempt.resumed[stage].step if stage in attempt.resumed else 0
+            step = attempt.starts.get(stage, 0)
             for name, value in own.items():
                 change = found.get((stage, name))
                 if name not in attempt.remedies:

@@ -11,7 +11,7 @@ from launcher.policy.actions import Action
 from launcher.policy.rules import Decision
 from launcher.policy.verdict import UNVERIFIED
 from launcher.report.timeline import Change, changes
-from launcher.run.records import Opened
+from launcher.run.records import Landed, Opened
 from launcher.run.replay import Attempt, Run
 from launcher.run.states import State
 from launcher.util.units import counted, format_duration
@@ -81,6 +81,17 @@ def failures(run: Run) -> list[tuple[Attempt, Diagnosis]]:
     """The attempts that failed, with their diagnoses. A cancelled attempt is not among them."""
     diagnosed = [(attempt, attempt.diagnosis) for attempt in run.attempts if attempt.diagnosis]
     return [(attempt, diagnosis) for attempt, diagnosis in diagnosed if diagnosis.cls != "cancelled"]
+
+
+def landing(landed: Landed) -> str:
+    how = f"not exactly: {landed.difference}" if landed.difference else "exactly"
+    return f"the autosave of step {landed.step:,}, {how}"
+
+
+def landings(run: Run) -> list[str]:
+    """Each resume from an autosave, and whether it was exact."""
+    every = (landed for attempt in run.experiment for landed in attempt.landed.values())
+    return [f"attempt {landed.number} from {landing(landed)}" for landed in every]
 
 
 def cause(diagnosis: Diagnosis) -> str:

@@ -14,6 +14,7 @@ from launcher.shared.fileio import write_atomically
 from launcher.shared.paths import RunFolder, relocation
 from launcher.slurm.job_settings import Slurm
 from launcher.util.errors import UsageError
+from launcher.util.units import parse_duration
 
 Executor = Literal["local", "slurm"]
 
@@ -29,10 +30,26 @@ class Hang:
 
 
 @dataclass
+class Autosave:
+    """The `autosave.*` keys."""
+
+    every: str = "auto"  # or `never`, a number of steps, or a duration
+
+    @property
+    def steps(self) -> int | None:
+        return int(self.every) if self.every.isdecimal() else None
+
+    @property
+    def seconds(self) -> float | None:
+        is_duration = self.every not in ("auto", "never") and self.steps is None
+        return parse_duration(self.every) if is_duration else None
+
+
+@dataclass
 class Limits:
     attempts: int = 100
     deadline: float | None = None  # seconds since the epoch
-    bytes: int = 50 * 10**9  # our own logs and spare checkpoints: this run's share
+    bytes: int = 50 * 10**9  # our own logs, spare checkpoints and autosaves: this run's share
 
 
 @dataclass
@@ -147,6 +164,7 @@ class Plan(RunOptions, Workload):
     torchrun_module: str = "torch.distributed.run"
     follow_python: bool = False  # `python` is a guess: prefer one that setup or prefix puts on PATH
     source: Source = field(default_factory=Source)
+    autosave: Autosave = field(default_factory=Autosave)
 
     @property
     def folder(self) -> RunFolder:

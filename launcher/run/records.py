@@ -87,6 +87,24 @@ class Resumed(Record, tag="resumed"):
     path: str | None = None  # the file that it loaded
 
 
+class FastForwarding(Record, tag="fast_forwarding"):
+    """A stage runs dry from the step that its script began at, to land on an autosave."""
+
+    number: int
+    stage: int
+    origin: int
+    target: int
+
+
+class Landed(Record, tag="landed"):
+    """The stage has gone on from that autosave, and every rank has verified its state."""
+
+    number: int
+    stage: int
+    step: int
+    difference: str | None = None  # why the resume is not exact
+
+
 class Finished(Record, tag="finished"):
     """An attempt is over."""
 
@@ -111,6 +129,8 @@ class Finished(Record, tag="finished"):
     collapse_onset: int | None = None  # the step after which its loss rose, and stayed up
     # How its guess went: confirmed, open, wrong, or skips (wrong for a mid-epoch file). None: it tried none.
     guess: str | None = None
+    autosave: int = 0  # the step of the newest autosave that its stage can go on from
+    refused: bool = False  # it failed only because it could not go on from an autosave
 
 
 class Collapsed(Record, tag="collapsed"):
@@ -155,6 +175,8 @@ AnyRecord = (
     | Started
     | Began
     | Resumed
+    | FastForwarding
+    | Landed
     | Finished
     | Collapsed
     | Decided
@@ -174,3 +196,4 @@ class Progress(Struct):
     loss: float | None = None
     speed: float | None = None  # steps per second
     checkpoint_time: float | None = None
+    landing: int | None = None  # during a fast-forward: the step that it leads to

@@ -13,7 +13,9 @@ from launcher.run.records import (
     Collapsed,
     Decided,
     Ended,
+    FastForwarding,
     Finished,
+    Landed,
     Noted,
     Opened,
     Requeued,
@@ -32,17 +34,25 @@ class Attempt:
     launch: int  # counts the run's launches; the limits on attempts start anew with each
     finished: Finished | None = None
     decision: Decision | None = None
-    resumed: dict[int, Resumed] = field(default_factory=dict)  # by stage
+    resumed: dict[int, Resumed] = field(default_factory=dict)  # by stage, as are the next two
+    fast_forwards: dict[int, FastForwarding] = field(default_factory=dict)
+    landed: dict[int, Landed] = field(default_factory=dict)
 
     @property
     def number(self) -> int:
         return self.began.number
 
     @property
+    def starts(self) -> dict[int, int]:
+        """By stage: the step from which it really trained."""
+        own = {stage: each.step for stage, each in self.resumed.items()}
+        return own | {stage: each.step for stage, each in self.landed.items()}
+
+    @property
     def from_step(self) -> int | None:
-        """The step of the checkpoint that the trainer was seen to resume from."""
-        if self.resumed:
-            return next((each.step for each in reversed(self.resumed.values()) if each.step), None)
+        """The step of the checkpoint or autosave that the trainer was seen to go on from."""
+        if starts := self.starts:
+            return next(filter(None, reversed(starts.values())), None)
         chosen = self.began.checkpoint  # the first release did not verify, but saw the file being read
         return chosen.step if chosen and self.finished and self.finished.resumed else None
 
@@ -60,6 +70,11 @@ class Attempt:
     def guessed_wrong(self) -> bool:
         """Whether it failed only through our guess at how the script resumes, which the policy ignores."""
         return bool(self.finished and self.finished.guess in ("wrong", "skips"))
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether it failed only through a fast-forward, which the policy ignores as well."""
+        return bool(self.finished and self.finished.refused)
 
 
 @dataclass
@@ -126,11 +141,12 @@ class Run:
             finished, chosen = attempt.finished, attempt.began.checkpoint
             if attempt.launch != self.attempts[-1].launch or not finished or not finished.diagnosis:
                 continue
-            if attempt.guessed_wrong:
+            if attempt.guessed_wrong or attempt.is_refused:
                 continue
             loads = loads if finished.resumed is None else finished.resumed
             hoped = chosen.step if chosen and loads else 0
             start = hoped if finished.origin is None else finished.origin
+            own = finished.checkpoint.step if finished.checkpoint and loads else 0
             failures.append(
                 Failure(
                     diagnosis=finished.diagnosis,
@@ -138,7 +154,7 @@ class Run:
                     start=start,
                     step=start if finished.step is None else finished.step,
                     onset=finished.onset,
-                    checkpoint=finished.checkpoint.step if finished.checkpoint and loads else 0,
+                    checkpoint=max(own, finished.autosave),
                     unavailable=finished.unavailable,
                     decision=attempt.decision,
                     stage=finished.stage,
@@ -178,6 +194,10 @@ class Run:
                 self.rewind = None
             case Resumed() if self.attempts:
                 self.attempts[-1].resumed[record.stage] = record
+            case FastForwarding() if self.attempts:
+                self.attempts[-1].fast_forwards[record.stage] = record
+            case Landed() if self.attempts:
+                self.attempts[-1].landed[record.stage] = record
             case Finished() if self.attempts:
                 self.attempts[-1].finished = record
                 self.collapse = None if record.onset is not None else self.collapse

@@ -187,9 +187,16 @@ class AutosaveReady(Event):
     """The rank can autosave the stage that it has begun."""
 
     kind = "autosave_ready"
-    size: int  # the bytes that an autosave of this rank will take, as far as its first step shows
-    replicated: int  # the part of them that every rank has alike, and only one writes
+    size: int  # the bytes that all ranks will write for one, as far as its first step shows
     seconds: float  # the time that it took to find that out
+
+
+@dataclass
+class AutosaveStopped(Event):
+    """The rank makes no more autosaves of its stage."""
+
+    kind = "autosave_stopped"
+    reason: str | None  # None: the stage is over
 
 
 @dataclass
@@ -197,9 +204,11 @@ class Autosaved(Event):
     """The rank's part of an autosave is complete, or there is a reason why it is not."""
 
     kind = "autosaved"
+    request: int  # the number of the request that this answers, or 0
     step: int
     seconds: float  # for which training stood still
     failure: str | None = None
+    is_late: bool = False  # the rank was past the request's step when it saw it
 
 
 @dataclass

@@ -14,6 +14,7 @@ from launcher.policy.verdict import overwriting
 from launcher.run import quota
 from launcher.run.plan import Plan
 from launcher.supervisor import cross_rank
+from launcher.supervisor.autosave_watch import AutosaveWatch
 from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.collapse_watch import CollapseWatch
 from launcher.supervisor.hang_detector import HangDetector
@@ -25,6 +26,7 @@ from launcher.supervisor.scheduler import Interruption
 
 POLL_INTERVAL = 0.5  # seconds
 SETTLE = 0.5  # seconds for the other nodes to report a failure of their own, which may be the cause
+LAST_SAVE_STEPS, LAST_SAVE_MARGIN = 4, 3.0  # steps, and further seconds, in which the ranks must get to it
 HOUSEKEEPING = 30.0  # seconds between checks of the logs' size, and between stack dumps in a stall
 
 
@@ -40,6 +42,7 @@ class AttemptRunner:
     hang_detector: HangDetector
     checkpoints: Checkpoints
     collapse_watch: CollapseWatch
+    autosave_watch: AutosaveWatch
     _last_housekeeping: float = field(default_factory=time.monotonic)
 
     def attempt(self, spec: AttemptSpec) -> tuple[list[Outcome], Diagnosis | None]:
@@ -55,6 +58,7 @@ class AttemptRunner:
 
     def _watch(self, number: int) -> Diagnosis | None:
         self.hang_detector.reset(time.monotonic())
+        self.autosave_watch.begin()
         next_look = 0.0
         while True:
             states, now = self._poll(), time.monotonic()
@@ -72,6 +76,8 @@ class AttemptRunner:
                 return None
             if reason := self._reason_to_stop(states):
                 return reason
+            with self.log.warn_on_error("following the autosaves"):
+                self.autosave_watch.look(states)
 
             self.hang_detector.observe(now, states)
             if self.hang_detector.worried:
@@ -120,13 +126,37 @@ class AttemptRunner:
         return hang
 
     def _stop_gracefully(self, interruption: Interruption) -> Diagnosis:
-        """Ask the trainer to save and end. Ctrl-C reaches it as Ctrl-C."""
-        number = signal.Signals[self.plan.stop_signal]
+        """Autosave, then ask the trainer to save and end. Ctrl-C reaches it as Ctrl-C."""
+        number, start = signal.Signals[self.plan.stop_signal], time.monotonic()
+        with self.log.warn_on_error("asking for a last autosave"):
+            # The other half of the time is the script's.
+            self._autosave_last(self.plan.grace if interruption.grace is None else interruption.grace / 2)
         for node in self.nodes:
             node.signal(signal.SIGINT if interruption.signal == signal.SIGINT else number)
-        grace = self.plan.grace if interruption.grace is None else min(self.plan.grace, interruption.grace)
-        self._wait(grace, self.plan.grace if interruption.grace is None else interruption.grace)
+        self.autosave_watch.release()
+        left = (
+            self.plan.grace if interruption.grace is None else start + interruption.grace - time.monotonic()
+        )
+        self._wait(min(self.plan.grace, left), left)
         return (self.interruptions.check() or interruption).diagnosis()  # `scancel` may have come since
+
+    def _autosave_last(self, seconds: float) -> None:
+        """Wait for an autosave for at most this long, and not long if no step comes, as in an evaluation."""
+        watch, start = self.autosave_watch, time.monotonic()
+        if not watch.ask_for_last(self._poll()):
+            return
+        patience = LAST_SAVE_MARGIN + LAST_SAVE_STEPS * (watch.schedule.step_time or seconds)
+        moved, steps = start, None
+        while watch.schedule.pending and not self.interruptions.ctrl_c_twice():
+            self.interruptions.wakeup.wait(0.02)
+            states, now = self._poll(), time.monotonic()
+            watch.look(states)
+            ranks = [rank for state in states for rank in state.ranks]
+            if any(rank.saving for rank in ranks) or steps != (steps := [rank.step for rank in ranks]):
+                moved = now
+            is_over = any(state.exit_code is not None or state.lost or state.failing for state in states)
+            if is_over or now - start > seconds or now - moved > patience:
+                return
 
     def _wait(self, seconds: float, for_saves: float) -> None:
         """Wait until the commands have ended, the time is up, or the user presses Ctrl-C twice.

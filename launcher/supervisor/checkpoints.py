@@ -27,6 +27,7 @@ from launcher.run.plan import Plan
 from launcher.run.records import Began, Finished, Resumed
 from launcher.run.replay import Attempt
 from launcher.shared.fileio import write_atomically
+from launcher.supervisor.autosaves import Autosaves, last_stage
 from launcher.supervisor.other_runs import OWN_FOLDER, OtherRuns
 from launcher.supervisor.resume_guess import ResumeGuesser
 from launcher.supervisor.run_log import RunLog
@@ -57,6 +58,7 @@ class Checkpoints:
     def __init__(self, plan: Plan, log: RunLog) -> None:
         self.plan, self.log = plan, log
         self.other_runs = OtherRuns(plan, log)
+        self.autosaves = Autosaves(plan)
         self.guesser = ResumeGuesser(plan, log)
         self._patterns = _patterns(plan)
         self._inventory = Inventory()
@@ -67,12 +69,11 @@ class Checkpoints:
     def catalog(self) -> Catalog:
         return Catalog(self.plan.folder.kept.resolve())
 
-    def prepare(self, number: int, last: Attempt | None, may_guess: bool = True) -> Restart:
-        """Move what the last decision asks for, and tell the ranks of attempt `number` what there is.
-
-        Without `may_guess`, the script is not handed its checkpoint by a guess, even by a confirmed one.
-        """
+    def prepare(self, number: int, last: Attempt | None) -> Restart:
+        """Move what the last decision asks for, and tell the ranks of attempt `number` what there is."""
+        self.autosaves.go_back(self.log.run)
         changed = self._restore(last)
+        self.autosaves.match_files(self.catalog)
         for path in changed:
             self.log.note(f"someone else has written {path} since this run did: it is left alone", True)
         segment = restart.to_resume(self.catalog)
@@ -95,7 +96,9 @@ class Checkpoints:
         folder.path.mkdir(parents=True, exist_ok=True)
         guess = None
         with self.log.warn_on_error("guessing how the script resumes"):
-            guess = self.guesser.prepare(number, self.catalog, segment, first if may_guess else [])
+            guess = self.guesser.prepare(
+                number, self.catalog, segment, first if self._may_guess(first) else []
+            )
         is_named |= bool(guess and guess.is_path and not guess.is_method)
         self._inventory = restart.inventory(self.catalog, first, ahead, is_named, foreign)
         write_atomically(folder.inventory, json.dumps(self._inventory).encode())
@@ -103,6 +106,19 @@ class Checkpoints:
         moved = [path for record in undone for path, _ in record.aside]
         touched = {os.path.dirname(path) for record in undone for path, _ in record.aside + record.back}
         return Restart(_checkpoint(first), handed, moved, sorted(touched), guess)
+
+    def _may_guess(self, offers: list[Offer]) -> bool:
+        """Not if the user's interval is met by an autosave from before the checkpoint, and none follows it.
+
+        A script's own resume is seldom exact, and a landing is.
+        """
+        step = offers[0].generation.step if offers else 0
+        return (
+            self.plan.autosave.every == "auto" or not 0 < self._autosaved(0) == self._autosaved(step) <= step
+        )
+
+    def _autosaved(self, start: int) -> int:
+        return self.autosaves.newest_step(last_stage(self.log.run), start)
 
     def _restore(self, last: Attempt | None) -> list[str]:
         """Mend torn saves and carry out a rollback. Returns the files that someone else has written since."""
@@ -128,7 +144,7 @@ class Checkpoints:
             target = offers[0].generation
             if (depth := depth - (target.step <= decision.before)) <= 0:
                 break
-        if is_strict and target and target.step > decision.before:
+        if (is_strict or self._autosaved(0)) and target and target.step > decision.before:
             target = None
         self._check_loss(target.step if target else 0, last)
         generations = history(catalog, segment)
@@ -145,7 +161,8 @@ class Checkpoints:
     def _check_loss(self, step: int, last: Attempt | None) -> None:
         most = self.plan.rollback.max_lost
         if most is not None and last and last.finished and last.launch == self.log.run.launch:
-            lost = (last.finished.step or 0) - (0 if last.finished.resumed is False else step)
+            step = 0 if last.finished.resumed is False else step
+            lost = (last.finished.step or 0) - max(step, self._autosaved(step))
             if lost > most:
                 raise GiveUp(f"going on would lose {lost} steps, and rollback.max_lost is {most}")
 
@@ -230,7 +247,7 @@ class Checkpoints:
             text = f"has resumed from a copy of step {loaded.step:,}, which was rolled back"
         elif believed := verify.counter_ahead(start, self._inventory):
             text = f"counts on from step {believed:,}, though its weights are those of step {start.step:,}"
-        elif chosen and is_awaited and start.how == saves.FRESH:
+        elif chosen and is_awaited and start.how == saves.FRESH and not self._autosaved(0):
             hint = "" if self.plan.tells_to_resume else HINT
             self.log.note(f"the script did not load {chosen.path}, and has not resumed.{hint}", True)
             return
@@ -240,7 +257,8 @@ class Checkpoints:
 
     def _thin(self, idle: bool) -> None:
         onset = self.log.run.collapse.onset if self.log.run.collapse else None
-        thin(self.catalog, self.plan.rollback.keep, quota.checkpoint_bytes(self.plan), idle, onset)
+        cap = quota.checkpoint_bytes(self.plan) - self.autosaves.size
+        thin(self.catalog, self.plan.rollback.keep, cap, idle, onset)
 
     def review(self, began: Began, finished: Finished) -> None:
         """Mend a torn save, and fill in what the checkpoints add to the record of the attempt."""
@@ -326,18 +344,21 @@ class Checkpoints:
         return fault
 
     def free_space(self) -> None:
-        """Drop the spare copies, but for those of the newest healthy generation."""
+        """Drop the spare copies, but for those of the newest healthy generation, and the older autosaves."""
+        self.autosaves.thin(None, keep=1)
         thin(self.catalog, 0, 0, idle=True)
 
 
 def rollback_steps(plan: Plan) -> list[int]:
-    """The steps of the checkpoints that the run's last stage could go back to."""
+    """The steps of the checkpoints and autosaves that the run's last stage could go back to."""
     catalog = Catalog(plan.folder.kept.resolve())
     found = (
         restart.candidates(catalog, segment, _patterns(plan), None, rollback=True)
         for segment in restart.trained(catalog)[-1:]
     )
-    return sorted({offers[0].generation.step for offers in next(found, ())})
+    stages = [segment.start.stage for segment in restart.trained(catalog)[-1:]]
+    autosaved = (each.name.step for stage in stages for each in Autosaves(plan).complete(stage))
+    return sorted({*(offers[0].generation.step for offers in next(found, ())), *autosaved})
 
 
 def _patterns(plan: Plan) -> list[str]:

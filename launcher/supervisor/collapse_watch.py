@@ -66,7 +66,8 @@ class CollapseWatch:
         seen = Evidence(stopped_for=collapsed(collapse), collapse=collapse)
         finished = conclude(self.plan, run, seen, [Outcome(events=curves.own.events, step=curves.step)], [])
         finished.checkpoint = self._checkpoints.newest()  # progress makes used rungs available again
-        for resumed in list(run.attempts[-1].resumed.values())[-1:]:
-            finished.stage, finished.origin = resumed.stage, resumed.step
+        for start in list(run.attempts[-1].starts.items())[-1:]:
+            finished.stage, finished.origin = start
+        finished.autosave = self._checkpoints.autosaves.step_after(finished)
         supposed = [*run.attempts[:-1], dataclasses.replace(run.attempts[-1], finished=finished)]
         return self._decide(dataclasses.replace(run, attempts=supposed)).action != "stop"

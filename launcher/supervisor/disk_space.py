@@ -55,6 +55,8 @@ class DiskSpace:
         if not self._has_room(failed_path):
             self.checkpoints.free_space()
             quota.free_space(self.plan, len(self.log.run.attempts))
+        if not self._has_room(failed_path) and self.checkpoints.newest():  # or it is all that there is
+            self.checkpoints.autosaves.remove_all()
         until = time.monotonic() + self.plan.policy.space_wait
         while not self._has_room(failed_path):
             self.log.note("the disk is full, and our spare copies are dropped: waiting for space", True)

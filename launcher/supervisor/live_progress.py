@@ -29,6 +29,7 @@ class LiveProgress:
         self._steps: deque[tuple[float, int]] = deque(maxlen=60)
         self._attempt = 0
         self._written = 0.0
+        self._landing: int | None = None
         self._checkpoint_time: float | None = None
 
     def echo(self, rank: int | None, kind: str, data: bytes) -> None:
@@ -74,6 +75,11 @@ class LiveProgress:
             if rank.total or progress.total is None:
                 progress.step, progress.total = rank.step, rank.total
             progress.loss = progress.loss if rank.loss is None else rank.loss
+            if rank.autosave.is_fast_forwarding:
+                progress.step, progress.loss, progress.landing = rank.step, None, rank.autosave.target
+        if progress.landing != self._landing:  # dry steps have a speed of their own
+            self._landing = progress.landing
+            self._steps.clear()
         if progress.step is not None:
             self._steps.append((progress.time, progress.step))
             since, first = self._steps[0]
@@ -101,5 +107,7 @@ class LiveProgress:
     def _abilities(self, event: Abilities) -> str:
         lacking = {key: why for key, why in event.unavailable.items() if key not in self.plan.recipe.remedies}
         available = [name for key, name in ABILITIES.items() if key not in lacking]
-        text = f"available for this trainer: {', '.join([*available, 'rollback once it saves a checkpoint'])}"
+        autosaves = self.plan.autosave.every != "never" and lacking.pop("autosave", None) is None
+        available += ["autosave", "rollback"] if autosaves else ["rollback once it saves a checkpoint"]
+        text = f"available for this trainer: {', '.join(available)}"
         return "".join([text, *(f"; no {ABILITIES.get(key, key)}: {why}" for key, why in lacking.items())])

@@ -25,6 +25,7 @@ from launcher.run.records import Began, Decided, Ended, Requeued, Started
 from launcher.run.replay import Attempt, Run
 from launcher.supervisor import trackers
 from launcher.supervisor.attempt import AttemptRunner, free_port
+from launcher.supervisor.autosave_watch import AutosaveWatch
 from launcher.supervisor.checkpoints import Checkpoints, Restart
 from launcher.supervisor.collapse_watch import CollapseWatch
 from launcher.supervisor.disk_space import DiskSpace
@@ -80,6 +81,8 @@ def _lead(plan: Plan, scheduler: Scheduler, wakeup: Wakeup, log: RunLog) -> Ende
         if isinstance(ending, Ended):
             with log.warn_on_error("releasing its checkpoints"):
                 supervisor.checkpoints.other_runs.release()
+                if ending.state == "succeeded":
+                    supervisor.checkpoints.autosaves.remove_all()
     return ending
 
 
@@ -93,11 +96,12 @@ class Supervisor:
         self.space = DiskSpace(plan, log, checkpoints, interruptions)
         live_progress = LiveProgress(plan, log)
         collapse_watch = CollapseWatch(plan, log, checkpoints, self._decide)
-        self.reviewer = Reviewer(
-            plan, log, checkpoints, self.space, interruptions, live_progress, collapse_watch
-        )
         self.local_node = LocalNode(plan, 0, scheduler.host, wakeup, live_progress.echo)
         nodes = [self.local_node, *scheduler.followers(wakeup)]
+        autosave_watch = AutosaveWatch(plan, log, checkpoints.autosaves, nodes)
+        self.reviewer = Reviewer(
+            plan, log, checkpoints, self.space, interruptions, live_progress, collapse_watch, autosave_watch
+        )
         self.runner = AttemptRunner(
             plan,
             nodes,
@@ -107,6 +111,7 @@ class Supervisor:
             HangDetector(plan.hang),
             checkpoints,
             collapse_watch,
+            autosave_watch,
         )
 
     def lead(self) -> Ended | Requeued:
@@ -156,6 +161,8 @@ class Supervisor:
         env = trackers.environment(self.plan, self.run)
         began = Began(number, self.run.remedies, restart.checkpoint, restart.moved, code, *self._by_stage())
         began.guess = restart.guess
+        with self.log.warn_on_error("preparing the autosaves"), suppress(OSError):  # a full disk has none
+            self.checkpoints.autosaves.write_orders(self.run, began, self.checkpoints.catalog)
         self.log.write(began)
         with free_port(hold=self.plan.torchrun is not None) as port:
             handed = restart.checkpoint if restart.handed else None
@@ -181,6 +188,8 @@ class Supervisor:
     def _decide(self, run: Run, suspect: str | None = None) -> Decision:
         if run.last and run.last.guessed_wrong:
             return Decision("restart", "the guess at how it resumes was wrong", run.remedies)
+        if run.last and run.last.is_refused:
+            return Decision("restart", "it could not go on from the autosave", run.remedies)
         options = Options(
             attempts=self.plan.limits.attempts,
             scheduler=self.scheduler.can_requeue,

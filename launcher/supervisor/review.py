@@ -14,6 +14,7 @@ from launcher.run.plan import Plan
 from launcher.run.records import Began, Finished
 from launcher.shared.loss_curve import last_stage, read_losses
 from launcher.supervisor import evidence
+from launcher.supervisor.autosave_watch import AutosaveWatch
 from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.collapse_watch import CollapseWatch
 from launcher.supervisor.conclusion import bare_record, conclude
@@ -40,6 +41,7 @@ class Reviewer:
     interruptions: Interruptions
     live_progress: LiveProgress
     collapse_watch: CollapseWatch
+    autosave_watch: AutosaveWatch
 
     def close(self, began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> None:
         """`reason` is why the supervisor ended the attempt, if it did."""
@@ -59,6 +61,8 @@ class Reviewer:
             finished.diagnosis = own
         if finished.guess in ("wrong", "skips") and finished.diagnosis is not blamed:
             finished.guess = "open"  # the interruption may be what ended it
+        with self.log.warn_on_error("reviewing the autosaves"):
+            self.autosave_watch.review(finished, [event for each in outcomes for event in each.events])
         ends = [finished, *(attempt.finished for attempt in self.log.run.attempts)]
         if (
             not any(each and each.step for each in ends)

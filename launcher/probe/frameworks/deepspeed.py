@@ -77,6 +77,7 @@ def _inner(engine: Any) -> Any:
 
 
 def _adopt(engine: Any, probe: Probe) -> None:
+    probe.unsupported["autosave"] = "DeepSpeed's engine cannot be run dry"
     probe.replicas.are_shards |= bool(engine.zero_optimization())
     if shards := getattr(engine.optimizer, "fp32_partitioned_groups_flat", None):  # ZeRO-3
         fingerprints.swapped_in[_inner(engine)] = shards

@@ -1,4 +1,4 @@
-"""Support for FSDP1: its mixed precision and its loss scaler.
+"""Support for FSDP1: its mixed precision, its loss scaler, and dry steps.
 
 Its optimizer holds this rank's shards, so steps and weights need nothing here.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import weakref
 from typing import Any
 
 from ..core import Probe
@@ -15,6 +16,8 @@ _TYPES = ("param_dtype", "reduce_dtype", "buffer_dtype")
 
 
 def install(torch: Any, probe: Probe) -> None:
+    modules: weakref.WeakSet[Any] = weakref.WeakSet()
+
     def construct(original: Any, *args: Any, **kwargs: Any) -> None:
         probe.replicas.are_shards = True
         with probe.guard("setting FSDP's precision"):
@@ -23,6 +26,18 @@ def install(torch: Any, probe: Probe) -> None:
                 call.arguments["mixed_precision"] = full_precision(torch, probe, policy, _TYPES)
                 args, kwargs = call.args, call.kwargs
         original(*args, **kwargs)
+        modules.add(args[0])
+
+    def reshard() -> None:
+        """A root keeps its gathered weights until the backward pass, and would miss those of a landing."""
+        for module in modules:
+            for handle in filter(
+                None, getattr(module, "_handles", None) or [getattr(module, "_handle", None)]
+            ):
+                handle.reshard(True)
+                handle.post_reshard()
+
+    probe.on("dry forward", reshard)
 
     probe.patch_method("torch.distributed.fsdp", "FullyShardedDataParallel", "__init__", construct)
     scaler = "torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler"

@@ -26,6 +26,7 @@ class Losses:
         self.path: Path | None = None  # only the first rank and the last have one
         self.latest: deque[float] = deque(maxlen=_LATEST)
         self.alarming = False  # a loss was not finite since this flag was last cleared
+        self.tap: list[Reading] | None = None  # while set, it gets the loss of each backward pass too
         self._parts: deque[_Part] = deque(maxlen=_MOST_PARTS)
         self._unread: deque[tuple[int, list[_Part]]] = deque()
         self._unwritten: deque[bytes] = deque()
@@ -35,10 +36,15 @@ class Losses:
         """Add the loss of one backward pass. `weight` is its share of the step's loss."""
         if loss.numel() == 1 and not capturing() and (plain := local(loss.data)) is not None:
             self._parts.append((Reading(plain), weight))
+            if self.tap is not None:
+                self.tap.append(self._parts[-1][0])
 
     def under_way(self) -> list[float]:
         """The losses of the backward passes since the last step."""
         return [reading.value() for reading, _ in self._parts]
+
+    def drop_under_way(self) -> None:
+        self._parts.clear()
 
     def close_step(self, step: int) -> None:
         if self._parts:

@@ -19,6 +19,7 @@ def install(torch: Any, probe: Probe) -> None:
     if ranks.world == 1:
         probe.unavailable("ddp", "there is only one rank; set nproc")
         return
+    probe.unsupported["autosave"] = "the ranks of the remedy ddp cannot be run dry"
     try:
         ranks.join()
         devices.put_own_first(ranks)

@@ -71,9 +71,9 @@ class Operations:
         self.recorder = recorder
 
     @cached_property
-    def own(self) -> tuple[str, str]:
+    def own(self) -> tuple[str, ...]:
         """The folders of the probe's own files."""
-        return f"{self.recorder.probe.folder.path}{os.sep}", f"{self.recorder.stages.kept}{os.sep}"
+        return tuple(f"{folder}{os.sep}" for folder in self.recorder.probe.own_folders)
 
     def open(self, name: Any, mode: Any, flags: int) -> None:
         recorder, path = self.recorder, regular_path(self.recorder, os.fsdecode(name))

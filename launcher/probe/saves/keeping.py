@@ -115,9 +115,13 @@ class Keeper:
             files.copy(path, kept)
 
     def make_room(self) -> bool:
-        """Delete the spare checkpoints, unless the model has diverged and needs them. False if none went."""
-        spares = (
-            [] if self.probe.weights_finite() is False else list(self.stages.kept.glob(f"{journal.SPARE}/*"))
+        """Delete spare checkpoints and autosaves, unless a diverged model needs them. False if none went."""
+        if self.probe.weights_finite() is False:
+            return False
+        spares = list(self.stages.kept.glob(f"{journal.SPARE}/*"))
+        # The receipts go first, so that no half of an autosave looks complete.
+        spares += sorted(
+            self.probe.run_folder.autosaves.glob("stage-*/*"), key=lambda path: path.suffix != ".json"
         )
         for spare in spares:
             spare.unlink(missing_ok=True)

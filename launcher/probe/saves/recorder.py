@@ -70,8 +70,9 @@ class Recorder:
 
     @property
     def watching(self) -> bool:
-        """Whether to record file operations: not without settings, and not the probe's own."""
-        return self.probe.has_settings and not getattr(self.probe.muted, "on", False)
+        """Whether to record file operations: not without settings, not the probe's own, nor a dry step's."""
+        probe = self.probe
+        return probe.has_settings and not (probe.writes_are_void or getattr(probe.muted, "on", False))
 
     @contextmanager
     def working(self, what: str) -> Iterator[None]:

@@ -5,6 +5,7 @@ from queue import SimpleQueue
 
 from launcher.supervisor.multinode.link import Link
 from launcher.supervisor.multinode.protocol import (
+    Autosave,
     Dismiss,
     Dump,
     Dumped,
@@ -43,6 +44,8 @@ def follow(link: Link, node: Node, wakeup: Wakeup) -> bool:
                     running, due = True, 0.0
                 case Signal(number):
                     node.signal(number)
+                case Autosave(request):
+                    node.request_autosave(request)
                 case Dump():
                     node.dump()
                     link.send(Dumped(node.stacks()))

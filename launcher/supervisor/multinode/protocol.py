@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from launcher.checkpoints.autosaves import Request
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.shared import events
 from launcher.supervisor.node.interface import NodeState, Outcome
@@ -35,6 +36,10 @@ class Signal(_Message):
     number: int
 
 
+class Autosave(_Message):
+    request: Request
+
+
 class Dump(_Message):
     pass
 
@@ -59,12 +64,13 @@ class Ended(_Message):
     outcome: Outcome
 
 
-Message = Hello | Alive | Start | Signal | Dump | End | Dismiss | Polled | Dumped | Ended
+Message = Hello | Alive | Start | Signal | Autosave | Dump | End | Dismiss | Polled | Dumped | Ended
 
 
-def urgent_part(state: NodeState) -> tuple[int | None, bool, bool]:
+def urgent_part(state: NodeState) -> tuple[int | None, bool, bool, list[int]]:
     """The part of a node's state whose change the leader must hear of at once."""
-    return state.exit_code, state.failing, any(rank.saving for rank in state.ranks)
+    answers = [rank.autosave.request for rank in state.ranks]
+    return state.exit_code, state.failing, any(rank.saving for rank in state.ranks), answers
 
 
 def encode(message: Message) -> bytes:

@@ -4,9 +4,11 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
+from launcher.checkpoints.autosaves import Request
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.supervisor.multinode.link import Link
 from launcher.supervisor.multinode.protocol import (
+    Autosave,
     Dismiss,
     Dump,
     Dumped,
@@ -52,6 +54,9 @@ class RemoteNode:
 
     def signal(self, number: int) -> None:
         self._send(Signal(number))
+
+    def request_autosave(self, request: Request) -> None:
+        self._send(Autosave(request))
 
     def dump(self) -> None:
         self._stacks = None

@@ -3,9 +3,31 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from launcher.checkpoints.autosaves import Request
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.diagnosis.result import Diagnosis
 from launcher.shared.events import Event
+
+
+@dataclass
+class AutosaveState:
+    """Where a rank stands with its autosaves."""
+
+    cost: float | None = None  # the seconds that one takes; None while the rank cannot make any
+    stopped: str | None = None  # why it has stopped making them
+    request: int = 0  # the latest one that it has answered
+    is_late: bool = False  # it was past that request's step
+    failure: str | None = None  # why its latest autosave was left out
+    count: int = 0  # of those that it has completed
+    stage: int = 0  # of its latest fast-forward, as are the rest
+    origin: int = 0
+    target: int = 0
+    has_landed: bool = False
+    difference: str | None = None
+
+    @property
+    def is_fast_forwarding(self) -> bool:
+        return bool(self.target) and not self.has_landed
 
 
 @dataclass
@@ -20,6 +42,7 @@ class RankState:
     loss: float | None = None
     total: int | None = None
     work: float = 0.0  # grows with the CPU time and the I/O of the rank and its children
+    autosave: AutosaveState = field(default_factory=AutosaveState)
 
 
 @dataclass
@@ -61,6 +84,8 @@ class Node(Protocol):
 
     def signal(self, number: int) -> None:
         """Pass a signal to the trainer."""
+
+    def request_autosave(self, request: Request) -> None: ...
 
     def dump(self) -> None:
         """Have every rank write down its stack."""

@@ -11,6 +11,7 @@ import msgspec
 import psutil
 
 from launcher import command
+from launcher.checkpoints.autosaves import REQUEST, Request
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.diagnosis import catalogue
 from launcher.diagnosis.classes import FailureClass
@@ -70,6 +71,7 @@ class LocalNode:
         out, err = (self.folder.node(self.node, kind) for kind in KINDS)
         try:
             self._write_probe_settings(spec)
+            self.request_autosave(Request())
             self.tree = process_tree.ProcessTree(argv, env, self.invocation.cwd, out, err, self.wakeup.set)
         except OSError as error:
             cls: FailureClass = "disk_full" if error.errno in FULL else "environment"
@@ -170,6 +172,12 @@ class LocalNode:
         processes = self._processes()
         ranks = [process for rank in self.ranks.values() if (process := rank.process(processes))]
         process_tree.send(ranks or processes[:1], number)
+
+    def request_autosave(self, request: Request) -> None:
+        with suppress(OSError):  # in place, as the ranks hold the file open
+            descriptor = os.open(self.folder.node(self.node, "request"), os.O_WRONLY | os.O_CREAT, 0o666)
+            with open(descriptor, "wb", buffering=0) as file:
+                file.write(REQUEST.pack(*request))
 
     def dump(self) -> None:
         for number in self.ranks:

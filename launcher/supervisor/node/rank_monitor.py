@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO, Literal
 
 import psutil
@@ -16,10 +16,15 @@ import psutil
 from launcher.shared import jsonlines
 from launcher.shared.events import (
     Abilities,
+    Autosaved,
+    AutosaveReady,
+    AutosaveStopped,
     CheckpointSaved,
     Doubt,
     Event,
     ExceptionRaised,
+    FastForwardBegan,
+    LandingVerified,
     LoneSave,
     NonFinite,
     ProbeWarning,
@@ -34,11 +39,12 @@ from launcher.shared.fileio import write_atomically
 from launcher.shared.heartbeat import BEAT, Beat, read_beat
 from launcher.shared.loss_curve import read_losses
 from launcher.shared.paths import AttemptFolder
-from launcher.supervisor.node.interface import Outcome, RankState
+from launcher.supervisor.node.interface import AutosaveState, Outcome, RankState
 from launcher.supervisor.node.process_tree import descendants, is_alive
 
 RANK_FILE = re.compile(r"rank-(\d+)\.")
 BYTES_PER_SECOND_OF_WORK = 10**6
+BYTES_SAVED_PER_SECOND = 5 * 10**8  # until an autosave has been timed
 
 
 @dataclass
@@ -57,6 +63,7 @@ class RankMonitor:
     lone_saves: deque[Event] = field(default_factory=lambda: deque(maxlen=100))  # and their writers' starts
     work: float = 0.0
     checkpoint_events: int = 0
+    autosave: AutosaveState = field(default_factory=AutosaveState)
     _beat_file: BinaryIO | None = None  # held open, as a cluster may clear /dev/shm at logout
     _read: int = 0
     _ticks_at_exception: int | None = None
@@ -75,8 +82,9 @@ class RankMonitor:
                 self._note(event)
 
     def _note(self, event: Event) -> None:
-        if not isinstance(event, CheckpointSaved):
+        if not isinstance(event, CheckpointSaved | Autosaved):
             self.events.append(event)
+        self.autosave = _autosave_after(event, self.autosave)
         self.moved = time.monotonic()
         self._ticks_at_exception = self.poll().ticks if isinstance(event, ExceptionRaised) else None
         match event:
@@ -126,7 +134,28 @@ class RankMonitor:
             loss=beat.loss if math.isfinite(beat.loss) else None,
             total=beat.total or None,
             work=self.work,
+            autosave=self.autosave,
         )
+
+
+def _autosave_after(event: Event, state: AutosaveState) -> AutosaveState:
+    match event:
+        case RankStarted():
+            return AutosaveState(count=state.count)
+        case AutosaveReady():
+            return replace(state, cost=event.seconds + event.size / BYTES_SAVED_PER_SECOND, stopped=None)
+        case AutosaveStopped():
+            return replace(state, cost=None, stopped=event.reason)
+        case Autosaved():
+            is_done = not (event.failure or event.is_late)
+            state = replace(state, failure=event.failure, count=state.count + is_done)
+            state = replace(state, cost=event.seconds) if is_done else state
+            return replace(state, request=event.request, is_late=event.is_late) if event.request else state
+        case FastForwardBegan():
+            return AutosaveState(count=state.count, stage=event.stage, origin=event.step, target=event.target)
+        case LandingVerified():
+            return replace(state, has_landed=True, difference=event.difference)
+    return state
 
 
 def _work(process: psutil.Process) -> float:

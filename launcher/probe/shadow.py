@@ -1,34 +1,64 @@
 """Redirects a process's file writes into a private shadow folder, from which it can still read them back.
 
-Dropping them would not do: a script that saves `best.pt` and loads it again would race with rank 0.
+It serves the ranks above 0 under the remedy `ddp`, and the steps of a fast-forward. Dropping the writes would
+not do: a script may rename what it has written, or load it again.
 """
 
 from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
+import inspect
 import os
 import pathlib
 import shutil
 import threading
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
-from ...patching import around_everywhere
+from .imports import after_import
+from .patching import Patches
 
 READERS = ("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr")
 CHANGERS = ("remove", "unlink", "rmdir", "chmod", "chown", "utime", "truncate", "setxattr")
+# Caches are made to be shared between processes, and native code that reads them would miss the shadow.
+CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+SHARED = ("/dev", "/proc", "/sys", "~/.cache", "~/.triton")
 Function = Callable[..., Any]
+
+
+class Native(NamedTuple):
+    """A function that opens a path in native code, where the patches of Python's file functions miss it."""
+
+    module: str
+    name: str
+    position: int
+    keyword: str
+    writes: bool
+
+
+NATIVE = (
+    Native("torch", "save", 1, "f", True),
+    Native("torch", "load", 0, "f", False),
+    Native("torch.jit", "save", 1, "f", True),
+    Native("safetensors.torch", "save_file", 1, "filename", True),
+    Native("safetensors.torch", "load_file", 0, "filename", False),
+    Native("cv2", "imwrite", 0, "filename", True),
+)
 
 
 class Shadow:
     """A copy-on-write overlay of the file system, made by patching Python's file functions.
 
-    Writes go under `root`, except in the `shared` folders. Reads prefer what has been written there.
+    Writes go under `root`, except in the `shared` folders and caches. Reads prefer what lies there.
     """
 
     def __init__(self, root: str, shared: list[str]) -> None:
         self.root = os.path.abspath(root)
-        self.shared = tuple(os.path.join(os.path.abspath(folder), "") for folder in shared)
+        caches = [os.environ[name] for name in CACHE_VARIABLES if os.environ.get(name)]
+        folders = [*shared, *caches, *map(os.path.expanduser, SHARED)]
+        self.shared = tuple(os.path.join(os.path.abspath(folder), "") for folder in folders)
+        self.patches = Patches()
         self._thread = threading.local()
 
     def install(self) -> None:
@@ -48,9 +78,33 @@ class Shadow:
         for module, names, advice in patches:
             for name in names:
                 original = getattr(module, name, None)
-                around_everywhere(module, name, self.outermost(advice))
+                self.patches.add(module, name, self.outermost(advice))
                 if original and getattr(accessor, name, None) is original:
                     setattr(accessor, name, staticmethod(getattr(module, name)))
+        self.patches.spread()
+        for native in NATIVE:
+            after_import(native.module, functools.partial(self._divert, native))
+
+    def _divert(self, native: Native, module: Any) -> None:
+        def call(original: Function, *args: Any, **kwargs: Any) -> Any:
+            given = args[native.position] if len(args) > native.position else kwargs.get(native.keyword)
+            path = self.to_write(given) if native.writes else self.to_read(given)
+            if len(args) > native.position:
+                args = (*args[: native.position], path, *args[native.position + 1 :])
+            else:
+                kwargs[native.keyword] = path
+            if native.writes and self.omits(native, path):
+                return None
+            # What lies in the shadow is no checkpoint of the run, so it bypasses the probe's own wrappers.
+            hidden = native.writes or str(getattr(path, "name", path)).startswith(self.root)
+            return (inspect.unwrap(original) if hidden else original)(*args, **kwargs)
+
+        self.patches.add(module, native.name, self.outermost(call))
+        self.patches.spread()
+
+    def omits(self, native: Native, target: Any) -> bool:
+        """Whether a native write to `target` need not be carried out."""
+        return False
 
     def empty(self) -> None:
         self.outermost(lambda remove: remove(self.root, ignore_errors=True))(shutil.rmtree)

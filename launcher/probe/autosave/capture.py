@@ -1,0 +1,208 @@
+"""Walks from the script's variables to all the state that they reach, and describes it as plain data.
+
+The result is a graph of `Node`s. It is compared with a *baseline*, the same walk at the first step. What has
+not changed since is a setting: a path, a process id or a learning rate. A landing leaves those as the new
+process has them.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import deque
+from types import FrameType
+from typing import Any, NamedTuple
+
+from ..model import fingerprints
+from . import clocks, memory, objects, randomness
+from .memory import Memory
+from .objects import ATOM, MAPPING, OBJECT, OPAQUE, PLAIN, RANDOM, SEQUENCE, VIEW
+
+VALUES = "values"  # a sequence of plain values
+DATA = "data"  # a collection that has not changed, and is not looked into
+LARGE = 2**20  # bytes; a storage of that size is left out while it does not change
+_MANY, _MANY_TENSORS = 1000, 20_000  # a longer collection is a data set, unless it changes
+_NUMBERS_FROM = 16  # a list of that many numbers is data, such as a split, rather than a setting
+_LARGEST_OUTPUT = 2**26  # bytes; a larger result of a forward pass is taken to be done with
+_DEPTH = 40
+_MOST_NODES = 500_000
+
+
+class TooMuch(Exception):
+    """The script's state has too many objects to be walked."""
+
+
+class Node(NamedTuple):
+    """One object.
+
+    Each member is `[name, has_changed, value]`. The value is a plain one, `[index]` for another node, or
+    missing where it is a setting.
+    """
+
+    kind: str
+    type: str
+    data: Any = None
+    members: list[list[Any]] = []
+
+
+class Storage(NamedTuple):
+    """One `Memory`."""
+
+    size: int
+    device: str
+    checksum: int | None  # given only if its content has not changed since the baseline
+
+    @property
+    def is_stored(self) -> bool:
+        return self.checksum is None or self.size < LARGE
+
+
+class Baseline(NamedTuple):
+    """What a walk saw. It keeps no object alive."""
+
+    members: dict[Any, dict[str, Any]]  # by `holder_key`: each member's value, or its id and type
+    collections: dict[int, int]  # by id: a hash of the elements
+    contents: set[tuple[int, int]]  # the sizes and checksums of the storages that no optimizer updates
+
+    def has(self, holder: Any, name: str, value: Any) -> bool:
+        """Whether that member had this value."""
+        token = self.members.get(holder_key(holder), {}).get(name, ())
+        return type(token) is type(_token(value)) and token == _token(value)
+
+
+def holder_key(holder: Any) -> Any:
+    """A function that is called once an epoch has a new frame each time, but the same settings."""
+    return holder.f_code if type(holder) is FrameType else id(holder)
+
+
+def _token(value: Any) -> Any:
+    return value if type(value) in PLAIN else (id(value), id(type(value)))
+
+
+class Capture:
+    """One walk. Without a `baseline`, it serves only to make one."""
+
+    def __init__(self, optimizers: list[Any], baseline: Baseline | None = None) -> None:
+        self.seen = Baseline({}, {}, set())
+        self.nodes: list[Node] = []
+        self.storages: list[Storage] = []
+        self.memories: list[Memory] = []
+        self.trained = {
+            place[0].key: place[0].size for place in map(memory.locate, _trained(optimizers)) if place
+        }
+        self._baseline = baseline
+        self._objects: list[Any] = []
+        self._indexes: dict[Any, int] = {}  # of the nodes by id, and of the storages by key
+        self._secrets = {*os.environ.values(), *sys.argv}
+        # An object is new only if no unchanged member leads to it, so those are followed first.
+        self._old: deque[tuple[int, int]] = deque()
+        self._new: deque[tuple[int, int]] = deque()
+        self.roots = {name: self._refer(root, False, 0) for name, root in objects.roots().items()}
+        done: set[int] = set()
+        while self._old or self._new:
+            is_new = not self._old
+            index, depth = (self._old or self._new).popleft()
+            if index not in done:
+                done.add(index)
+                self.nodes[index] = self._describe(self._objects[index], is_new, depth)
+        self._objects.clear()
+
+    @property
+    def reaches_all_weights(self) -> bool:
+        return self.trained.keys() <= self._indexes.keys()
+
+    def _refer(self, value: Any, has_changed: bool, depth: int) -> int:
+        if id(value) not in self._indexes:
+            if len(self.nodes) >= _MOST_NODES:
+                raise TooMuch(f"its variables lead to more than {_MOST_NODES:,} objects")
+            self._indexes[id(value)] = len(self.nodes)
+            self._objects.append(value)
+            self.nodes.append(Node(OPAQUE, ""))
+        (self._new if has_changed else self._old).append((self._indexes[id(value)], depth))
+        return self._indexes[id(value)]
+
+    def _describe(self, value: Any, is_new: bool, depth: int) -> Node:
+        kind, name = objects.kind_of(value), objects.type_name(type(value))
+        if kind == VIEW:
+            return self._view(value, name)
+        if kind == RANDOM:
+            return Node(kind, name, self._baseline and randomness.state_of(value))
+        if kind == ATOM:
+            return Node(kind, name, objects.encode_atom(value))
+        if kind == OPAQUE or depth > _DEPTH:
+            return Node(OPAQUE, name)
+        if kind != OBJECT and (whole := self._as_a_whole(value, kind, name, is_new)):
+            return whole
+        if isinstance(value, set):  # its elements have no order to go by
+            return Node(OPAQUE, name)
+        return Node(kind, name, _limit_of(value), self._members(value, kind, is_new, depth))
+
+    def _as_a_whole(self, collection: Any, kind: str, name: str, is_new: bool) -> Node | None:
+        """The node for a list of plain values, or for a long collection that has not changed."""
+        items = objects.items_of(collection)
+        types = set(map(type, items))
+        is_plain = kind == SEQUENCE and types <= PLAIN
+        is_long = len(items) > (_MANY_TENSORS if items and _is_weights(items[0]) else _MANY)
+        if not (is_plain or is_long):
+            return None
+        digest = self.seen.collections[id(collection)] = hash(tuple(items if is_plain else map(id, items)))
+        is_same = self._baseline is None or self._baseline.collections.get(id(collection)) == digest
+        if is_same and (is_long or not is_new):
+            is_numbers = is_plain and len(items) >= _NUMBERS_FROM and types <= {int, float}
+            return Node(DATA, name, numbers_checksum(items) if is_numbers else None)
+        if is_plain and str in types and not self._secrets.isdisjoint(items):
+            return Node(OPAQUE, name)
+        return Node(VALUES, name, [items, _limit_of(collection)]) if is_plain else None
+
+    def _members(self, holder: Any, kind: str, is_new: bool, depth: int) -> list[list[Any]]:
+        key, described = holder_key(holder), []
+        before = self._baseline.members.get(key, {}) if self._baseline and not is_new else {}
+        tokens = self.seen.members[key] = {}
+        for name, value in objects.members(holder).items():
+            token = tokens[name] = _token(value)
+            old = before.get(name, ())
+            has_changed = self._baseline is not None and (type(old) is not type(token) or old != token)
+            if type(value) not in PLAIN:
+                described.append([name, has_changed, [self._refer(value, has_changed, depth + 1)]])
+            elif type(value) is str and len(value) > 7 and value in self._secrets:
+                described.append([name, has_changed])
+            elif has_changed or clocks.may_be_reading(value) or (kind == SEQUENCE and type(value) is not str):
+                described.append([name, has_changed, value])
+            elif kind in (MAPPING, SEQUENCE):
+                described.append([name, False])
+        return described
+
+    def _view(self, value: Any, name: str) -> Node:
+        place = memory.locate(value)
+        if place is None or (getattr(value, "grad_fn", None) and place[0].size > _LARGEST_OUTPUT):
+            return Node(OPAQUE, name)
+        found, view = place
+        if found.key not in self._indexes:
+            content = None if found.key in self.trained else (found.size, found.checksum())
+            self.seen.contents.update([content] if content else [])
+            is_same = self._baseline is None or content in self._baseline.contents
+            self._indexes[found.key] = len(self.storages)
+            self.storages.append(
+                Storage(found.size, found.device, content[1] if content and is_same else None)
+            )
+            self.memories.append(found)
+        return Node(VIEW, name, [self._indexes[found.key], view, getattr(value, "requires_grad", False)])
+
+
+def numbers_checksum(numbers: list[Any]) -> int:
+    return fingerprints.checksum(numbers[:: len(numbers) // _MANY + 1])
+
+
+def _trained(optimizers: list[Any]) -> list[Any]:
+    """The tensors that are sure to change."""
+    owners = [(each, fingerprints.trained(each)) for each in optimizers]
+    return [tensor for each, some in owners for tensor in (*some, *fingerprints.state(each, some))]
+
+
+def _is_weights(item: Any) -> bool:
+    torch = sys.modules["torch"]
+    return issubclass(type(item), (torch.Tensor, torch.nn.Module))
+
+
+def _limit_of(collection: Any) -> int | None:
+    return collection.maxlen if type(collection) is deque else None

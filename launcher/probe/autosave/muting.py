@@ -1,0 +1,116 @@
+"""Keeps a fast-forward from having any effect: its files, output and tracker calls go nowhere."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from ..shadow import Native, Shadow
+from . import open_files, trackers
+from .open_files import OpenFile, OpenFiles
+
+if TYPE_CHECKING:
+    from ..core import Probe
+
+
+class _DryShadow(Shadow):
+    """A shadow in which a checkpoint is an empty file, as writing each one again would take time and room."""
+
+    def omits(self, native: Native, target: Any) -> bool:
+        name = str(getattr(target, "name", "") if hasattr(target, "write") else target)
+        if not (native.name.startswith("save") and name.startswith(self.root)):
+            return False
+        with open(name, "wb"):
+            return True
+
+    def to_read(self, path: Any) -> Any:
+        found = super().to_read(path)
+        is_empty = found is not path and os.path.isfile(found) and not os.path.getsize(found)
+        return path if is_empty and os.path.exists(path) else found
+
+
+class Muting:
+    """In force from its creation until `lift`."""
+
+    def __init__(self, probe: Probe, files: OpenFiles) -> None:
+        self.probe, self.files = probe, files
+        self.folder = probe.run_folder.shadow / f"dry-{probe.rank}"
+        shutil.rmtree(self.folder, ignore_errors=True)
+        scratch = self.folder / "tmp"  # native code and other processes must find temporary files
+        scratch.mkdir(parents=True)
+        self.shadow = _DryShadow(str(self.folder / "files"), list(map(str, [*probe.own_folders, scratch])))
+        self._originals: dict[int, int] = {}  # a copy of each descriptor that has been redirected
+        self._stand_ins: dict[int, os.stat_result] = {}
+        open_files.flush_all()
+        self._muted = [each for each in files.scan() if not each.is_also_read or files.text_of(each)]
+        for descriptor in (1, 2):
+            self._redirect(descriptor, os.devnull)
+        for file in self._muted:
+            self._redirect(file.descriptor, os.devnull if file.appends else self._sink(file))
+        self._tempdir, tempfile.tempdir = tempfile.tempdir, str(scratch)
+        probe.writes_are_void = True
+        self.shadow.install()
+        trackers.silence(self.shadow.patches)
+        os.register_at_fork(after_in_child=self.release)  # a loader's worker may outlast the fast-forward
+
+    def _sink(self, file: OpenFile) -> str:
+        return str(self.folder / f"descriptor-{file.descriptor}")
+
+    def _redirect(self, descriptor: int, path: str) -> None:
+        self._originals[descriptor] = os.dup(descriptor)
+        _reopen(descriptor, path, os.O_RDWR)
+        self._stand_ins[descriptor] = os.fstat(descriptor)
+
+    def release(self) -> None:
+        """Give the process its files and functions back."""
+        self.shadow.patches.active = self.probe.writes_are_void = False
+        if self._originals:
+            tempfile.tempdir = self._tempdir
+        for descriptor, original in self._originals.items():
+            with suppress(OSError):  # the script may have closed it, and the number gone to another file
+                if os.path.samestat(os.fstat(descriptor), self._stand_ins[descriptor]):
+                    os.dup2(original, descriptor, inheritable=os.get_inheritable(descriptor))
+            os.close(original)
+        self._originals = {}
+
+    def flaw(self, logs: dict[str, bytes]) -> str | None:
+        """Why the script's open files could not go on from here, if they could not."""
+        open_files.flush_all()
+        for file in self._muted:
+            if not (file.appends or os.path.basename(file.path) in logs) and os.path.getsize(
+                self._sink(file)
+            ):
+                return f"it keeps writing to {file.path}, which would have a gap"
+        return None
+
+    def lift(self, logs: dict[str, bytes]) -> list[str]:
+        """End the muting, once `flaw` has flushed the files. Returns the paths that dry steps have made.
+
+        The oldest comes first, and an empty folder ends in a slash.
+        `logs` has the earlier content of the text files that the script has opened anew, and so emptied.
+        """
+        self.release()
+        self.shadow.patches.undo()
+        root, texts = self.shadow.root, {file.path for file in self._muted if not file.appends}
+        for file in self.files.scan():
+            if file.path.startswith(root + os.sep):  # opened by a dry step
+                os.makedirs(os.path.dirname(file.path[len(root) :]), exist_ok=True)
+                _reopen(file.descriptor, file.path[len(root) :], file.flags)
+                os.lseek(file.descriptor, 0, os.SEEK_END)
+            elif file.path in texts and (content := logs.get(os.path.basename(file.path))) is not None:
+                os.ftruncate(file.descriptor, os.pwrite(file.descriptor, content, 0))
+                os.lseek(file.descriptor, 0, os.SEEK_END)
+        made = [os.path.join(top, name) for top, folders, names in os.walk(root) for name in folders + names]
+        made.sort(key=lambda path: os.lstat(path).st_mtime_ns)
+        paths = [path[len(root) :] + os.sep * (os.path.isdir(path) and not os.listdir(path)) for path in made]
+        shutil.rmtree(root, ignore_errors=True)
+        return paths
+
+
+def _reopen(descriptor: int, path: str, flags: int) -> None:
+    opened = os.open(path, flags | os.O_CREAT, 0o666)
+    os.dup2(opened, descriptor, inheritable=os.get_inheritable(descriptor))
+    os.close(opened)

@@ -1,0 +1,275 @@
+"""Puts a captured state back into the objects that the fast-forward has left.
+
+The saved graph and the live objects are walked side by side. An object is changed in place where it has a
+counterpart, since iterators and native code may refer to it. One that has none is built.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from typing import Any, Callable, NamedTuple
+
+from . import clocks, memory, objects, randomness
+from .capture import DATA, VALUES, Baseline, Node, Storage, numbers_checksum
+from .memory import Memory, View
+from .objects import ATOM, MAPPING, OBJECT, OPAQUE, PLAIN, RANDOM, SEQUENCE, VIEW
+
+_HEAP_TYPE = 1 << 9  # the flag of a class that a `class` statement has made
+_MISSING: Any = object()
+_SCHEDULE_FROM = 64  # bytes; a constant of that size may be a schedule that a remedy has changed
+
+
+class Mismatch(Exception):
+    """The live objects cannot take the saved state."""
+
+
+class Graph(NamedTuple):
+    """A captured state, as it is read back."""
+
+    roots: dict[str, int]
+    nodes: list[Node]
+    storages: list[Storage]
+    content: Callable[[int], bytes]  # of the storage with this index
+    clocks: clocks.Spans
+
+
+class Restorer:
+    """One landing.
+
+    `same_start` means that the script has begun at the same step as when it was captured, and `same_command`
+    that it has the same arguments and code. Only with both must all its constants and counters agree.
+    """
+
+    def __init__(self, graph: Graph, baseline: Baseline, same_start: bool, same_command: bool) -> None:
+        self.graph, self.baseline = graph, baseline
+        self.same_command, self.is_strict = same_command, same_start and same_command
+        self._live: dict[int, Any] = {}  # by node: its counterpart
+        self._taken: dict[int, Any] = {}  # by id: the objects that are some node's, or part of a data set
+        self._memories: dict[int, Memory] = {}  # by storage
+        self._owners: dict[Any, int] = {}  # the storage that each `Memory.key` holds
+        self._settled: dict[tuple[int, int], Any] = {}
+        self._unfilled: deque[tuple[Node, Any, str]] = deque()
+
+    def run(self) -> None:
+        live = objects.roots()
+        roots = [(index, live[name], name) for name, index in self.graph.roots.items() if name in live]
+        self._pair_unchanged(deque(roots))
+        for index, root, name in roots:
+            self._settle(index, root, name)
+        while self._unfilled:
+            self._fill(*self._unfilled.popleft())
+
+    def _fits(self, node: Node, live: Any) -> bool:
+        return node.type == objects.type_name(type(live))
+
+    def _pair_unchanged(self, queue: deque[tuple[int, Any, str]]) -> None:
+        """Find the counterparts that are certain, before a variable such as `sample` can claim one."""
+        done = set()
+        while queue:
+            index, live, path = queue.popleft()
+            node = self.graph.nodes[index]
+            if (index, id(live)) in done or not self._fits(node, live):
+                continue
+            done.add((index, id(live)))
+            self._live.setdefault(index, live)
+            self._taken[id(live)] = live
+            if node.kind == VIEW and (place := memory.locate(live)):
+                self._claim(node.data[0], place[0], path)
+            elif node.kind == DATA:
+                self._protect(live)
+            members = objects.members(live) if node.members else {}
+            for name, has_changed, *value in node.members:
+                if not has_changed and name in members and value and type(value[0]) is list:
+                    queue.append((value[0][0], members[name], _join(path, name)))
+
+    def _protect(self, collection: Any) -> None:
+        """Keep a data set's samples from being overwritten through a variable that refers to one."""
+        for sample in objects.items_of(collection):
+            parts = objects.items_of(sample) if type(sample) in (tuple, list, dict) else ()
+            self._taken.update((id(part), part) for part in (sample, *parts) if type(part) not in PLAIN)
+
+    def _resolve(self, index: int, live: Any, path: str) -> Any:
+        """The value for a member that has changed in training."""
+        node = self.graph.nodes[index]
+        if index in self._live:
+            return self._settle(index, self._live[index], path)
+        if node.kind == ATOM:
+            kind = objects.find_type(node.type)
+            return objects.decode_atom(kind, node.data) if kind else live
+        if not self._fits(node, live) or id(live) in self._taken or _has_other_length(node, live):
+            if not self._can_build(index, path):
+                return live
+            live = self._blank(node)
+        self._live[index] = self._taken[id(live)] = live
+        self._live[index] = self._settle(index, live, path)
+        return self._live[index]
+
+    def _settle(self, index: int, live: Any, path: str) -> Any:
+        """Give `live` the node's state. Returns it, or its replacement where it cannot be changed."""
+        node, key = self.graph.nodes[index], (index, id(live))
+        if key in self._settled:
+            return self._settled[key]
+        result = self._settled[key] = live
+        if node.kind == VIEW:
+            result = self._view(node, live, path)
+        elif node.kind == RANDOM:
+            randomness.set_state(live, node.data)
+        elif node.kind == ATOM:
+            result = objects.decode_atom(type(live), node.data)
+        elif node.kind == VALUES:
+            result = _with_values(live, node.data[0])
+        elif node.kind == DATA and node.data is not None and self.is_strict:
+            if numbers_checksum(objects.items_of(live)) != node.data:
+                raise Mismatch(f"{path} holds other numbers than it did")
+        elif node.kind == SEQUENCE and isinstance(live, tuple):
+            result = self._fill(node, live, path)
+        elif node.kind in (SEQUENCE, MAPPING, OBJECT):
+            self._unfilled.append((node, live, path))
+        self._settled[key] = self._settled[index, id(result)] = result
+        self._taken.update({id(live): live, id(result): result})
+        return result
+
+    def _fill(self, node: Node, holder: Any, path: str) -> Any:
+        members = objects.members(holder)
+        # Under a new command the rates must come from its schedule, or a remedy would be undone.
+        keeps_numbers = not self.same_command and ".param_groups." in path
+        wanted = {}
+        for name, has_changed, *saved in node.members:
+            live = members.get(name, _MISSING)
+            if not saved or (keeps_numbers and type(live) is float):
+                wanted[name] = live
+            elif type(saved[0]) is not list:
+                wanted[name] = self._plain(saved[0], has_changed, holder, name, live)
+            elif has_changed or (live is _MISSING and node.kind == SEQUENCE):
+                wanted[name] = self._resolve(saved[0][0], live, _join(path, name))
+            elif self._fits(self.graph.nodes[saved[0][0]], live):
+                wanted[name] = self._settle(saved[0][0], live, _join(path, name))
+            else:
+                wanted[name] = live
+        changes = {name: value for name, value in wanted.items() if value is not members.get(name, _MISSING)}
+        if node.kind == SEQUENCE:
+            is_whole = all(value is not _MISSING for value in wanted.values())
+            has_grown = members.keys() - wanted.keys() - self._names_at_first(holder)
+            return (
+                objects.refill(holder, list(wanted.values()))
+                if is_whole and (changes or has_grown)
+                else holder
+            )
+        objects.assign(holder, changes)
+        if node.kind == MAPPING:
+            added = members.keys() - wanted.keys() - self._names_at_first(holder)
+            objects.remove(holder, [name for name in added if name[0] != "#"])
+        return holder
+
+    def _names_at_first(self, collection: Any) -> Any:
+        return self.baseline.members.get(id(collection), {}).keys()
+
+    def _plain(self, saved: Any, has_changed: bool, holder: Any, name: str, live: Any) -> Any:
+        if type(saved) is type(live) is float:
+            reading = clocks.carried_over(saved, live, self.graph.clocks)
+            if reading is not None:
+                return reading
+        if not has_changed:
+            return saved if live is _MISSING and isinstance(holder, (list, tuple, deque)) else live
+        if type(saved) is type(live) is str:  # the script's code has made it, perhaps for a new output folder
+            return live
+        # A script that has resumed by itself may count from there, as in `start + i`.
+        is_own_count = type(saved) is type(live) is int and not self.baseline.has(holder, name, live)
+        return live if is_own_count and not self.is_strict else saved
+
+    def _view(self, node: Node, live: Any, path: str) -> Any:
+        index, view = node.data[0], View(*node.data[1])
+        storage, place = self.graph.storages[index], None if live is _MISSING else memory.locate(live)
+        if place and self._claim(index, place[0], path) and place[1] == view:
+            return live
+        if self._is_left_alone(storage) and live is not _MISSING and index not in self._memories:
+            return live
+        if isinstance(live, sys.modules["torch"].nn.Parameter):
+            raise Mismatch(f"{path} has changed its shape or type")
+        if index not in self._memories:
+            if not storage.is_stored:
+                raise Mismatch(f"{path} holds other data than it did")
+            self._claim(index, Memory.allocate(storage.size, storage.device), path, is_blank=True)
+        built = view.of(self._memories[index])
+        is_parameter = node.type.endswith(":Parameter")
+        return sys.modules["torch"].nn.Parameter(built, node.data[2]) if is_parameter else built
+
+    def _is_left_alone(self, storage: Storage) -> bool:
+        """Whether it is a constant that the new process may rightly have another version of."""
+        if storage.checksum is None or self.is_strict:
+            return False
+        return not storage.is_stored or (not self.same_command and storage.size >= _SCHEDULE_FROM)
+
+    def _claim(self, index: int, live: Memory, path: str, is_blank: bool = False) -> bool:
+        """Make `live` hold this storage, unless it has another size or already holds another."""
+        storage = self.graph.storages[index]
+        if live.key in self._owners or (live.size, live.device) != (storage.size, storage.device):
+            return self._owners.get(live.key) == index
+        is_right = storage.checksum is not None and not is_blank and live.checksum() == storage.checksum
+        if not is_right and (is_blank or not self._is_left_alone(storage)):
+            if not storage.is_stored:
+                raise Mismatch(f"{path} holds other data than it did")
+            if not live.is_writable:
+                return False
+            live.write(self.graph.content(index))
+        self._owners[live.key] = index
+        self._memories.setdefault(index, live)
+        self._taken[id(live)] = live  # or another storage could get its address
+        return True
+
+    def _can_build(self, index: int, path: str) -> bool:
+        """Whether the node can be made from nothing. Raises if it cannot, and tensors would be lost."""
+        pending, found = [index], {index}
+        is_possible, has_tensors = True, False
+        while pending:
+            node = self.graph.nodes[pending.pop()]
+            has_tensors |= node.kind == VIEW
+            is_possible &= _is_buildable(node)
+            below = (saved[0] for _, _, *saved in node.members if saved)
+            new = {each[0] for each in below if type(each) is list and each[0] not in self._live} - found
+            found |= new
+            pending += new
+        if has_tensors and not is_possible:
+            raise Mismatch(f"the dry steps have not made {path}, and it cannot be built")
+        return is_possible
+
+    def _blank(self, node: Node) -> Any:
+        kind = objects.find_type(node.type)
+        if node.kind == VIEW:
+            return _MISSING
+        if issubclass(kind, deque):
+            return kind(maxlen=node.data[1] if node.kind == VALUES else node.data)
+        base: Any = next((base for base in (dict, list, tuple, set) if issubclass(kind, base)), object)
+        blank = base.__new__(kind)
+        if isinstance(blank, sys.modules["torch"].nn.Module):  # its hooks are not captured
+            sys.modules["torch"].nn.Module.__init__(blank)
+        return blank
+
+
+def _is_buildable(node: Node) -> bool:
+    if node.kind == VIEW:
+        return node.type.endswith((":Tensor", ":Parameter", ":ndarray"))
+    is_whole = all(len(member) == 3 and member[0][0] != "#" for member in node.members)
+    kind = objects.find_type(node.type)
+    if node.kind in (OPAQUE, DATA, RANDOM) or not (is_whole and kind) or kind.__name__ == "defaultdict":
+        return False
+    # A class with a native base has state that no attribute shows.
+    return node.kind != OBJECT or all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
+
+
+def _has_other_length(node: Node, live: Any) -> bool:
+    return node.kind == SEQUENCE and isinstance(live, tuple) and len(live) != len(node.members)
+
+
+def _with_values(sequence: Any, saved: list[Any]) -> Any:
+    live = objects.items_of(sequence)
+    # As many texts but other ones are the paths of a new output folder. The same ones have been shuffled.
+    are_new_texts = (
+        len(live) == len(saved) and any(type(item) is str for item in saved) and set(live) != set(saved)
+    )
+    return sequence if are_new_texts or ascii(live) == ascii(saved) else objects.refill(sequence, saved)
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}".replace("'", "")

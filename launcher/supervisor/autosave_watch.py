@@ -1,0 +1,154 @@
+"""Asks a running attempt for its autosaves, reports its fast-forwards, and judges how those have ended."""
+
+import shutil
+import time
+from dataclasses import dataclass, field
+
+from launcher.checkpoints.autosaves import Request
+from launcher.diagnosis.classes import SCHEDULER_CLASSES
+from launcher.diagnosis.result import Diagnosis
+from launcher.run.plan import Plan
+from launcher.run.records import FastForwarding, Finished, Landed
+from launcher.shared.events import Event, FastForwardBegan, LandingRefused, LandingVerified, of_type
+from launcher.supervisor import autosave_schedule
+from launcher.supervisor.autosave_schedule import AutosaveSchedule
+from launcher.supervisor.autosaves import Autosaves
+from launcher.supervisor.node.interface import Node, NodeState, RankState
+from launcher.supervisor.run_log import RunLog
+from launcher.util.units import format_duration
+
+ADVICE = "The run goes on without that autosave. autosave.every=never spares a script the try."
+INTERRUPTIONS = ("cancelled", *SCHEDULER_CLASSES)
+# Failures that can strike a fast-forward as they can any other moment.
+ACCIDENTS = ("killed", "network", "rendezvous", "io_error", "disk_full", "gpu_hardware", "native_crash")
+MOST_ACCIDENTS = 3  # on the way to one autosave; then they are put down to the fast-forward
+
+
+@dataclass
+class AutosaveWatch:
+    """Follows the autosaves of the current attempt."""
+
+    plan: Plan
+    log: RunLog
+    autosaves: Autosaves
+    nodes: list[Node]
+    schedule: AutosaveSchedule = field(init=False)
+    _count: int = 0
+    _has_warned: bool = False
+
+    def begin(self) -> None:
+        ends = filter(None, (attempt.finished for attempt in self.log.run.experiment))
+        trained = sum(max(0.0, each.time - (each.first_step_time or each.time)) for each in ends)
+        self.schedule, self._count = AutosaveSchedule(self.plan.autosave, self.plan.nodes, trained), 0
+
+    def look(self, states: list[NodeState]) -> None:
+        ranks = _ranks(states)
+        self._send(self.schedule.observe(time.monotonic(), ranks))
+        self._tell(ranks)
+        if (count := sum(rank.autosave.count for rank in ranks)) != self._count:
+            self._count = count
+            self.autosaves.thin(len(self.log.run.attempts))
+
+    def ask_for_last(self, states: list[NodeState]) -> bool:
+        """Have the ranks save at the next step's end, and then stand still. False if they cannot."""
+        ranks = _ranks(states)
+        if autosave_schedule.can_save(ranks):
+            self._send(self.schedule.request(time.monotonic(), ranks, is_last=True))
+        return autosave_schedule.can_save(ranks)
+
+    def release(self) -> None:
+        self._send(self.schedule.withdraw())
+
+    def _send(self, request: Request | None) -> None:
+        if request:
+            for node in self.nodes:
+                node.request_autosave(request)
+
+    def _tell(self, ranks: list[RankState]) -> None:
+        own = [rank.autosave for rank in ranks]
+        for state in own[:1]:
+            if state.target:
+                self._record_start(state.stage, state.origin, state.target)
+            if all(each.has_landed and each.stage == state.stage for each in own):
+                self._record_landing(state.stage, state.target, [each.difference for each in own])
+        for reason in list(filter(None, (each.stopped for each in own)))[:1]:
+            self.log.note(f"there will be no autosaves, as {reason}", warning=True)
+        for failure in list(filter(None, (each.failure for each in own)))[:1]:
+            if "not finite" not in failure:  # the NaN watch has more to say about that
+                self.log.note(f"an autosave was left out: {failure.partition(': ')[0]}", warning=True)
+        if self.plan.autosave.every == "auto" and autosave_schedule.can_save(ranks) and not self._has_warned:
+            seconds = autosave_schedule.interval(0.0, autosave_schedule.cost(ranks))
+            if seconds > autosave_schedule.MOST_LOST:
+                self._has_warned = True
+                text = f"autosaves are slow, so they come only about every {format_duration(seconds)}"
+                self.log.note(f"{text}. autosave.every sets another interval", warning=True)
+
+    def _record_start(self, stage: int, origin: int, target: int) -> None:
+        attempt = self.log.run.attempts[-1]
+        if stage not in attempt.fast_forwards:
+            self.log.write(FastForwarding(attempt.number, stage, origin, target))
+
+    def _record_landing(self, stage: int, step: int, differences: list[str | None]) -> None:
+        attempt = self.log.run.attempts[-1]
+        if stage not in attempt.landed:
+            self.log.write(Landed(attempt.number, stage, step, next(filter(None, differences), None)))
+
+    def review(self, finished: Finished, events: list[Event]) -> None:
+        """Fill in what autosaves add to the record of the attempt. A doubtful landing becomes its failure."""
+        for folder in self.plan.folder.shadow.glob("dry-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+        unlanded = self._record(events)
+        refusals, attempt = of_type(events, LandingRefused), self.log.run.attempts[-1]
+        if finished.stage in attempt.landed:
+            self._count_from(finished, attempt.landed[finished.stage].step)
+        if unlanded:  # the steps that it has counted were dry
+            finished.step = finished.loss = finished.onset = finished.collapse_onset = None
+            finished.origin, finished.doubts, finished.idle = unlanded.target, [], []
+        if reason := self._reason_to_refuse(finished.diagnosis, refusals, unlanded):
+            summary = f"It cannot go on from the autosave, as {reason.rstrip('.')}."
+            finished.diagnosis = Diagnosis("checkpoint_corrupt", summary, advice=ADVICE)
+            finished.refused = True
+            last = list(attempt.fast_forwards.values())[-1]
+            is_damage = any(each.damaged for each in refusals)
+            self.autosaves.discard(
+                lambda name: name.stage == last.stage and (name.step == last.target or not is_damage)
+            )
+        finished.autosave = self.autosaves.step_after(finished)
+
+    def _record(self, events: list[Event]) -> FastForwardBegan | None:
+        """Record what happened between two looks. Returns the fast-forward that did not land, if any."""
+        for stage, began in {each.stage: each for each in of_type(events, FastForwardBegan)}.items():
+            self._record_start(stage, began.step, began.target)
+            ranks = {each.rank for each in of_type(events, FastForwardBegan) if each.stage == stage}
+            landings = [each for each in of_type(events, LandingVerified) if each.stage == stage]
+            if ranks - {each.rank for each in landings}:
+                return began
+            self._record_landing(stage, began.target, [each.difference for each in landings])
+        return None
+
+    def _count_from(self, finished: Finished, step: int) -> None:
+        earlier = filter(None, (attempt.finished for attempt in self.log.run.experiment))
+        finished.origin = step
+        finished.further = all((each.origin or 0) < step for each in earlier if each.stage == finished.stage)
+
+    def _reason_to_refuse(
+        self, failure: Diagnosis | None, refusals: list[LandingRefused], unlanded: FastForwardBegan | None
+    ) -> str | None:
+        if failure and failure.cls in INTERRUPTIONS:
+            return None
+        if refusals or not unlanded:
+            return refusals[0].reason if refusals else None
+        if failure is None:
+            return "the script has ended before the landing"
+        accidents = sum(
+            attempt.fast_forwards[unlanded.stage].target == unlanded.target
+            for attempt in self.log.run.experiment
+            if unlanded.stage in attempt.fast_forwards.keys() - attempt.landed.keys()
+            and not (attempt.diagnosis and attempt.diagnosis.cls in INTERRUPTIONS)
+        )
+        is_accident = failure.cls in ACCIDENTS and accidents < MOST_ACCIDENTS
+        return None if is_accident else f"its fast-forward failed: {failure.summary}"
+
+
+def _ranks(states: list[NodeState]) -> list[RankState]:
+    return [rank for state in states for rank in state.ranks]
