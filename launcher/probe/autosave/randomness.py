@@ -29,7 +29,7 @@ def is_generator(kind: type) -> bool:
 def state_of(generator: Any) -> Any:
     if hasattr(generator, "getstate"):
         return generator.getstate()
-    if hasattr(generator, "bit_generator"):
+    if not hasattr(generator, "get_state"):
         return _plain(generator.bit_generator.state)
     if hasattr(generator, "initial_seed"):
         return bytes(generator.get_state().tolist()).hex()
@@ -39,7 +39,7 @@ def state_of(generator: Any) -> Any:
 def set_state(generator: Any, state: Any) -> None:
     if hasattr(generator, "setstate"):
         generator.setstate((state[0], tuple(state[1]), state[2]))
-    elif hasattr(generator, "bit_generator"):
+    elif not hasattr(generator, "set_state"):
         generator.bit_generator.state = state
     elif hasattr(generator, "initial_seed"):
         torch = sys.modules["torch"]
