@@ -31,6 +31,7 @@ from .stages import Stages
 from .steps import Steps
 
 Callback = Callable[[], None]
+_MOST_WRITTEN = 256
 
 
 class Probe:
@@ -61,6 +62,7 @@ class Probe:
         self.muted = threading.local()  # `on` while a thread's file operations are ours, not the script's
         self.stages = Stages(self)
         self.unsettled: list[Any] = []  # saves that count as complete once the script has gone on
+        self.written: dict[str, int] = {}  # the latest files that the script has written, each with the step
         self.epochs = EpochTracker()
         self.unsupported: dict[str, str] = {}  # what cannot be done for this trainer, and why
         self._unsent: deque[Event] = deque(maxlen=10_000)
@@ -185,6 +187,12 @@ class Probe:
             )
         self.failed = True
         os._exit(1)
+
+    def note_written(self, path: str, step: int | None = None) -> None:
+        self.written.pop(path, None)
+        self.written[path] = self.step if step is None else step
+        if len(self.written) > _MOST_WRITTEN:
+            del self.written[next(iter(self.written))]
 
     def write_losses(self) -> None:
         with self.guard("recording the loss"):

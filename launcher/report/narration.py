@@ -60,10 +60,11 @@ def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
     match record:
         case Began():
             yield from _beginning(record, run)
-        case Resumed() if record.number > 1:
+        case Resumed() if record.number > 1 and record.stage not in run.attempts[-1].fast_forwards:
             yield Remark(_origin(record, run))
         case FastForwarding(origin=origin, target=target):
-            yield Remark(f"Fast-forwarding from step {origin:,} to the autosave of step {target:,}.")
+            stage = f" stage {record.stage}" if run.has_stages else ""
+            yield Remark(f"Fast-forwarding{stage} from step {origin:,} to the autosave of step {target:,}.")
         case Landed():
             yield Remark(f"Attempt {record.number} goes on from {wording.landing(record)}.")
         case Finished(diagnosis=Diagnosis() as diagnosis) if diagnosis.cls != "cancelled":

@@ -64,6 +64,8 @@ class AttemptRunner:
             states, now = self._poll(), time.monotonic()
             with self.log.warn_on_error("showing the progress"):
                 self.live_progress.publish(number, states[0])
+            with self.log.warn_on_error("following the autosaves"):
+                self.autosave_watch.look(states)
             if all(state.exit_code is not None for state in states):
                 return None
             if interruption := self.interruptions.check():
@@ -76,8 +78,6 @@ class AttemptRunner:
                 return None
             if reason := self._reason_to_stop(states):
                 return reason
-            with self.log.warn_on_error("following the autosaves"):
-                self.autosave_watch.look(states)
 
             self.hang_detector.observe(now, states)
             if self.hang_detector.worried:

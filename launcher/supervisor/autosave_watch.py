@@ -9,6 +9,7 @@ from launcher.diagnosis.classes import SCHEDULER_CLASSES
 from launcher.diagnosis.result import Diagnosis
 from launcher.run.plan import Plan
 from launcher.run.records import FastForwarding, Finished, Landed
+from launcher.run.replay import Attempt
 from launcher.shared.events import Event, FastForwardBegan, LandingRefused, LandingVerified, of_type
 from launcher.supervisor import autosave_schedule
 from launcher.supervisor.autosave_schedule import AutosaveSchedule
@@ -107,13 +108,18 @@ class AutosaveWatch:
         if reason := self._reason_to_refuse(finished.diagnosis, refusals, unlanded):
             summary = f"It cannot go on from the autosave, as {reason.rstrip('.')}."
             finished.diagnosis = Diagnosis("checkpoint_corrupt", summary, advice=ADVICE)
-            finished.refused = True
-            last = list(attempt.fast_forwards.values())[-1]
-            is_damage = any(each.damaged for each in refusals)
-            self.autosaves.discard(
-                lambda name: name.stage == last.stage and (name.step == last.target or not is_damage)
-            )
+            finished.refused, finished.doubts = True, []
+            self._discard(attempt, is_damage=any(each.damaged for each in refusals))
         finished.autosave = self.autosaves.step_after(finished)
+
+    def _discard(self, attempt: Attempt, is_damage: bool) -> None:
+        """Damage is in one autosave. Any other fault would recur with the stage's older ones."""
+        last = next(reversed(attempt.fast_forwards.values()), None)
+        self.autosaves.discard(
+            lambda name: (
+                not last or (name.stage == last.stage and (name.step == last.target or not is_damage))
+            )
+        )
 
     def _record(self, events: list[Event]) -> FastForwardBegan | None:
         """Record what happened between two looks. Returns the fast-forward that did not land, if any."""
@@ -136,8 +142,14 @@ class AutosaveWatch:
     ) -> str | None:
         if failure and failure.cls in INTERRUPTIONS:
             return None
-        if refusals or not unlanded:
-            return refusals[0].reason if refusals else None
+        if refusals:
+            return refusals[0].reason
+        if not unlanded:  # a script may decline to start over where its output exists
+            attempt = self.log.run.attempts[-1]
+            has_declined = not attempt.resumed and not (failure and failure.cls in ACCIDENTS)
+            return (
+                "the script does not start over" if attempt.began.prefers_autosave and has_declined else None
+            )
         if failure is None:
             return "the script has ended before the landing"
         accidents = sum(

@@ -50,6 +50,7 @@ class Restart:
     moved: list[str]
     folders: list[str]  # in which files have changed
     guess: Guess | None = None  # how the probe tells the script to resume, where the user has not said
+    prefers_autosave: bool = False
 
 
 class Checkpoints:
@@ -94,28 +95,25 @@ class Checkpoints:
         foreign = [path for path in changed if is_strict or self.other_runs.writers(path)]
         folder, undone = self.plan.folder.attempt(number), self.catalog.noted(saves.Undo)
         folder.path.mkdir(parents=True, exist_ok=True)
-        guess = None
+        guess, prefers_autosave = None, self._prefers_autosave(first)
         with self.log.warn_on_error("guessing how the script resumes"):
-            guess = self.guesser.prepare(
-                number, self.catalog, segment, first if self._may_guess(first) else []
-            )
+            guess = self.guesser.prepare(number, self.catalog, segment, [] if prefers_autosave else first)
         is_named |= bool(guess and guess.is_path and not guess.is_method)
         self._inventory = restart.inventory(self.catalog, first, ahead, is_named, foreign)
         write_atomically(folder.inventory, json.dumps(self._inventory).encode())
         self.catalog.open(number)
         moved = [path for record in undone for path, _ in record.aside]
         touched = {os.path.dirname(path) for record in undone for path, _ in record.aside + record.back}
-        return Restart(_checkpoint(first), handed, moved, sorted(touched), guess)
+        return Restart(_checkpoint(first), handed, moved, sorted(touched), guess, prefers_autosave)
 
-    def _may_guess(self, offers: list[Offer]) -> bool:
-        """Not if the user's interval is met by an autosave from before the checkpoint, and none follows it.
+    def _prefers_autosave(self, offers: list[Offer]) -> bool:
+        """Whether to make no guess, as no autosave follows the checkpoint and one meets the user's interval.
 
         A script's own resume is seldom exact, and a landing is.
         """
-        step = offers[0].generation.step if offers else 0
-        return (
-            self.plan.autosave.every == "auto" or not 0 < self._autosaved(0) == self._autosaved(step) <= step
-        )
+        step, is_given = offers[0].generation.step if offers else 0, self.plan.autosave.every != "auto"
+        is_behind = 0 < self._autosaved(0) == self._autosaved(step) <= step
+        return is_given and is_behind and not (self.plan.tells_to_resume or self.plan.recipe.name)
 
     def _autosaved(self, start: int) -> int:
         return self.autosaves.newest_step(last_stage(self.log.run), start)

@@ -160,7 +160,7 @@ class Supervisor:
             code = provenance.fingerprint(self.plan)
         env = trackers.environment(self.plan, self.run)
         began = Began(number, self.run.remedies, restart.checkpoint, restart.moved, code, *self._by_stage())
-        began.guess = restart.guess
+        began.guess, began.prefers_autosave = restart.guess, restart.prefers_autosave
         with self.log.warn_on_error("preparing the autosaves"), suppress(OSError):  # a full disk has none
             self.checkpoints.autosaves.write_orders(self.run, began, self.checkpoints.catalog)
         self.log.write(began)

@@ -82,7 +82,7 @@ def _token(value: Any) -> Any:
 class Capture:
     """One walk. Without a `baseline`, it serves only to make one."""
 
-    def __init__(self, optimizers: list[Any], baseline: Baseline | None = None) -> None:
+    def __init__(self, roots: dict[str, Any], optimizers: list[Any], baseline: Baseline | None = None) -> None:
         self.seen = Baseline({}, {}, set())
         self.nodes: list[Node] = []
         self.storages: list[Storage] = []
@@ -97,7 +97,7 @@ class Capture:
         # An object is new only if no unchanged member leads to it, so those are followed first.
         self._old: deque[tuple[int, int]] = deque()
         self._new: deque[tuple[int, int]] = deque()
-        self.roots = {name: self._refer(root, False, 0) for name, root in objects.roots().items()}
+        self.roots = {name: self._refer(root, False, 0) for name, root in roots.items()}
         done: set[int] = set()
         while self._old or self._new:
             is_new = not self._old

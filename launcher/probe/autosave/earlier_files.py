@@ -7,49 +7,59 @@ that attempt's own output folder.
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ..patching import Patches
+from .open_files import without_numbers
 
 if TYPE_CHECKING:
     from ..core import Probe
 
+_LOGS = (".csv", ".tsv", ".jsonl", ".log", ".txt")
 
-def provide(probe: Probe, made: list[str], stage: int, on_read: Callable[[str], None]) -> None:
-    """Supply what is missing of `made`, as `Muting.lift` lists it.
 
-    A checkpoint that cannot be supplied may be deleted without an error. Reading one calls `on_read`.
+class Made(NamedTuple):
+    """What dry steps have left in the shadow, by its real paths."""
+
+    files: dict[str, int]  # with the step at which each was last written, the oldest first
+    empty_folders: list[str]
+
+
+def provide(probe: Probe, made: Made, written: dict[str, int], on_read: Callable[[str], None]) -> None:
+    """Supply what is missing, from the files that the real steps have `written`.
+
+    A file that cannot be supplied may be deleted without an error. Reading one calls `on_read`.
     """
-    missing = [path for path in made if not os.path.lexists(path)]
-    inventory = probe.stages.inventory
-    order = {
-        id_: place for place, (id_, known) in enumerate(inventory.generations.items()) if known.stage == stage
-    }
-    own = [path for path, file in inventory.files.items() if file.generation in order]
-    own.sort(key=lambda path: -order[inventory.files[path].generation])
+    missing = [path for path in made.files if not os.path.lexists(path)]
+    for folder in made.empty_folders:
+        os.makedirs(folder, exist_ok=True)
     # Of a numbered series only the last is copied: the script will hardly go back to the others.
-    for path in {re.sub(r"\d+", "0", path): path for path in missing}.values():
-        source = next((each for each in own if _is_counterpart(each, path)), None)
-        if source or path.endswith(os.sep):
+    for path in {without_numbers(path): path for path in missing}.values():
+        if source := _counterpart(path, made, written):
             os.makedirs(os.path.dirname(path), exist_ok=True)
-        if source:
             with probe.saving(), probe.muting():
                 shutil.copyfile(source, path)
-    if absent := {path.rstrip(os.sep) for path in missing if not os.path.lexists(path)}:
+    for path, step in made.files.items():
+        probe.note_written(os.path.realpath(path), step)
+    absent = {path for path in missing if not os.path.lexists(path)}
+    if absent := absent | {os.path.dirname(path) for path in absent}:
         _guard(absent, on_read)
 
 
-def _is_counterpart(earlier: str, path: str) -> bool:
-    """Whether the two differ only in the name of one folder, which the script made before it trained."""
-    ours, theirs = path.split(os.sep), earlier.split(os.sep)
-    differing = [place for place, pair in enumerate(zip(ours, theirs)) if pair[0] != pair[1]]
-    if len(ours) != len(theirs) or len(differing) != 1:
-        return False
-    return os.path.isdir(os.sep.join(ours[: differing[0] + 1])) and os.path.isfile(earlier)
+def _counterpart(path: str, made: Made, written: dict[str, int]) -> str | None:
+    """The file of the same name that the same step wrote to another folder. A log may go by the clock."""
+    ours = os.path.realpath(path).split(os.sep)
+    is_series = sum(without_numbers(each) == without_numbers(path) for each in made.files) > 1
+    for earlier, step in reversed(list(written.items())):
+        theirs = earlier.split(os.sep)
+        is_beside = len(ours) == len(theirs) and sum(map(str.__ne__, ours, theirs)) == 1
+        is_log = not is_series and earlier not in made.files and path.endswith(_LOGS)
+        if is_beside and ours[-1] == theirs[-1] and (step == made.files[path] or is_log):
+            return earlier if os.path.isfile(earlier) else None
+    return None
 
 
 def _guard(absent: set[str], on_read: Callable[[str], None]) -> None:

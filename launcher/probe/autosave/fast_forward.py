@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ...checkpoints.autosaves import Receipt, Target
 from ...shared.events import FastForwardBegan, LandingRefused, LandingVerified
-from . import earlier_files, next_step, position, randomness
+from . import earlier_files, next_step, objects, position, randomness
 from .capture import Baseline
 from .dry_batches import DryBatches
 from .dry_models import DryModels
@@ -94,7 +94,8 @@ class FastForward:
             saved, first = Position(*extra["position"]), Position(*extra["first"])
             if difference := position.difference(saved, first, self._is_same_start and same_command):
                 raise Mismatch(difference)
-            Restorer(graph, baseline, self._is_same_start, same_command).run()
+            restorer = Restorer(graph, baseline, self._is_same_start, same_command)
+            restorer.run(objects.roots(self.loaders.datasets()))
         randomness.set_states(randomness.global_generators(), extra["random"])
         probe.losses.drop_under_way()
         self._next = NextStep(probe, self.loaders)
@@ -102,14 +103,15 @@ class FastForward:
     def _verify(self, observed: Observed) -> None:
         assert self._muting
         recorded = Observed(*self.receipt.next_step["observed"])
-        comparison = next_step.compare(recorded, observed, self.target)
+        comparison = next_step.compare(recorded, observed, self.target, self._is_same_start)
         if not comparison.is_confirmed:
             raise Mismatch(comparison.difference)
         logs = {name: self.store.get(copy) for name, copy in self.receipt.logs.items()}
-        if flaw := self._muting.flaw(logs):
+        if flaw := self._muting.flaw():
             raise Mismatch(flaw)
         name = self.target.name
-        earlier_files.provide(self.probe, self._muting.lift(logs), name.stage, self._on_read)
+        earlier_files.provide(self.probe, self._muting.lift(logs), self.receipt.written, self._on_read)
+        self._muting.reopen_files()
         self.probe.emit(LandingVerified(name.stage, name.step, comparison.difference))
 
     def _on_gradient(self) -> None:

@@ -29,7 +29,7 @@ class Loaders:
     def __init__(self, probe: Probe, orders: Orders) -> None:
         self.probe, self.orders = probe, orders
         self.fetching = 0  # how many batches are being fetched now
-        self.listener: Callable[[Any], None] | None = None  # is given each batch
+        self.listener: Callable[[Any, Any], None] | None = None  # is given each iterator and its batch
         self.dry: DryBatches | None = None
         self.recorded: dict[str, Any] = {}  # the marks to repeat
         self._marks: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
@@ -40,6 +40,11 @@ class Loaders:
         module = torch.utils.data.dataloader
         around(module.DataLoader, "__iter__", self._iterate)
         around(getattr(module, "_BaseDataLoaderIter", None), "__next__", self._next)
+
+    def datasets(self) -> dict[str, Any]:
+        """The data sets of the passes under way, which perhaps no variable refers to."""
+        passes = [(marks, getattr(iterator, "_dataset", None)) for iterator, marks in list(self._marks.items())]
+        return {f"the data set {key}": dataset for marks, dataset in passes for key in list(marks)[:1]}
 
     def store(self, name: Name) -> None:
         marks = {key: state for some in list(self._marks.values()) for key, state in some.items()}
@@ -73,7 +78,7 @@ class Loaders:
         finally:
             self.fetching -= 1
         if self.listener:
-            self.listener(batch)
+            self.listener(iterator, batch)
         return batch
 
     def _mark(self, site: str, own: Any) -> dict[str, Any]:

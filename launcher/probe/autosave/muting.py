@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..shadow import Native, Shadow
 from . import open_files, trackers
+from .earlier_files import Made
 from .open_files import OpenFile, OpenFiles
 
 if TYPE_CHECKING:
@@ -18,6 +19,17 @@ if TYPE_CHECKING:
 
 class _DryShadow(Shadow):
     """A shadow in which a checkpoint is an empty file, as writing each one again would take time and room."""
+
+    def __init__(self, root: str, shared: list[str], probe: Probe) -> None:
+        super().__init__(root, shared)
+        self.probe = probe
+        self.steps: dict[str, int] = {}  # at which each file was last written
+
+    def to_write(self, path: Any, keep_content: bool = False) -> Any:
+        target = super().to_write(path, keep_content)
+        if target is not path:
+            self.steps[target] = self.probe.step
+        return target
 
     def omits(self, native: Native, target: Any) -> bool:
         name = str(getattr(target, "name", "") if hasattr(target, "write") else target)
@@ -41,15 +53,19 @@ class Muting:
         shutil.rmtree(self.folder, ignore_errors=True)
         scratch = self.folder / "tmp"  # native code and other processes must find temporary files
         scratch.mkdir(parents=True)
-        self.shadow = _DryShadow(str(self.folder / "files"), list(map(str, [*probe.own_folders, scratch])))
+        shared = list(map(str, [*probe.own_folders, scratch]))
+        self.shadow = _DryShadow(str(self.folder / "files"), shared, probe)
         self._originals: dict[int, int] = {}  # a copy of each descriptor that has been redirected
         self._stand_ins: dict[int, os.stat_result] = {}
         open_files.flush_all()
-        self._muted = [each for each in files.scan() if not each.is_also_read or files.text_of(each)]
-        for descriptor in (1, 2):
+        opened = files.scan()
+        logs = [each for each in opened if each.appends or files.text_of(each)]
+        self._logs = {each.path for each in logs}
+        self._streams = [each for each in opened if not (each.path in self._logs or each.is_also_read)]
+        for descriptor in (1, 2, *(each.descriptor for each in logs)):
             self._redirect(descriptor, os.devnull)
-        for file in self._muted:
-            self._redirect(file.descriptor, os.devnull if file.appends else self._sink(file))
+        for file in self._streams:  # such as a gzip file, which a gap would ruin
+            self._redirect(file.descriptor, self._sink(file))
         self._tempdir, tempfile.tempdir = tempfile.tempdir, str(scratch)
         probe.writes_are_void = True
         self.shadow.install()
@@ -76,38 +92,44 @@ class Muting:
             os.close(original)
         self._originals = {}
 
-    def flaw(self, logs: dict[str, bytes]) -> str | None:
+    def flaw(self) -> str | None:
         """Why the script's open files could not go on from here, if they could not."""
         open_files.flush_all()
-        for file in self._muted:
-            if not (file.appends or os.path.basename(file.path) in logs) and os.path.getsize(
-                self._sink(file)
-            ):
+        for file in self._streams:
+            if os.path.getsize(self._sink(file)):
                 return f"it keeps writing to {file.path}, which would have a gap"
         return None
 
-    def lift(self, logs: dict[str, bytes]) -> list[str]:
-        """End the muting, once `flaw` has flushed the files. Returns the paths that dry steps have made.
+    def lift(self, logs: dict[str, bytes]) -> Made:
+        """End the muting, once `flaw` has flushed the files.
 
-        The oldest comes first, and an empty folder ends in a slash.
         `logs` has the earlier content of the text files that the script has opened anew, and so emptied.
         """
         self.release()
         self.shadow.patches.undo()
-        root, texts = self.shadow.root, {file.path for file in self._muted if not file.appends}
+        root = self.shadow.root
+        tree = [(top[len(root) :], names, folders) for top, folders, names in os.walk(root)]
+        files = {os.path.join(top, name) for top, names, _ in tree for name in names}
+        steps = {path[len(root) :]: step for path, step in self.shadow.steps.items()}
+        made = Made(
+            {path: steps.get(path, 0) for path in sorted(files, key=lambda path: steps.get(path, 0))},
+            [top for top, names, folders in tree if top and not (names or folders)],
+        )
         for file in self.files.scan():
-            if file.path.startswith(root + os.sep):  # opened by a dry step
+            if file.path in self._logs and not file.appends and file.name in logs:
+                os.ftruncate(file.descriptor, os.pwrite(file.descriptor, logs[file.name], 0))
+                os.lseek(file.descriptor, 0, os.SEEK_END)
+        return made
+
+    def reopen_files(self) -> None:
+        """Point the files that a dry step has opened at their real paths, and delete the shadow."""
+        root = self.shadow.root
+        for file in self.files.scan():
+            if file.path.startswith(root + os.sep):
                 os.makedirs(os.path.dirname(file.path[len(root) :]), exist_ok=True)
                 _reopen(file.descriptor, file.path[len(root) :], file.flags)
                 os.lseek(file.descriptor, 0, os.SEEK_END)
-            elif file.path in texts and (content := logs.get(os.path.basename(file.path))) is not None:
-                os.ftruncate(file.descriptor, os.pwrite(file.descriptor, content, 0))
-                os.lseek(file.descriptor, 0, os.SEEK_END)
-        made = [os.path.join(top, name) for top, folders, names in os.walk(root) for name in folders + names]
-        made.sort(key=lambda path: os.lstat(path).st_mtime_ns)
-        paths = [path[len(root) :] + os.sep * (os.path.isdir(path) and not os.listdir(path)) for path in made]
         shutil.rmtree(root, ignore_errors=True)
-        return paths
 
 
 def _reopen(descriptor: int, path: str, flags: int) -> None:

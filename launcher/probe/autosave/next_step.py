@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...checkpoints.autosaves import Target
@@ -26,6 +27,7 @@ class Observed(NamedTuple):
     batches: list[int]  # checksums
     update: list[float]  # by how much some of the weights have moved
     is_on_cpu: bool
+    has_hidden_reader: bool  # a batch came from a worker or a stream, whose random state is out of reach
 
 
 class Comparison(NamedTuple):
@@ -42,6 +44,7 @@ class NextStep:
         self._weights = trained[:: len(trained) // 24 + 1]
         self._before = self._sample()
         self._batches: list[int] = []
+        self._has_hidden_reader = False
         self._losses: list[Reading] = []
         probe.losses.tap, loaders.listener = self._losses, self._note_batch
 
@@ -53,25 +56,29 @@ class NextStep:
         update = [(after - before).real for before, after in zip(self._before, self._sample())]
         update = [0.0 if math.isinf(old.real) else change for old, change in zip(self._before, update)]
         is_on_cpu = all(weight.device.type == "cpu" for weight in self._weights)
-        return Observed([each.value() for each in self._losses], self._batches[-_BATCHES:], update, is_on_cpu)
+        losses = [each.value() for each in self._losses]
+        return Observed(losses, self._batches[-_BATCHES:], update, is_on_cpu, self._has_hidden_reader)
 
     def _sample(self) -> list[Any]:
         return [value for part in fingerprints.readable(self._weights) for value in fingerprints.values(part)]
 
-    def _note_batch(self, batch: Any) -> None:
+    def _note_batch(self, iterator: Any, batch: Any) -> None:
         with self.probe.guard("noting a batch"):
+            is_by_thread = threading.get_ident() != self.probe.thread
+            self._has_hidden_reader |= bool(iterator._num_workers or iterator._dataset_kind or is_by_thread)
             parts = (local(view) if hasattr(view, "detach") else view for view in Template(batch).views[:8])
             samples = [fingerprints.sample(part) for part in parts if part is not None and part.shape]
             self._batches.append(fingerprints.checksum(samples))
 
 
-def compare(recorded: Observed, now: Observed, target: Target) -> Comparison:
+def compare(recorded: Observed, now: Observed, target: Target, is_same_start: bool) -> Comparison:
     """Whether the step after a landing shows the state to be right. Pure."""
     if ascii(recorded[:3]) == ascii(now[:3]):
         return Comparison(True, None)
     if not all(map(math.isfinite, now.update)):
         return Comparison(False, "the weights are not finite after the next step")
-    if recorded.batches != now.batches:  # as after any resume; then nothing else can be compared
+    may_differ = now.has_hidden_reader or recorded.has_hidden_reader or not (is_same_start and target.same_command)
+    if recorded.batches != now.batches and may_differ:  # as after any resume; nothing else can be compared
         return Comparison(True, "its loader gives other batches or augmentations from here on")
     loss_error, update_error = _ON_CPU if now.is_on_cpu else _ON_DEVICE
     if set(target.remedies) - set(_ONLY_IN_UPDATE):

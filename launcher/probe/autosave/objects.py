@@ -47,8 +47,8 @@ _MODULE_STATE = ("_modules", "_parameters", "_buffers", "training")
 _LARGEST_KEY = 2**40  # a larger one is an `id`, which differs in each process
 
 
-def roots() -> dict[str, Any]:
-    """Where the walk begins: the script's frames, and the globals of its own modules."""
+def roots(datasets: dict[str, Any]) -> dict[str, Any]:
+    """Where the walk begins: the script's frames, the globals of its own modules, and its data sets."""
     found: dict[str, Any] = {
         name: frame if frame.f_code.co_flags & inspect.CO_OPTIMIZED else frame.f_locals
         for name, frame in position.frames().items()
@@ -56,7 +56,7 @@ def roots() -> dict[str, Any]:
     for name, module in list(sys.modules.items()):
         if type(module) is ModuleType and _is_users(vars(module).get("__file__")):
             found[name] = vars(module)
-    return found
+    return {**found, **datasets}
 
 
 @lru_cache(maxsize=None)

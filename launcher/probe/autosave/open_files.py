@@ -6,6 +6,7 @@ import fcntl
 import gc
 import io
 import os
+import re
 import stat
 import sys
 import weakref
@@ -21,6 +22,11 @@ class OpenFile(NamedTuple):
     path: str
     flags: int
     status: os.stat_result
+
+    @property
+    def name(self) -> str:
+        """Its name, without the time that a restart may put into it."""
+        return without_numbers(os.path.basename(self.path))
 
     @property
     def appends(self) -> bool:
@@ -70,6 +76,10 @@ class OpenFiles:
                 with open(f"/proc/self/fd/{file.descriptor}", "rb") as again:
                     return again.read()
         return None
+
+
+def without_numbers(path: str) -> str:
+    return re.sub(r"\d+", "0", path)
 
 
 def flush_all() -> None:

@@ -51,8 +51,8 @@ class Restorer:
         self._settled: dict[tuple[int, int], Any] = {}
         self._unfilled: deque[tuple[Node, Any, str]] = deque()
 
-    def run(self) -> None:
-        live = objects.roots()
+    def run(self, live: dict[str, Any]) -> None:
+        """`live` has the roots of the live objects."""
         roots = [(index, live[name], name) for name, index in self.graph.roots.items() if name in live]
         self._pair_unchanged(deque(roots))
         for index, root, name in roots:
@@ -219,7 +219,10 @@ class Restorer:
         return True
 
     def _can_build(self, index: int, path: str) -> bool:
-        """Whether the node can be made from nothing. Raises if it cannot, and tensors would be lost."""
+        """Whether the node can be made from nothing. Raises if it cannot, and tensors would be lost.
+
+        What a script's own resume has not brought back, it can do without.
+        """
         pending, found = [index], {index}
         is_possible, has_tensors = True, False
         while pending:
@@ -230,7 +233,7 @@ class Restorer:
             new = {each[0] for each in below if type(each) is list and each[0] not in self._live} - found
             found |= new
             pending += new
-        if has_tensors and not is_possible:
+        if has_tensors and self.is_strict and not is_possible:
             raise Mismatch(f"the dry steps have not made {path}, and it cannot be built")
         return is_possible
 

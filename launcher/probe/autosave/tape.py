@@ -15,6 +15,8 @@ from pathlib import Path
 from types import CodeType
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
+from ...shared.paths import PACKAGE, is_under
+from .position import is_standard
 from .store import Damaged
 
 if TYPE_CHECKING:
@@ -25,7 +27,9 @@ _SCALARS = ("item", "__bool__", "__float__", "__int__", "__index__")
 _ARRAYS = ("tolist", "numpy")
 _MOST_VALUES = 4096  # of one array; a larger one is an image or a table of results
 _BUFFERED = 2**12  # reads
-_TAPED, _UNTAPED, _ASK_CALLER = range(3)
+_CALLERS = 8
+# Whose code a frame runs: the script's or a library's, torch's or ours, or one that reads for its caller.
+_SCRIPT, _INTERNAL, _ON_BEHALF = range(3)
 
 
 class Recording:
@@ -132,25 +136,32 @@ class Tape:
         return value
 
     def _site(self, frame: Any) -> int:
-        """A number for the caller's line, which edits elsewhere leave alone; 0 for torch's own reads."""
-        while frame:
+        """A number for the line that reads and for its callers; 0 if torch reads for itself.
+
+        The callers tell a helper's use in the loop from its use in a model, which a dry step does not run.
+        """
+        site = depth = 0
+        while frame and depth < _CALLERS:
             code = frame.f_code
             if code not in self._callers:
                 self._callers[code] = _role(frame), zlib.crc32(code.co_name.encode())
             role, function = self._callers[code]
-            if role != _ASK_CALLER:
-                return function + frame.f_lineno - code.co_firstlineno if role == _TAPED else 0
+            if role == _SCRIPT:
+                line = (
+                    0 if depth else frame.f_lineno - code.co_firstlineno
+                )  # edits elsewhere do not change it
+                site, depth = (31 * site + function + line) % 2**31, depth + 1
+            elif role == _INTERNAL and not depth:
+                return 0
             frame = frame.f_back
-        return 0
+        return site
 
 
 def _role(frame: Any) -> int:
-    module = frame.f_globals.get("__name__", "")
-    if module == "torch._tensor":  # as in formatting
-        return _ASK_CALLER
-    is_torch = module.partition(".")[0] == "torch" and module != "torch.optim.lr_scheduler"
-    is_ours = module.partition(".")[0] == __package__.partition(".")[0]
-    return _UNTAPED if is_torch or is_ours else _TAPED
+    module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+    if module in ("torch._tensor", "torch.optim.lr_scheduler") or is_standard(file):
+        return _ON_BEHALF
+    return _INTERNAL if module.partition(".")[0] == "torch" or is_under(file, str(PACKAGE)) else _SCRIPT
 
 
 def _pack(value: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import shutil
 import time
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,7 +13,7 @@ from ...shared.events import AutosaveReady
 from ...shared.fileio import write_atomically
 from ..model import fingerprints
 from ..model.tensors import are_finite
-from . import randomness
+from . import objects, randomness
 from .capture import Capture
 from .next_step import NextStep
 from .open_files import OpenFiles
@@ -58,7 +57,7 @@ class Writer:
         self.begun: _Begun | None = None
         self._since = time.time()
         self._first = Position.now()
-        capture = Capture(list(stage.optimizers))
+        capture = Capture(objects.roots(loaders.datasets()), list(stage.optimizers))
         self.baseline = capture.seen
         self._size = self._size_of(capture)
         self._seconds = time.time() - self._since
@@ -85,7 +84,7 @@ class Writer:
         states = (fingerprints.state(each, fingerprints.parameters(each)) for each in optimizers)
         if probe.watch.flaw() or not all(map(are_finite, states)):
             raise Skipped("the model is not finite")
-        capture = Capture(optimizers, self.baseline)
+        capture = Capture(objects.roots(self.loaders.datasets()), optimizers, self.baseline)
         size = self._size_of(capture)
         self._check_size(size)
         if shutil.disk_usage(self.root.parent).free < _ROOM * size:
@@ -118,7 +117,7 @@ class Writer:
         observed, start = next_step.end(), self.stage.start
         if not all(map(math.isfinite, observed.update)):
             raise Skipped("the next step is not finite")
-        contents = {os.path.basename(each.path): self.files.read_log(each) for each in self.files.scan()}
+        contents = {each.name: self.files.read_log(each) for each in self.files.scan()}
         logs = {file: store.put(content) for file, content in contents.items() if content is not None}
         receipt = Receipt(
             world=self.probe.world,
@@ -131,6 +130,7 @@ class Writer:
             tape=tape,
             next_step={"end": [self.stage.step, turn], "observed": observed},
             logs=logs,
+            written=dict(self.probe.written),
         )
         self.probe.write_losses()  # or the loss curve would have a gap before the landing
         write_atomically(name.receipt(self.root, self.probe.rank), json.dumps(receipt._asdict()).encode())

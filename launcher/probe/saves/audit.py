@@ -80,6 +80,7 @@ class Operations:
         if path is None or (os.path.exists(path) and (flags & os.O_EXCL or not os.access(path, os.W_OK))):
             return
         if flags & os.O_APPEND:
+            recorder.probe.note_written(path)
             recorder.drop(recorder.pause(), path)
         else:
             recorder.opening(path, TRUNCATED if flags & os.O_TRUNC else EDITED)

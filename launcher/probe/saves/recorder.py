@@ -219,6 +219,7 @@ class Recorder:
 
         `change` says what happens to that file, or is None if it needs no keeping here.
         """
+        self.probe.note_written(path)
         pause, within = self.folders.get(os.path.dirname(path), (pause or self.pause(), None))
         holds = holds or within or pause.files.get(path) or self._presume(pause, path)
         tracked, is_origin = self.keeper.tracked.get(path), self.keeper.is_origin(path)

@@ -1,0 +1,106 @@
+"""A script that cannot be replayed, or a damaged autosave, costs an attempt and never the result."""
+
+import pytest
+from loops import COMMON, plain
+
+HIDDEN_STATE = """
+import operator
+sums = itertools.accumulate(iter(lambda: float(pushes.sum()), None), operator.add)  # state in native code
+wide = nn.Linear(4, 5000)
+"""
+REFUSED = {
+    "the next loss is": plain(
+        HIDDEN_STATE + "pushes = None",
+        loss="pushes = wide(x[0] * model(x)[0]).detach().numpy(); loss = loss * (2 + np.sin(next(sums)))",
+    ),
+    "has changed its shape": plain(
+        "extra = nn.Parameter(torch.ones(1))",
+        loss="wide = model(x).detach().repeat(1, 700).numpy()",
+        each_step="extra.data = torch.ones(1 + int(abs(wide).sum()) % 997)",
+    ),
+    "before the landing": plain(
+        "seen = set()",
+        loss="key = model(x).detach()[:4].repeat(1, 2000).numpy().tobytes()",
+        each_step="sys.exit(0) if key in seen else seen.add(key)",
+    ),
+    "its fast-forward failed: AssertionError": plain(
+        each_step="assert step < 4 or loss.grad_fn.name() and weights_moved()",
+        before="""
+last = [None]
+def weights_moved():
+    now, before = model[0].weight.detach().clone(), last[0]
+    last[0] = now
+    return before is None or not torch.equal(now, before)""",
+    ),
+    "holds other data": plain("table = torch.zeros(10**6)\ntable[5] = int.from_bytes(os.urandom(3), 'big')"),
+    "would have a gap": plain(
+        "import gzip\nlog = gzip.open('out/log.gz', 'wb')", each_step="log.write(os.urandom(50_000))"
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_a_doubtful_landing_falls_back_to_a_plain_restart(project, strike, reason):
+    assert strike(REFUSED[reason], "limits.attempts=2", kills="18")
+    assert project.classes() == ["killed", "checkpoint_corrupt", None]
+    assert reason in project.run().attempts[1].diagnosis.summary
+    assert project.origins == [None, None, None] and not project.run().doubts
+
+
+def test_after_two_refusals_it_is_not_tried_again(project, strike):
+    assert strike(REFUSED["holds other data"], kills="13 23 33")
+    assert [attempt.is_refused for attempt in project.run().attempts] == [
+        False,
+        True,
+        False,
+        True,
+        False,
+        False,
+    ]
+
+
+def test_a_script_that_starts_processes_is_told_early_and_never_run_dry(project, strike):
+    assert strike(plain(each_step="step == 3 and os.system('echo ran >> out/ran')"), kills="18")
+    assert "cannot be fast-forwarded past step 3, as it starts other processes" in project.result.err
+    assert project.classes() == ["killed", None] and not project.run().last.fast_forwards
+
+
+def test_a_process_that_only_a_dry_step_would_start_is_not_started(project, strike):
+    again = "step == 9 and not once('first') and os.path.exists('../bare') and os.system('echo $LAUNCHER_ATTEMPT >> out/ran')"
+    assert strike(plain(each_step=again), kills="18")
+    assert "starts other processes" in project.run().attempts[1].diagnosis.summary
+    assert (project.out / "ran").read_text().split() == [str(project.run_dir / "attempts" / "003")]
+
+
+def test_a_damaged_autosave_gives_way_to_the_one_before(project, make_project):
+    source = COMMON + plain(each_step="assert step < 33 or not once('bug')")
+    project.go(source, "autosave.every=5", check=1)
+    largest = max(
+        project.run_dir.glob("autosaves/*step-000030*/" + "?" * 40), key=lambda path: path.stat().st_size
+    )
+    largest.write_bytes(largest.read_bytes()[::-1])
+    result = project("resume", project.run_dir, check=0)
+    assert "not as it was written" in result.err
+    assert project.origins == [None, None, 25]
+    assert result.out in make_project("bare").bare(COMMON + plain()).stdout
+
+
+def test_a_run_that_cannot_afford_autosaves_says_so_and_writes_none(project, strike):
+    assert strike(
+        plain(
+            "model.ballast = nn.Parameter(torch.ones(10**6)); optimizer.add_param_group({'params': model.ballast})"
+        ),
+        "limits.bytes=5M",
+        kills="18",
+    )
+    assert "there will be no autosaves, as two autosaves of 4.0 MB do not fit" in project.result.err
+    assert project.origins == [None, None]
+
+
+def test_never_means_never(project, strike):
+    assert strike(
+        plain(after="print('folders', os.listdir('run') if os.path.isdir('run') else '')"),
+        "autosave.every=never",
+        kills="18",
+    )
+    assert project.origins == [None, None] and "autosaves" not in project.said("folders")[0]

@@ -1,0 +1,91 @@
+"""Scripts that cannot resume go on from an autosave, to the weights of an undisturbed run."""
+
+import pytest
+from loops import COMMON, EXACT, plain
+
+
+def landings(project):
+    return [
+        (each.step, each.difference) for attempt in project.run().attempts for each in attempt.landed.values()
+    ]
+
+
+@pytest.mark.parametrize("shape", EXACT)
+def test_a_loop_that_is_killed_twice_ends_bit_for_bit(project, strike, shape):
+    assert strike(EXACT[shape], kills="19 34")
+    assert project.classes() == ["killed", "killed", None]
+    assert all(10 <= step <= 33 or "folds" in shape for step in project.origins[1:])
+    assert len(landings(project)) >= 2 and not any(difference for _, difference in landings(project))
+    assert not project.run().doubts and not (project.run_dir / "autosaves").exists()
+
+
+def test_the_result_says_where_it_landed_and_how_exactly(project, strike):
+    assert strike(plain())
+    assert "Fast-forwarding from step 0 to the autosave of step 15." in project.result.err
+    attempts = project.status()["attempts"]
+    assert [each["from_step"] for each in attempts] == [None, 15, 30]
+    assert attempts[2]["autosave"] == {"step": 30, "exact": True, "difference": None}
+    assert "attempt 3 from the autosave of step 30, exactly" in (project.run_dir / "report.html").read_text()
+
+
+def test_a_script_without_a_seed_keeps_its_data(project):
+    project.env |= {"UNSEEDED": "1", "KILLS": "18"}
+    before = "print('split', random.random(), np.random.rand(), loader.dataset.tensors[0].sum().item())"
+    project.go(COMMON + plain(before), "autosave.every=5")
+    assert len(project.said("split")) == 2 and len(set(project.said("split"))) == 1
+    assert landings(project) == [(15, None)]
+
+
+def test_the_autosave_covers_the_steps_since_the_scripts_own_checkpoint(project, strike):
+    """The script does not save its random state, and counts its steps from where it has resumed."""
+    load = """start = 0
+if os.path.exists("out/last.pt"):
+    saved = torch.load("out/last.pt")
+    model.load_state_dict(saved["model"]), optimizer.load_state_dict(saved["optimizer"])
+    start, _counter = saved["epoch"], itertools.count(6 * saved["epoch"] + 1)"""
+    save = 'torch.save(dict(model=model.state_dict(), optimizer=optimizer.state_dict(), epoch=epoch + 1), "out/last.pt")'
+    after = "print('steps', 6 * start + step)"
+    assert strike(plain(load, each_epoch=save, after=after, first_epoch="start"), kills="17 42")
+    assert [
+        (each.origin, each.target) for a in project.run().attempts for each in a.fast_forwards.values()
+    ] == [
+        (12, 15),
+        (36, 40),
+    ]
+    assert project.said("steps") == ["48"]
+
+
+def test_augmentations_in_workers_make_a_resume_that_is_not_exact(project, strike):
+    noisy = (
+        "lambda batch: [each + 0.01 * torch.randn(()) for each in torch.utils.data.default_collate(batch)]"
+    )
+    assert not strike(
+        plain(f"loader = DataLoader(data(400), 8, num_workers=1, collate_fn={noisy})"), kills="38"
+    )
+    assert landings(project) == [(35, "its loader gives other batches or augmentations from here on")]
+    assert "not exactly" in project.result.err
+
+
+def test_a_nan_before_any_checkpoint_goes_back_to_an_autosave_with_its_remedy(project):
+    nan = "loss = loss * (float('nan') if step == 27 and once('nan') else 1)"
+    project.go(COMMON + plain(loss=nan), "autosave.every=5")
+    assert project.classes() == ["nan_loss", None]
+    assert project.run().last.finished.applied == ["lr_scale"]
+    assert landings(project) == [(25, "a new remedy changes the steps from here on")]
+
+
+def test_a_budget_of_time_is_not_granted_twice(project):
+    budget = "began = time.monotonic()", "time.sleep(0.05); spent = time.monotonic() - began"
+    project.env["KILLS"] = "43"
+    project.go(
+        COMMON + plain(budget[0], each_step=budget[1], after="print('spent', spent)"), "autosave.every=5"
+    )
+    assert landings(project) == [(40, None)]
+    assert float(project.said("spent")[0]) >= 48 * 0.05
+
+
+def test_resume_goes_back_to_an_autosave_on_request(project):
+    project.go(COMMON + plain(each_step="assert step < 33 or not once('bug')"), "autosave.every=5", check=1)
+    assert "Autosave:   step 30" in project.result.err
+    project("resume", project.run_dir, "--step", "22", check=0)
+    assert project.origins == [None, 20]
