@@ -46,7 +46,7 @@ class Attempt:
     def starts(self) -> dict[int, int]:
         """By stage: the step from which it really trained."""
         own = {stage: each.step for stage, each in self.resumed.items()}
-        return own | {stage: each.step for stage, each in self.landed.items()}
+        return dict(sorted((own | {stage: each.step for stage, each in self.landed.items()}).items()))
 
     @property
     def from_step(self) -> int | None:

@@ -22,6 +22,7 @@ ADVICE = "The run goes on without that autosave. autosave.every=never spares a s
 INTERRUPTIONS = ("cancelled", *SCHEDULER_CLASSES)
 # Failures that can strike a fast-forward as they can any other moment.
 ACCIDENTS = ("killed", "network", "rendezvous", "io_error", "disk_full", "gpu_hardware", "native_crash")
+BUGS = ("user_error", "index_out_of_range")  # they end a run
 MOST_ACCIDENTS = 3  # on the way to one autosave; then they are put down to the fast-forward
 
 
@@ -67,11 +68,7 @@ class AutosaveWatch:
 
     def _tell(self, ranks: list[RankState]) -> None:
         own = [rank.autosave for rank in ranks]
-        for state in own[:1]:
-            if state.target:
-                self._record_start(state.stage, state.origin, state.target)
-            if all(each.has_landed and each.stage == state.stage for each in own):
-                self._record_landing(state.stage, state.target, [each.difference for each in own])
+        self._record([event for each in own for event in each.fast_forwards], len(ranks))
         for reason in list(filter(None, (each.stopped for each in own)))[:1]:
             self.log.note(f"there will be no autosaves, as {reason}", warning=True)
         for failure in list(filter(None, (each.failure for each in own)))[:1]:
@@ -84,16 +81,6 @@ class AutosaveWatch:
                 text = f"autosaves are slow, so they come only about every {format_duration(seconds)}"
                 self.log.note(f"{text}. autosave.every sets another interval", warning=True)
 
-    def _record_start(self, stage: int, origin: int, target: int) -> None:
-        attempt = self.log.run.attempts[-1]
-        if stage not in attempt.fast_forwards:
-            self.log.write(FastForwarding(attempt.number, stage, origin, target))
-
-    def _record_landing(self, stage: int, step: int, differences: list[str | None]) -> None:
-        attempt = self.log.run.attempts[-1]
-        if stage not in attempt.landed:
-            self.log.write(Landed(attempt.number, stage, step, next(filter(None, differences), None)))
-
     def review(self, finished: Finished, events: list[Event]) -> None:
         """Fill in what autosaves add to the record of the attempt. A doubtful landing becomes its failure."""
         for folder in self.plan.folder.shadow.glob("dry-*"):
@@ -105,7 +92,7 @@ class AutosaveWatch:
         if unlanded:  # the steps that it has counted were dry
             finished.step = finished.loss = finished.onset = finished.collapse_onset = None
             finished.origin, finished.doubts, finished.idle = unlanded.target, [], []
-        if reason := self._reason_to_refuse(finished.diagnosis, refusals, unlanded):
+        if reason := self._reason_to_refuse(finished, refusals, unlanded):
             summary = f"It cannot go on from the autosave, as {reason.rstrip('.')}."
             finished.diagnosis = Diagnosis("checkpoint_corrupt", summary, advice=ADVICE)
             finished.refused, finished.doubts = True, []
@@ -121,15 +108,18 @@ class AutosaveWatch:
             )
         )
 
-    def _record(self, events: list[Event]) -> FastForwardBegan | None:
-        """Record what happened between two looks. Returns the fast-forward that did not land, if any."""
-        for stage, began in {each.stage: each for each in of_type(events, FastForwardBegan)}.items():
-            self._record_start(stage, began.step, began.target)
-            ranks = {each.rank for each in of_type(events, FastForwardBegan) if each.stage == stage}
+    def _record(self, events: list[Event], ranks: int = 0) -> FastForwardBegan | None:
+        """Write down what is new. Returns the fast-forward on which not all ranks have landed, if any."""
+        attempt, starts = self.log.run.attempts[-1], of_type(events, FastForwardBegan)
+        for stage, began in {each.stage: each for each in starts}.items():
+            if stage not in attempt.fast_forwards:
+                self.log.write(FastForwarding(attempt.number, stage, began.step, began.target))
             landings = [each for each in of_type(events, LandingVerified) if each.stage == stage]
-            if ranks - {each.rank for each in landings}:
+            if len(landings) < max(ranks, sum(each.stage == stage for each in starts)):
                 return began
-            self._record_landing(stage, began.target, [each.difference for each in landings])
+            if stage not in attempt.landed:
+                difference = next(filter(None, (each.difference for each in landings)), None)
+                self.log.write(Landed(attempt.number, stage, began.target, difference))
         return None
 
     def _count_from(self, finished: Finished, step: int) -> None:
@@ -138,18 +128,37 @@ class AutosaveWatch:
         finished.further = all((each.origin or 0) < step for each in earlier if each.stage == finished.stage)
 
     def _reason_to_refuse(
-        self, failure: Diagnosis | None, refusals: list[LandingRefused], unlanded: FastForwardBegan | None
+        self, finished: Finished, refusals: list[LandingRefused], unlanded: FastForwardBegan | None
     ) -> str | None:
+        failure, attempt = finished.diagnosis, self.log.run.attempts[-1]
         if failure and failure.cls in INTERRUPTIONS:
             return None
         if refusals:
             return refusals[0].reason
-        if not unlanded:  # a script may decline to start over where its output exists
-            attempt = self.log.run.attempts[-1]
-            has_declined = not attempt.resumed and not (failure and failure.cls in ACCIDENTS)
-            return (
-                "the script does not start over" if attempt.began.prefers_autosave and has_declined else None
-            )
+        if unlanded:
+            return self._fault_of_fast_forward(failure, unlanded)
+        if failure and failure.cls in BUGS and self._may_come_from_landing(finished, failure):
+            return f"the script failed after the landing: {failure.summary}"
+        # A script may decline to start over where its output exists.
+        has_declined = not attempt.resumed and not (failure and failure.cls in ACCIDENTS)
+        return "the script does not start over" if attempt.began.prefers_autosave and has_declined else None
+
+    def _may_come_from_landing(self, finished: Finished, failure: Diagnosis) -> bool:
+        """It may if the run has been past that step, or if the state is mixed with that of its own resume.
+
+        Otherwise the run stops as for any bug, and keeps the autosave for when the script is mended.
+        """
+        attempts = self.log.run.experiment
+        forward = attempts[-1].fast_forwards.get(finished.stage or 0)
+        if not forward or any(
+            each.diagnosis and each.diagnosis.summary == failure.summary for each in attempts
+        ):
+            return False
+        ends = (each.finished for each in attempts if each.began.code == attempts[-1].began.code)
+        furthest = max((each.step or 0 for each in ends if each and each.stage == finished.stage), default=0)
+        return forward.origin > 0 or (finished.step or 0) < furthest
+
+    def _fault_of_fast_forward(self, failure: Diagnosis | None, unlanded: FastForwardBegan) -> str | None:
         if failure is None:
             return "the script has ended before the landing"
         accidents = sum(

@@ -75,8 +75,8 @@ class LiveProgress:
             if rank.total or progress.total is None:
                 progress.step, progress.total = rank.step, rank.total
             progress.loss = progress.loss if rank.loss is None else rank.loss
-            if rank.autosave.is_fast_forwarding:
-                progress.step, progress.loss, progress.landing = rank.step, None, rank.autosave.target
+            if rank.autosave.landing:
+                progress.step, progress.loss, progress.landing = rank.step, None, rank.autosave.landing
         if progress.landing != self._landing:  # dry steps have a speed of their own
             self._landing = progress.landing
             self._steps.clear()

@@ -89,3 +89,20 @@ def test_resume_goes_back_to_an_autosave_on_request(project):
     assert "Autosave:   step 30" in project.result.err
     project("resume", project.run_dir, "--step", "22", check=0)
     assert project.origins == [None, 20]
+
+
+def test_what_only_the_dry_steps_have_changed_is_put_back(project, strike):
+    """The outputs that the script judges are too large for the tape, so in dry steps they never change."""
+    each_step = """
+        seen, last = last, model(x[:4]).detach().repeat(1, 2000).numpy().tobytes()
+        if seen == last:
+            weight, optimizer.param_groups[0]["lr"] = 0.5, 0.001
+            stalls.append(step)"""
+    source = plain(
+        "weight, last, stalls = 1.0, None, []",
+        "loss = loss * weight",
+        each_step,
+        after="print('stalls', stalls)",
+    )
+    assert strike(source)
+    assert project.origins == [None, 15, 30] and project.said("stalls") == ["[]"]

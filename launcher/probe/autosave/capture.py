@@ -2,7 +2,7 @@
 
 The result is a graph of `Node`s. It is compared with a *baseline*, the same walk at the first step. What has
 not changed since is a setting: a path, a process id or a learning rate. A landing leaves those as the new
-process has them.
+process has set them.
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from ..model import fingerprints
-from . import clocks, memory, objects, randomness
+from . import memory, objects, randomness
 from .memory import Memory
-from .objects import ATOM, MAPPING, OBJECT, OPAQUE, PLAIN, RANDOM, SEQUENCE, VIEW
+from .objects import ATOM, OBJECT, OPAQUE, PLAIN, RANDOM, SEQUENCE, VIEW
 
 VALUES = "values"  # a sequence of plain values
 DATA = "data"  # a collection that has not changed, and is not looked into
 LARGE = 2**20  # bytes; a storage of that size is left out while it does not change
 _MANY, _MANY_TENSORS = 1000, 20_000  # a longer collection is a data set, unless it changes
-_NUMBERS_FROM = 16  # a list of that many numbers is data, such as a split, rather than a setting
+_DATA_FROM = 16  # a list of that many numbers is data, such as a split, rather than a setting
 _LARGEST_OUTPUT = 2**26  # bytes; a larger result of a forward pass is taken to be done with
 _DEPTH = 40
 _MOST_NODES = 500_000
@@ -36,7 +36,7 @@ class Node(NamedTuple):
     """One object.
 
     Each member is `[name, has_changed, value]`. The value is a plain one, `[index]` for another node, or
-    missing where it is a setting.
+    missing for a text that has not changed or may be a secret.
     """
 
     kind: str
@@ -60,17 +60,24 @@ class Storage(NamedTuple):
 class Baseline(NamedTuple):
     """What a walk saw. It keeps no object alive."""
 
-    members: dict[Any, dict[str, Any]]  # by `holder_key`: each member's value, or its id and type
+    members: dict[Any, dict[str, Any]]  # by `_holder_key`: each member's value, or its id and type
     collections: dict[int, int]  # by id: a hash of the elements
     contents: set[tuple[int, int]]  # the sizes and checksums of the storages that no optimizer updates
 
-    def has(self, holder: Any, name: str, value: Any) -> bool:
-        """Whether that member had this value."""
-        token = self.members.get(holder_key(holder), {}).get(name, ())
-        return type(token) is type(_token(value)) and token == _token(value)
+    def has_moved(self, holder: Any, name: str, value: Any) -> bool:
+        """Whether that member had another value."""
+        token = self.members.get(_holder_key(holder), {}).get(name, _token(value))
+        return type(token) is not type(_token(value)) or token != _token(value)
+
+    def has_other_values(self, sequence: Any) -> bool:
+        items = objects.items_of(sequence)
+        is_plain = set(map(type, items)) <= PLAIN
+        return id(sequence) in self.collections and not (
+            is_plain and self.collections[id(sequence)] == hash(tuple(items))
+        )
 
 
-def holder_key(holder: Any) -> Any:
+def _holder_key(holder: Any) -> Any:
     """A function that is called once an epoch has a new frame each time, but the same settings."""
     return holder.f_code if type(holder) is FrameType else id(holder)
 
@@ -82,7 +89,9 @@ def _token(value: Any) -> Any:
 class Capture:
     """One walk. Without a `baseline`, it serves only to make one."""
 
-    def __init__(self, roots: dict[str, Any], optimizers: list[Any], baseline: Baseline | None = None) -> None:
+    def __init__(
+        self, roots: dict[str, Any], optimizers: list[Any], baseline: Baseline | None = None
+    ) -> None:
         self.seen = Baseline({}, {}, set())
         self.nodes: list[Node] = []
         self.storages: list[Storage] = []
@@ -135,7 +144,7 @@ class Capture:
             return whole
         if isinstance(value, set):  # its elements have no order to go by
             return Node(OPAQUE, name)
-        return Node(kind, name, _limit_of(value), self._members(value, kind, is_new, depth))
+        return Node(kind, name, _limit_of(value), self._members(value, is_new, depth))
 
     def _as_a_whole(self, collection: Any, kind: str, name: str, is_new: bool) -> Node | None:
         """The node for a list of plain values, or for a long collection that has not changed."""
@@ -147,15 +156,15 @@ class Capture:
             return None
         digest = self.seen.collections[id(collection)] = hash(tuple(items if is_plain else map(id, items)))
         is_same = self._baseline is None or self._baseline.collections.get(id(collection)) == digest
-        if is_same and (is_long or not is_new):
-            is_numbers = is_plain and len(items) >= _NUMBERS_FROM and types <= {int, float}
-            return Node(DATA, name, numbers_checksum(items) if is_numbers else None)
+        is_constant = is_same and (is_long or not is_new)
+        if is_constant and (len(items) >= _DATA_FROM or str in types):
+            return Node(DATA, name, numbers_checksum(items) if is_plain and types <= {int, float} else None)
         if is_plain and str in types and not self._secrets.isdisjoint(items):
             return Node(OPAQUE, name)
-        return Node(VALUES, name, [items, _limit_of(collection)]) if is_plain else None
+        return Node(VALUES, name, [items, _limit_of(collection), is_constant]) if is_plain else None
 
-    def _members(self, holder: Any, kind: str, is_new: bool, depth: int) -> list[list[Any]]:
-        key, described = holder_key(holder), []
+    def _members(self, holder: Any, is_new: bool, depth: int) -> list[list[Any]]:
+        key, described = _holder_key(holder), []
         before = self._baseline.members.get(key, {}) if self._baseline and not is_new else {}
         tokens = self.seen.members[key] = {}
         for name, value in objects.members(holder).items():
@@ -164,12 +173,10 @@ class Capture:
             has_changed = self._baseline is not None and (type(old) is not type(token) or old != token)
             if type(value) not in PLAIN:
                 described.append([name, has_changed, [self._refer(value, has_changed, depth + 1)]])
-            elif type(value) is str and len(value) > 7 and value in self._secrets:
+            elif type(value) is str and (not has_changed or (len(value) > 7 and value in self._secrets)):
                 described.append([name, has_changed])
-            elif has_changed or clocks.may_be_reading(value) or (kind == SEQUENCE and type(value) is not str):
+            else:
                 described.append([name, has_changed, value])
-            elif kind in (MAPPING, SEQUENCE):
-                described.append([name, False])
         return described
 
     def _view(self, value: Any, name: str) -> Node:

@@ -7,7 +7,7 @@ still trains for an hour in all.
 from __future__ import annotations
 
 import time
-from typing import Any, List, Tuple
+from typing import List, Tuple
 
 _CLOCKS = (time.time, time.monotonic)  # on Linux `perf_counter` is the second
 _STARTS = [clock() - 1 for clock in _CLOCKS]
@@ -19,10 +19,6 @@ Spans = List[Tuple[float, float]]
 def spans() -> Spans:
     """For each clock, its readings at the start of this process and now."""
     return [(start, clock()) for start, clock in zip(_STARTS, _CLOCKS)]
-
-
-def may_be_reading(value: Any) -> bool:
-    return type(value) is float and value >= min(_STARTS)
 
 
 def carried_over(saved: float, live: float, then: Spans) -> float | None:

@@ -43,7 +43,9 @@ class Loaders:
 
     def datasets(self) -> dict[str, Any]:
         """The data sets of the passes under way, which perhaps no variable refers to."""
-        passes = [(marks, getattr(iterator, "_dataset", None)) for iterator, marks in list(self._marks.items())]
+        passes = [
+            (marks, getattr(iterator, "_dataset", None)) for iterator, marks in list(self._marks.items())
+        ]
         return {f"the data set {key}": dataset for marks, dataset in passes for key in list(marks)[:1]}
 
     def store(self, name: Name) -> None:
@@ -61,7 +63,7 @@ class Loaders:
         site, marks = "", {}
         with self.probe.guard("following a loader"):
             site = f"{type(loader.dataset).__name__},{type(loader.sampler).__name__},{loader.batch_size}"
-            marks = self._mark(site, loader.generator)
+            marks = self._mark(site, loader.generator, loader.sampler)
         iterator = original(loader)
         with suppress(TypeError):  # a subclass's iterator may allow no weak reference
             self._marks[iterator], self._sites[iterator] = marks, (f"{site},first", loader.generator)
@@ -81,21 +83,26 @@ class Loaders:
             self.listener(iterator, batch)
         return batch
 
-    def _mark(self, site: str, own: Any) -> dict[str, Any]:
+    def _mark(self, site: str, own: Any, sampler: Any = None) -> dict[str, Any]:
         step = self.probe.step
         if self._ordinals[0] != step:
             self._ordinals = step, Counter()
         self._ordinals[1][site] += 1
         key = f"{site}/{step}/{self._ordinals[1][site]}"
         generators = {**randomness.global_generators(), **({"own": own} if own else {})}
+        # A distributed sampler's random state is its epoch, which Lightning sets too late when it resumes.
+        has_epoch = type(getattr(sampler, "epoch", None)) is int and hasattr(sampler, "set_epoch")
         if state := self.recorded.get(key) or self._before_first_update(site):
             randomness.set_states(generators, state)
-        return {key: randomness.states(generators)}
+            if has_epoch and state.get("epoch", sampler.epoch) != sampler.epoch:
+                sampler.set_epoch(state["epoch"])
+        return {key: {**randomness.states(generators), **({"epoch": sampler.epoch} if has_epoch else {})}}
 
     def _before_first_update(self, site: str) -> Any:
         """The mark for a pass that a script begins right after it has loaded its own checkpoint."""
         stages = self.probe.stages
-        if self.probe.steps.count or not (self.orders.targets and stages.reads.loaded):
+        has_loaded = stages.reads.loaded or (stages.current and stages.current.start.loaded)
+        if self.probe.steps.count or not (self.orders.targets and has_loaded):
             return None
         found = [state for key, state in self._at_checkpoint.items() if key.partition("/")[0] == site]
         return found[-1] if found else None

@@ -19,6 +19,7 @@ _BATCHES = 8  # the last ones count, as an evaluation may come first
 # The relative errors that rounding explains, in the loss and in the update.
 _ON_CPU, _ON_DEVICE = (1e-4, 0.02), (0.01, 0.3)
 _WITH_OTHER_NUMERICS = 0.05
+_OTHER_BATCHES = "its loader gives other batches or augmentations from here on"
 _ONLY_IN_UPDATE = ("lr_scale", "skip_batches")
 
 
@@ -27,6 +28,7 @@ class Observed(NamedTuple):
     batches: list[int]  # checksums
     update: list[float]  # by how much some of the weights have moved
     is_on_cpu: bool
+    has_peers: bool
     has_hidden_reader: bool  # a batch came from a worker or a stream, whose random state is out of reach
 
 
@@ -57,7 +59,8 @@ class NextStep:
         update = [0.0 if math.isinf(old.real) else change for old, change in zip(self._before, update)]
         is_on_cpu = all(weight.device.type == "cpu" for weight in self._weights)
         losses = [each.value() for each in self._losses]
-        return Observed(losses, self._batches[-_BATCHES:], update, is_on_cpu, self._has_hidden_reader)
+        batches, has_peers = self._batches[-_BATCHES:], self.probe.world > 1
+        return Observed(losses, batches, update, is_on_cpu, has_peers, self._has_hidden_reader)
 
     def _sample(self) -> list[Any]:
         return [value for part in fingerprints.readable(self._weights) for value in fingerprints.values(part)]
@@ -77,9 +80,11 @@ def compare(recorded: Observed, now: Observed, target: Target, is_same_start: bo
         return Comparison(True, None)
     if not all(map(math.isfinite, now.update)):
         return Comparison(False, "the weights are not finite after the next step")
-    may_differ = now.has_hidden_reader or recorded.has_hidden_reader or not (is_same_start and target.same_command)
+    may_differ = (
+        now.has_hidden_reader or recorded.has_hidden_reader or not (is_same_start and target.same_command)
+    )
     if recorded.batches != now.batches and may_differ:  # as after any resume; nothing else can be compared
-        return Comparison(True, "its loader gives other batches or augmentations from here on")
+        return Comparison(True, _OTHER_BATCHES)
     loss_error, update_error = _ON_CPU if now.is_on_cpu else _ON_DEVICE
     if set(target.remedies) - set(_ONLY_IN_UPDATE):
         loss_error = _WITH_OTHER_NUMERICS
@@ -89,9 +94,11 @@ def compare(recorded: Observed, now: Observed, target: Target, is_same_start: bo
     if target.remedies:
         return Comparison(True, "a new remedy changes the steps from here on")
     is_alike = len(now.update) == len(recorded.update)
-    if not is_alike or math.dist(now.update, recorded.update) > update_error * math.hypot(*recorded.update):
-        return Comparison(False, "the next update is not the one that was recorded")
-    return Comparison(True, "the next step differs by rounding")
+    if is_alike and math.dist(now.update, recorded.update) <= update_error * math.hypot(*recorded.update):
+        return Comparison(True, "the next step differs by rounding")
+    if may_differ and now.has_peers and now.batches:  # another rank's batch has gone into the update
+        return Comparison(True, _OTHER_BATCHES)
+    return Comparison(False, "the next update is not the one that was recorded")
 
 
 def _mean(values: list[float]) -> float:

@@ -46,6 +46,7 @@ class Restorer:
         self.same_command, self.is_strict = same_command, same_start and same_command
         self._live: dict[int, Any] = {}  # by node: its counterpart
         self._taken: dict[int, Any] = {}  # by id: the objects that are some node's, or part of a data set
+        self._records: set[int] = set()  # the ids of what is put back whole: list elements, and what is built
         self._memories: dict[int, Memory] = {}  # by storage
         self._owners: dict[Any, int] = {}  # the storage that each `Memory.key` holds
         self._settled: dict[tuple[int, int], Any] = {}
@@ -89,7 +90,7 @@ class Restorer:
             parts = objects.items_of(sample) if type(sample) in (tuple, list, dict) else ()
             self._taken.update((id(part), part) for part in (sample, *parts) if type(part) not in PLAIN)
 
-    def _resolve(self, index: int, live: Any, path: str) -> Any:
+    def _resolve(self, index: int, live: Any, path: str, is_record: bool) -> Any:
         """The value for a member that has changed in training."""
         node = self.graph.nodes[index]
         if index in self._live:
@@ -100,7 +101,8 @@ class Restorer:
         if not self._fits(node, live) or id(live) in self._taken or _has_other_length(node, live):
             if not self._can_build(index, path):
                 return live
-            live = self._blank(node)
+            live, is_record = self._blank(node), True
+        self._records.update([id(live)] * is_record)
         self._live[index] = self._taken[id(live)] = live
         self._live[index] = self._settle(index, live, path)
         return self._live[index]
@@ -117,7 +119,7 @@ class Restorer:
             randomness.set_state(live, node.data)
         elif node.kind == ATOM:
             result = objects.decode_atom(type(live), node.data)
-        elif node.kind == VALUES:
+        elif node.kind == VALUES and (not node.data[2] or self.baseline.has_other_values(live)):
             result = _with_values(live, node.data[0])
         elif node.kind == DATA and node.data is not None and self.is_strict:
             if numbers_checksum(objects.items_of(live)) != node.data:
@@ -132,17 +134,22 @@ class Restorer:
 
     def _fill(self, node: Node, holder: Any, path: str) -> Any:
         members = objects.members(holder)
-        # Under a new command the rates must come from its schedule, or a remedy would be undone.
-        keeps_numbers = not self.same_command and ".param_groups." in path
+        is_group = ".param_groups." in path
         wanted = {}
         for name, has_changed, *saved in node.members:
             live = members.get(name, _MISSING)
-            if not saved or (keeps_numbers and type(live) is float):
+            if not saved:
                 wanted[name] = live
+            elif is_group and type(live) is type(saved[0]) is float:
+                # Under a new command the rates must come from its schedule, or a remedy would be undone.
+                wanted[name] = saved[0] if self.same_command else live
             elif type(saved[0]) is not list:
-                wanted[name] = self._plain(saved[0], has_changed, holder, name, live)
+                # A setting that only the dry steps have changed is put back too.
+                has_changed |= live is not _MISSING and self.baseline.has_moved(holder, name, live)
+                wanted[name] = self._plain(saved[0], has_changed, holder, live)
             elif has_changed or (live is _MISSING and node.kind == SEQUENCE):
-                wanted[name] = self._resolve(saved[0][0], live, _join(path, name))
+                is_record = node.kind == SEQUENCE or id(holder) in self._records
+                wanted[name] = self._resolve(saved[0][0], live, _join(path, name), is_record)
             elif self._fits(self.graph.nodes[saved[0][0]], live):
                 wanted[name] = self._settle(saved[0][0], live, _join(path, name))
             else:
@@ -165,7 +172,7 @@ class Restorer:
     def _names_at_first(self, collection: Any) -> Any:
         return self.baseline.members.get(id(collection), {}).keys()
 
-    def _plain(self, saved: Any, has_changed: bool, holder: Any, name: str, live: Any) -> Any:
+    def _plain(self, saved: Any, has_changed: bool, holder: Any, live: Any) -> Any:
         if type(saved) is type(live) is float:
             reading = clocks.carried_over(saved, live, self.graph.clocks)
             if reading is not None:
@@ -174,9 +181,10 @@ class Restorer:
             return saved if live is _MISSING and isinstance(holder, (list, tuple, deque)) else live
         if type(saved) is type(live) is str:  # the script's code has made it, perhaps for a new output folder
             return live
-        # A script that has resumed by itself may count from there, as in `start + i`.
-        is_own_count = type(saved) is type(live) is int and not self.baseline.has(holder, name, live)
-        return live if is_own_count and not self.is_strict else saved
+        # After its own resume a script may count in another way, as in `start + i`. Its counts and flags must
+        # stay consistent with each other, so only its measurements are put back.
+        is_own = not self.is_strict and live is not _MISSING and type(saved) is not float
+        return live if is_own and not (id(holder) in self._records or _counts_from_zero(holder)) else saved
 
     def _view(self, node: Node, live: Any, path: str) -> Any:
         index, view = node.data[0], View(*node.data[1])
@@ -248,6 +256,14 @@ class Restorer:
         if isinstance(blank, sys.modules["torch"].nn.Module):  # its hooks are not captured
             sys.modules["torch"].nn.Module.__init__(blank)
         return blank
+
+
+def _counts_from_zero(holder: Any) -> bool:
+    """Whether it is a scheduler, or a dataclass such as those in which frameworks keep their progress."""
+    kind = type(holder)
+    return hasattr(kind, "__dataclass_fields__") or any(
+        base.__name__.endswith("LRScheduler") for base in kind.__mro__
+    )
 
 
 def _is_buildable(node: Node) -> bool:

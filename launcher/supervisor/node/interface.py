@@ -19,15 +19,8 @@ class AutosaveState:
     is_late: bool = False  # it was past that request's step
     failure: str | None = None  # why its latest autosave was left out
     count: int = 0  # of those that it has completed
-    stage: int = 0  # of its latest fast-forward, as are the rest
-    origin: int = 0
-    target: int = 0
-    has_landed: bool = False
-    difference: str | None = None
-
-    @property
-    def is_fast_forwarding(self) -> bool:
-        return bool(self.target) and not self.has_landed
+    fast_forwards: list[Event] = field(default_factory=list)  # their starts and their landings
+    landing: int | None = None  # during one: the step that it leads to
 
 
 @dataclass

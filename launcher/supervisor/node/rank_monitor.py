@@ -141,7 +141,7 @@ class RankMonitor:
 def _autosave_after(event: Event, state: AutosaveState) -> AutosaveState:
     match event:
         case RankStarted():
-            return AutosaveState(count=state.count)
+            return AutosaveState(count=state.count, fast_forwards=state.fast_forwards)
         case AutosaveReady():
             return replace(state, cost=event.seconds + event.size / BYTES_SAVED_PER_SECOND, stopped=None)
         case AutosaveStopped():
@@ -152,9 +152,9 @@ def _autosave_after(event: Event, state: AutosaveState) -> AutosaveState:
             state = replace(state, cost=event.seconds) if is_done else state
             return replace(state, request=event.request, is_late=event.is_late) if event.request else state
         case FastForwardBegan():
-            return AutosaveState(count=state.count, stage=event.stage, origin=event.step, target=event.target)
+            return replace(state, fast_forwards=[*state.fast_forwards, event], landing=event.target)
         case LandingVerified():
-            return replace(state, has_landed=True, difference=event.difference)
+            return replace(state, fast_forwards=[*state.fast_forwards, event], landing=None)
     return state
 
 
