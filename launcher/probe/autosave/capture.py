@@ -69,6 +69,10 @@ class Baseline(NamedTuple):
         token = self.members.get(_holder_key(holder), {}).get(name, _token(value))
         return type(token) is not type(_token(value)) or token != _token(value)
 
+    def forget(self, holder: Any, name: str) -> None:
+        """Make that member count as changed, even when it comes to have its first value here again."""
+        self.members.get(_holder_key(holder), {})[name] = ()
+
     def has_other_values(self, sequence: Any) -> bool:
         items = objects.items_of(sequence)
         is_plain = set(map(type, items)) <= PLAIN

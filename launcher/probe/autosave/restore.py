@@ -147,6 +147,8 @@ class Restorer:
                 # A setting that only the dry steps have changed is put back too.
                 has_changed |= live is not _MISSING and self.baseline.has_moved(holder, name, live)
                 wanted[name] = self._plain(saved[0], has_changed, holder, live)
+                if has_changed:
+                    self.baseline.forget(holder, name)
             elif has_changed or (live is _MISSING and node.kind == SEQUENCE):
                 is_record = node.kind == SEQUENCE or id(holder) in self._records
                 wanted[name] = self._resolve(saved[0][0], live, _join(path, name), is_record)
