@@ -48,7 +48,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", choices=["toy", "transformers"], default="toy")
     parser.add_argument("--steps", type=int, required=True)
-    parser.add_argument("--save-every", type=int, default=25)
+    parser.add_argument("--save-every", type=int, default=25, help="0 for never")
     parser.add_argument("--pace", type=float, default=0.02, help="seconds that a step lasts at least")
     parser.add_argument("--crashes", type=int, nargs="*", default=[], help="the steps to crash after")
     parser.add_argument("--fault", choices=["kill", "raise"], default="kill")
@@ -66,6 +66,8 @@ def main():
         done = state["step"]
     ddp = torch.nn.parallel.DistributedDataParallel(model)
 
+    if rank == last:
+        (options.folder / "pid").write_text(str(os.getpid()))
     for step in range(done + 1, options.steps + 1):
         began = time.monotonic()
         optimizer.zero_grad()
@@ -73,7 +75,7 @@ def main():
         optimizer.step()
         if rank == 0 and step == done + 1:
             mark(options.folder, "step")
-        if rank == 0 and step % options.save_every == 0:
+        if rank == 0 and options.save_every and step % options.save_every == 0:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
             torch.save(state, options.folder / "last.part")  # the peers would not survive a torn file
             os.replace(options.folder / "last.part", checkpoint)

@@ -1,10 +1,10 @@
 """Strikes real runs at random moments, and checks the launcher's promises after each.
 
-Faults come during start-up, training, saves and restarts. Each struck run also meets a NaN, so that they
-fall into rollbacks too. They are SIGKILL and SIGSTOP of a rank, the agent, the fork server or the
-supervisor; a truncated checkpoint; a full disk under checkpoints and ledger; a torn ledger; and, on the
-test cluster, preemption and the loss of a node. The full disk and the cluster need root. A healthy run must
-take one attempt. The tests run a short form.
+Faults come during start-up, training, saves, restarts, autosaves and fast-forwards. Each struck run also
+meets a NaN, so that they fall into rollbacks too, and half of the trainers never save. The faults are SIGKILL
+and SIGSTOP of a rank, the agent, the fork server or the supervisor; a truncated checkpoint; a full disk under
+checkpoints and ledger; a torn ledger; and, on the test cluster, preemption and the loss of a node. The full
+disk and the cluster need root. A healthy run must take one attempt. The tests run a short form.
 """
 
 import argparse
@@ -59,6 +59,9 @@ moments = Counter(fault.partition(" @")[2] for trial in trials for fault in tria
 broken = [trial for trial in trials if trial.broken]
 print(f"\n{faults.total()} faults over {sum(bool(trial.struck) for trial in trials)} runs: {dict(faults)}")
 print(f"moments: {dict(moments)}")
+landings = [landed for trial in trials for landed in trial.landings]
+print(f"{len(landings)} landings, {sum(not each.difference for each in landings)} of them exact")
+print(f"refused: {dict(Counter(reason for trial in trials for reason in trial.refusals))}")
 print(f"{args.healthy} healthy runs; {sum(trial.gave_up for trial in trials)} gave up and were resumed")
 print(f"{len(broken)} runs broke a promise")
 if broken or any(trial.gave_up for trial in trials):

@@ -48,7 +48,29 @@ def restart(trial):
     time.sleep(trial.random.uniform(0, 0.05))
 
 
-MOMENTS = [start_up, training, training, save, restart]
+def autosave(trial):
+    """Between the first file of an autosave and its last."""
+    folder = RunFolder(trial.launch.run_dir).autosaves
+    trial.until(lambda: _step(trial))
+    before = set(folder.glob("stage-*"))
+    trial.until(lambda: set(folder.glob("stage-*")) - before, seconds=3, interval=0.0005)
+
+
+def fast_forward(trial):
+    """A kill brings one about. False if it is over before we see it, or there is no autosave to go to."""
+
+    def is_under_way():
+        kinds = [line["kind"] for line in jsonlines.read(attempt.rank(0, "events"))]
+        return kinds.count("fast_forward") > kinds.count("landed")
+
+    training(trial)
+    attempt = RunFolder(trial.launch.run_dir).attempt(len(trial.launch.run().attempts) + 1)
+    _signal("rank", signal.SIGKILL)(trial)
+    trial.until(is_under_way, seconds=15, interval=0.001)
+    return is_under_way()
+
+
+MOMENTS = [start_up, training, training, save, restart, autosave, fast_forward]
 
 
 def _victims(trial, role):

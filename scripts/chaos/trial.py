@@ -28,6 +28,7 @@ class Trial:
         self.history = folder / "history"
         self.disk = self.supervisor = None
         self.struck, self.broken, self.gave_up = [], [], 0
+        self.landings, self.refusals = [], []
 
     def user(self, folder):
         return Launch(folder)
@@ -69,14 +70,16 @@ class Trial:
         command = [TOY, self.launch.out, *FLAGS, "--history", self.history]
         if faults:
             command += ["--sleep", str(sleep), f"--fault=nan@{self.random.randint(20, 120)}:1"]
+            # One trainer in two never saves, so that all it has is its autosaves.
+            every, saves = self.random.choice([(3, []), (10, ["--save-every", str(STEPS + 1)])])
+            command, overrides = command + saves, [*overrides, f"autosave.every={every}"]
         self.supervisor = self.launch.start(*overrides, *(SETTINGS if faults else []), command=command)
         self.until(lambda: self.launch.run().started)
 
     def strike(self, faults):
         while len(self.struck) < faults and self.is_going():
             name, moment = self.random.choice(sorted(FAULTS)), self.random.choice(MOMENTS)
-            moment(self)
-            if self.supervisor.poll() is None and FAULTS[name](self):
+            if moment(self) is not False and self.supervisor.poll() is None and FAULTS[name](self):
                 self.struck.append(f"{name} @{moment.__name__}")
 
     def is_going(self):
@@ -111,6 +114,10 @@ class Trial:
         elif promises.digest(self.launch.out) != reference:
             self.broken.append("the weights differ from an undisturbed run's")
         self.broken += promises.lost_checkpoints(self.history)
+        self.landings = [landed for attempt in run.attempts for landed in attempt.landed.values()]
+        self.refusals = [attempt.diagnosis.summary for attempt in run.attempts if attempt.is_refused]
+        if self.launch.run_dir.joinpath("autosaves").exists():
+            self.broken.append("its autosaves have outlasted it")
         if not faults and (len(run.attempts) > 1 or run.remedies):
             self.broken.append(f"a healthy run was interfered with: {self.launch.classes()}")
         if "launcher/cli/main.py" in self.launch.log.read_text(errors="replace"):
