@@ -52,7 +52,7 @@ class Receipt(NamedTuple):
     tape: int  # the bytes of its tape that lead up to the autosave
     next_step: dict[str, Any]  # what happened next, to be compared after a landing
     logs: dict[str, str]  # for each text file that the script has open: the name of the copy
-    written: dict[str, int]  # the latest files that the script has written, each with the step
+    written: dict[str, Any]  # the latest files that the script has written
 
     @classmethod
     def read(cls, path: Path) -> Receipt:

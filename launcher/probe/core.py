@@ -31,7 +31,7 @@ from .stages import Stages
 from .steps import Steps
 
 Callback = Callable[[], None]
-_MOST_WRITTEN = 256
+_MOST_WRITTEN = 1000
 
 
 class Probe:

@@ -66,7 +66,7 @@ def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
             stage = f" stage {record.stage}" if run.has_stages else ""
             yield Remark(f"Fast-forwarding{stage} from step {origin:,} to the autosave of step {target:,}.")
         case Landed():
-            yield Remark(f"Attempt {record.number} goes on from {wording.landing(record)}.")
+            yield Remark(f"Attempt {record.number} goes on from {wording.landing(record, run)}.")
         case Finished(diagnosis=Diagnosis() as diagnosis) if diagnosis.cls != "cancelled":
             location = _location(run, run.attempts[-1])
             yield Remark(f"Attempt {record.number} failed{location}: {wording.cause(diagnosis)}", "red")
@@ -154,7 +154,8 @@ def history_lines(run: Run, state: State) -> list[tuple[str, str]]:
         lines.append(("Earlier", ", ".join(f"{cls} ×{count}" for cls, count in earlier.items())))
     for attempt, diagnosis in failures[-LISTED_FAILURES:]:
         location = _location(run, attempt)
-        lines.append(("Failed", f"attempt {attempt.number}{location}: {wording.cause(diagnosis)}"))
+        cause = diagnosis.summary if attempt.is_refused or attempt.guessed_wrong else wording.cause(diagnosis)
+        lines.append(("Failed", f"attempt {attempt.number}{location}: {cause}"))
     lines += [("Resumed", text) for text in wording.landings(run)[-LISTED_FAILURES:]]
     if state == "failed" and run.last and (last := run.last.diagnosis):
         lines += [("Error", last.summary), ("Where", last.where or ""), ("Advice", parting_advice(run))]

@@ -15,6 +15,7 @@ from launcher.report.summary import checkpoint_time
 from launcher.run.quota import log_bytes
 from launcher.run.states import ACTIVE
 from launcher.run.status_check import Status
+from launcher.util.disk import size_of_tree
 from launcher.util.terminal import STDOUT, paint, visible
 from launcher.util.units import counted, format_bytes, format_duration
 
@@ -30,15 +31,16 @@ def _swept(row: overview.Row) -> str:
 
 
 def _freeable(statuses: list[Status]) -> str:
-    spare = logs = 0
+    spare = autosaves = logs = 0
     for status in statuses:
         if status.state not in ACTIVE:
             with suppress(OSError):  # the run may be another user's
                 spare += spare_bytes(status.folder.kept)
+                autosaves += size_of_tree(status.folder.autosaves)
                 logs += log_bytes(status.folder)
     parts = [
         f"{format_bytes(size)} of {what}"
-        for size, what in ((spare, "spare checkpoints"), (logs, "logs"))
+        for size, what in ((spare, "spare checkpoints"), (autosaves, "autosaves"), (logs, "logs"))
         if size
     ]
     return f"{' and '.join(parts)} could be freed" if parts else ""

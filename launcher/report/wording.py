@@ -83,15 +83,16 @@ def failures(run: Run) -> list[tuple[Attempt, Diagnosis]]:
     return [(attempt, diagnosis) for attempt, diagnosis in diagnosed if diagnosis.cls != "cancelled"]
 
 
-def landing(landed: Landed) -> str:
+def landing(landed: Landed, run: Run) -> str:
     how = f"not exactly: {landed.difference}" if landed.difference else "exactly"
-    return f"the autosave of step {landed.step:,}, {how}"
+    stage = f" of stage {landed.stage}" if run.has_stages else ""
+    return f"the autosave of step {landed.step:,}{stage}, {how}"
 
 
 def landings(run: Run) -> list[str]:
     """Each resume from an autosave, and whether it was exact."""
     every = (landed for attempt in run.experiment for landed in attempt.landed.values())
-    return [f"attempt {landed.number} from {landing(landed)}" for landed in every]
+    return [f"attempt {landed.number} from {landing(landed, run)}" for landed in every]
 
 
 def cause(diagnosis: Diagnosis) -> str:

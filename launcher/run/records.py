@@ -68,6 +68,7 @@ class Began(Record, tag="began"):
     staged: dict[int, Remedies] = {}  # by stage: those of the remedies that are for it alone
     elsewhere: Remedies = {}  # what holds in their place for the other stages, from `apply=`
     guess: Guess | None = None  # how the probe is to tell the script to resume
+    command: int = 0  # a checksum of the command, its vars and its environment, too short to give them away
     prefers_autosave: bool = False  # no guess is made, so that it starts over and fast-forwards
 
     def remedies_in(self, stage: int | None) -> Remedies:

@@ -200,6 +200,15 @@ class AutosaveStopped(Event):
 
 
 @dataclass
+class AutosaveHindered(Event):
+    """The script has done something at this step that no fast-forward can get past."""
+
+    kind = "autosave_hindered"
+    step: int
+    reason: str
+
+
+@dataclass
 class Autosaved(Event):
     """The rank's part of an autosave is complete, or there is a reason why it is not."""
 

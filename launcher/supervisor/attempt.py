@@ -145,7 +145,7 @@ class AttemptRunner:
         watch, start = self.autosave_watch, time.monotonic()
         if not watch.ask_for_last(self._poll()):
             return
-        patience = LAST_SAVE_MARGIN + LAST_SAVE_STEPS * (watch.schedule.step_time or seconds)
+        patience = LAST_SAVE_MARGIN + LAST_SAVE_STEPS * watch.step_time
         moved, steps = start, None
         while watch.schedule.pending and not self.interruptions.ctrl_c_twice():
             self.interruptions.wakeup.wait(0.02)

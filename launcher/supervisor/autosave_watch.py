@@ -35,6 +35,8 @@ class AutosaveWatch:
     autosaves: Autosaves
     nodes: list[Node]
     schedule: AutosaveSchedule = field(init=False)
+    step_time: float = 0.0  # seconds; a guess on the long side until two steps have been seen
+    _began: float = 0.0
     _count: int = 0
     _has_warned: bool = False
 
@@ -42,6 +44,7 @@ class AutosaveWatch:
         ends = filter(None, (attempt.finished for attempt in self.log.run.experiment))
         trained = sum(max(0.0, each.time - (each.first_step_time or each.time)) for each in ends)
         self.schedule, self._count = AutosaveSchedule(self.plan.autosave, self.plan.nodes, trained), 0
+        self._began = time.monotonic()
 
     def look(self, states: list[NodeState]) -> None:
         ranks = _ranks(states)
@@ -55,6 +58,9 @@ class AutosaveWatch:
         """Have the ranks save at the next step's end, and then stand still. False if they cannot."""
         ranks = _ranks(states)
         if autosave_schedule.can_save(ranks):
+            self.step_time = self.schedule.step_time or (time.monotonic() - self._began) / max(
+                1, ranks[0].step
+            )
             self._send(self.schedule.request(time.monotonic(), ranks, is_last=True))
         return autosave_schedule.can_save(ranks)
 
@@ -94,7 +100,8 @@ class AutosaveWatch:
             finished.origin, finished.doubts, finished.idle = unlanded.target, [], []
         if reason := self._reason_to_refuse(finished, refusals, unlanded):
             summary = f"It cannot go on from the autosave, as {reason.rstrip('.')}."
-            finished.diagnosis = Diagnosis("checkpoint_corrupt", summary, advice=ADVICE)
+            where = finished.diagnosis.where if finished.diagnosis and not refusals else None
+            finished.diagnosis = Diagnosis("checkpoint_corrupt", summary, where=where, advice=ADVICE)
             finished.refused, finished.doubts = True, []
             self._discard(attempt, is_damage=any(each.damaged for each in refusals))
         finished.autosave = self.autosaves.step_after(finished)

@@ -19,6 +19,7 @@ from launcher.run.plan import Plan
 from launcher.run.records import Began, Finished
 from launcher.run.replay import Attempt, Run
 from launcher.shared.fileio import write_atomically
+from launcher.util.disk import size_of_tree
 
 DEEPER_STEPS, DEEPER_SHARE = 100, 0.1  # each further `depth` of a rollback goes back by the larger of these
 UNDER_WAY = 4  # incomplete autosaves that the slower ranks may still be writing
@@ -69,11 +70,7 @@ class Autosaves:
 
     @property
     def size(self) -> int:
-        tapes = 0
-        for path in self.root.glob("tapes/*"):
-            with suppress(OSError):
-                tapes += path.stat().st_size
-        return tapes + sum(each.size for each in self.complete())
+        return size_of_tree(self.root / "tapes") + sum(each.size for each in self.complete())
 
     def discard(self, is_doomed: Callable[[Name], bool]) -> None:
         for name in filter(is_doomed, self._names()):
@@ -138,7 +135,7 @@ class Autosaves:
         changed = {name: value for name, value in (old | new).items() if old.get(name) != new.get(name)}
         has_new_flags = any(switches.find(self.plan, name, value) for name, value in changed.items())
         numerical = [name for name in changed if CATALOGUE[name].numerics]
-        same_command = then.began.code == now.code and not has_new_flags
+        same_command = (then.began.code, then.began.command) == (now.code, now.command) and not has_new_flags
         return Target(stored.name, stored.earliest, numerical, same_command, is_only_stage)
 
     def thin(self, running: int | None, keep: int | None = None) -> None:

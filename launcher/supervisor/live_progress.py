@@ -9,7 +9,7 @@ import msgspec
 
 from launcher.run.plan import Plan
 from launcher.run.records import Progress
-from launcher.shared.events import Abilities, Doubt, ProbeWarning, RemedyUnavailable
+from launcher.shared.events import Abilities, AutosaveHindered, Doubt, ProbeWarning, RemedyUnavailable
 from launcher.shared.fileio import write_atomically
 from launcher.supervisor.node.interface import NodeState
 from launcher.supervisor.run_log import RunLog
@@ -51,6 +51,9 @@ class LiveProgress:
                     self.log.note(event.text, warning=True)
                 case RemedyUnavailable():
                     self.log.note(f"{event.remedy} cannot be applied: {event.reason}", warning=True)
+                case AutosaveHindered():
+                    text = f"The script cannot be fast-forwarded past step {event.step:,}, as {event.reason}."
+                    self.log.note(f"{text} An autosave helps only from its own next checkpoint on.")
                 case Abilities():
                     self.log.note(self._abilities(event))
         if state.checkpoint_time:

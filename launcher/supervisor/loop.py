@@ -6,6 +6,7 @@ crash between any two records.
 
 import os
 import signal
+import zlib
 from collections.abc import Callable
 from contextlib import closing, suppress
 
@@ -160,6 +161,7 @@ class Supervisor:
             code = provenance.fingerprint(self.plan)
         env = trackers.environment(self.plan, self.run)
         began = Began(number, self.run.remedies, restart.checkpoint, restart.moved, code, *self._by_stage())
+        began.command = zlib.crc32(ascii((self.plan.command, self.plan.vars, self.plan.env)).encode()) % 2**16
         began.guess, began.prefers_autosave = restart.guess, restart.prefers_autosave
         with self.log.warn_on_error("preparing the autosaves"), suppress(OSError):  # a full disk has none
             self.checkpoints.autosaves.write_orders(self.run, began, self.checkpoints.catalog)

@@ -1,8 +1,8 @@
 """Measures what autosaves are worth to a job that never saves, and what a dry step costs.
 
 In the goodput row job.py takes 3,000 steps of 20 ms on two ranks and never saves. Every 10 s from the start,
-its last rank gets SIGKILL. Times are from start to exit. The peers begin at step 0 each time, so they get twice
-the undisturbed time and are then ended.
+its last rank gets SIGKILL. Times are from start to exit. The peers begin at step 0 each time, so they get
+twice the undisturbed time and are then ended.
 
 In the dry row resnet.py is killed near its end and fast-forwarded, on one thread. The figures are the median
 times from one step to the next, real and dry, with the loader's work.

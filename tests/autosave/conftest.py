@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parent))
-from loops import COMMON  # noqa: E402
+from loops import COMMON
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader
 
 def fault(step):
     marker = f"struck-{step}"
-    if os.environ.get("KILLS") and step in (17, 33) and os.environ.get("RANK", "0") == "0":
-        if not os.path.exists(marker) and not open(marker, "w").close():
-            os.kill(os.getpid(), signal.SIGKILL)
+    is_due = os.environ.get("KILLS") and step in (17, 33) and os.environ.get("RANK", "0") == "0"
+    if is_due and not os.path.exists(marker) and not open(marker, "w").close():
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def with_lightning():

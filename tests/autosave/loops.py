@@ -28,6 +28,10 @@ def fault():
     if str(step) in os.environ.get("KILLS", "").split() and once(f"kill-{step}"):
         die()
 
+def untaped(tensor):
+    # A number that depends on the tensor, and that the tape does not see.
+    return int(hashlib.sha1(bytes(tensor.detach().clone().untyped_storage())).hexdigest(), 16) % 997
+
 def result(*things):
     plain = lambda x: x.state_dict() if isinstance(x, nn.Module) else x
     texts = [{k: v.tolist() for k, v in x.items()} if isinstance(x, dict) else x for x in map(plain, things)]
@@ -166,6 +170,30 @@ EXACT = {
                 update(optimizer, (hidden - picked % 2).square().mean())
             result(cell, picked)
         main()
+    """,
+    "state on parameters, in a default argument, in a buffer of bytes and behind TorchScript": """
+        import io
+        def average(value, sums=[]):
+            sums.append(untaped(value))
+            return sum(sums)
+        model, best = torch.jit.script(network()), io.BytesIO()
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        for step, (x, y) in enumerate(DataLoader(data(360), 8)):
+            update(optimizer, loss := (model(x) - y).square().mean())
+            for weight in optimizer.param_groups[0]["params"]:
+                weight.ema = 0.9 * getattr(weight, "ema", 0) + 0.1 * weight.detach()
+            total = average(loss)
+            if step == 9:
+                torch.save(model.state_dict(), best)
+        result(model, torch.load(io.BytesIO(best.getvalue())), weight.ema.tolist(), total)
+    """,
+    "a hook that collects activations": """
+        model, taken = network(), {}
+        model[2].register_forward_hook(lambda module, inputs, output: taken.update(hidden=output))
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        for x, y in DataLoader(data(360), 8):
+            update(optimizer, (model(x) - y).square().mean() + 0.1 * taken.pop("hidden").mean())
+        result(model)
     """,
     "three folds": """
         scores = []

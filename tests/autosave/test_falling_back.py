@@ -3,25 +3,20 @@
 import pytest
 from loops import COMMON, plain
 
-HIDDEN_STATE = """
-import operator
-sums = itertools.accumulate(iter(lambda: float(pushes.sum()), None), operator.add)  # state in native code
-wide = nn.Linear(4, 5000)
-"""
 REFUSED = {
     "the next loss is": plain(
-        HIDDEN_STATE + "pushes = None",
-        loss="pushes = wide(x[0] * model(x)[0]).detach().numpy(); loss = loss * (2 + np.sin(next(sums)))",
+        "sums = itertools.accumulate(iter(lambda: untaped(loss), None))  # state in native code",
+        loss="loss = loss * (2 + np.sin(next(sums)))",
     ),
     "has changed its shape": plain(
-        "extra = nn.Parameter(torch.ones(1))",
-        loss="wide = model(x).detach().repeat(1, 700).numpy()",
-        each_step="extra.data = torch.ones(1 + int(abs(wide).sum()) % 997)",
+        "extra = nn.Parameter(torch.ones(1))", each_step="extra.data = torch.ones(1 + untaped(loss))"
     ),
     "before the landing": plain(
-        "seen = set()",
-        loss="key = model(x).detach()[:4].repeat(1, 2000).numpy().tobytes()",
-        each_step="sys.exit(0) if key in seen else seen.add(key)",
+        "last = None", each_step="sys.exit(0) if last == (last := untaped(model[0].weight)) else None"
+    ),
+    "it deletes": plain(
+        "shutil.rmtree('out'), os.mkdir('out')",
+        each_epoch="epoch or torch.save(torch.ones(2**21), 'out/first.pt')",
     ),
     "its fast-forward failed: AssertionError": plain(
         each_step="assert step < 4 or loss.grad_fn.name() and weights_moved()",
@@ -66,7 +61,8 @@ def test_a_script_that_starts_processes_is_told_early_and_never_run_dry(project,
 
 
 def test_a_process_that_only_a_dry_step_would_start_is_not_started(project, strike):
-    again = "step == 9 and not once('first') and os.path.exists('../bare') and os.system('echo $LAUNCHER_ATTEMPT >> out/ran')"
+    is_restart = "step == 9 and not once('first') and 'LAUNCHER_ATTEMPT' in os.environ"
+    again = f"{is_restart} and os.system('echo $LAUNCHER_ATTEMPT >> out/ran')"
     assert strike(plain(each_step=again), kills="18")
     assert "starts other processes" in project.run().attempts[1].diagnosis.summary
     assert (project.out / "ran").read_text().split() == [str(project.run_dir / "attempts" / "003")]
@@ -86,13 +82,8 @@ def test_a_damaged_autosave_gives_way_to_the_one_before(project, make_project):
 
 
 def test_a_run_that_cannot_afford_autosaves_says_so_and_writes_none(project, strike):
-    assert strike(
-        plain(
-            "model.ballast = nn.Parameter(torch.ones(10**6)); optimizer.add_param_group({'params': model.ballast})"
-        ),
-        "limits.bytes=5M",
-        kills="18",
-    )
+    ballast = "optimizer.add_param_group({'params': nn.Parameter(torch.ones(10**6))})"
+    assert strike(plain(ballast), "limits.bytes=5M", kills="18")
     assert "there will be no autosaves, as two autosaves of 4.0 MB do not fit" in project.result.err
     assert project.origins == [None, None]
 

@@ -1,5 +1,7 @@
 """Scripts that cannot resume go on from an autosave, to the weights of an undisturbed run."""
 
+import re
+
 import pytest
 from loops import COMMON, EXACT, plain
 
@@ -43,7 +45,8 @@ if os.path.exists("out/last.pt"):
     saved = torch.load("out/last.pt")
     model.load_state_dict(saved["model"]), optimizer.load_state_dict(saved["optimizer"])
     start, _counter = saved["epoch"], itertools.count(6 * saved["epoch"] + 1)"""
-    save = 'torch.save(dict(model=model.state_dict(), optimizer=optimizer.state_dict(), epoch=epoch + 1), "out/last.pt")'
+    state = "dict(model=model.state_dict(), optimizer=optimizer.state_dict(), epoch=epoch + 1)"
+    save = f"torch.save({state}, 'out/last.pt')"
     after = "print('steps', 6 * start + step)"
     assert strike(plain(load, each_epoch=save, after=after, first_epoch="start"), kills="17 42")
     assert [
@@ -92,9 +95,9 @@ def test_resume_goes_back_to_an_autosave_on_request(project):
 
 
 def test_what_only_the_dry_steps_have_changed_is_put_back(project, strike):
-    """The outputs that the script judges are too large for the tape, so in dry steps they never change."""
+    """The tape does not see how the script judges its weights, and in dry steps those never change."""
     each_step = """
-        seen, last = last, model(x[:4]).detach().repeat(1, 2000).numpy().tobytes()
+        seen, last = last, untaped(model[0].weight)
         if seen == last:
             weight, optimizer.param_groups[0]["lr"] = 0.5, 0.001
             stalls.append(step)"""
@@ -106,3 +109,23 @@ def test_what_only_the_dry_steps_have_changed_is_put_back(project, strike):
     )
     assert strike(source)
     assert project.origins == [None, 15, 30] and project.said("stalls") == ["[]"]
+
+
+def test_a_large_array_is_on_the_tape_and_a_huge_one_makes_the_resume_inexact(project, strike):
+    read = "model[0].bias[:1].detach().expand({}).numpy().mean()"
+    assert strike(plain(each_step=read.format(9000), each_epoch=f"epoch == 3 and {read.format(10**7)}"))
+    assert landings(project) == [(15, None), (30, "it has read arrays that were too large for the tape")]
+
+
+def test_a_mended_script_goes_on_and_keeps_its_new_rate(project):
+    project.go(COMMON + plain(each_step="assert step < 33"), "autosave.every=5", check=1)
+    project.script(
+        COMMON + plain(after="print('rate', optimizer.param_groups[0]['lr'])").replace("0.01", "0.02")
+    )
+    assert "rate 0.02" in project("resume", project.run_dir, check=0).out
+    assert landings(project) == [(30, "the command or the code has changed")]
+
+
+def test_the_tape_leaves_warnings_at_the_scripts_own_line(project):
+    project.go(COMMON + plain(each_step="step == 3 and float(loss)"), "autosave.every=5")
+    assert re.search(r"train.py:\d+: UserWarning: Converting a tensor", project.result.err)

@@ -9,7 +9,8 @@ def numbers(path):
 
 def test_logs_and_output_get_no_dry_step(project, strike):
     before = "emptied, appended = open('out/emptied', 'w'), open('out/appended', 'a')"
-    each = "[print(step, loss.item(), file=file) for file in (emptied, appended, open('out/reopened', 'a'))]; print('step', step)"
+    files = "emptied, appended, open('out/reopened', 'a')"
+    each = f"[print(step, loss.item(), file=file) for file in ({files})]; print('step', step)"
     assert strike(plain(before, each_step=each, after="emptied.close(), appended.close()"), kills="18")
     bare = (project.cwd.parent / "bare" / "out" / "emptied").read_text()
     assert (project.out / "emptied").read_text() == bare
@@ -78,3 +79,19 @@ def test_secrets_stay_out_of_an_autosave(project):
     )
     stored = b"".join(path.read_bytes() for path in project.run_dir.glob("autosaves/*/*"))
     assert b"headers" in stored and b"hunter2" not in stored and b"in the script" not in stored
+
+
+def test_what_the_scripts_start_clears_comes_back(project, strike):
+    before = "shutil.rmtree('out'), os.mkdir('out'), Path('out/log').write_text('0 header')"
+    each_step = "step == 1 and os.mkdir('out/samples')"
+    each_epoch = "print(f'\\n{step}', end='', file=open('out/log', 'a')), np.save(f'out/samples/{epoch}', 0)"
+    assert strike(plain(before, each_step=each_step, each_epoch=each_epoch))
+    assert project.origins == [None, 15, 30]
+    assert numbers(project.out / "log") == [*range(0, 49, 6)] and len(project.names("samples")) == 8
+
+
+def test_a_file_that_lost_steps_have_rewritten_is_read_as_it_was(project, strike):
+    reload = "step == 23 and model.load_state_dict(torch.load('out/best.pt'))"
+    save = "epoch in (1, 3) and torch.save(model.state_dict(), 'out/best.pt')"
+    assert strike(plain(each_step=reload, each_epoch=save), "autosave.every=10", kills="27")
+    assert project.origins == [None, 20] and len(project.shelf("aside")) == 1

@@ -19,9 +19,9 @@ RANK = dist.get_rank()
 
 def fault(name, step):
     marker = f"struck-{name}-{step}"
-    if os.environ.get("KILLS") and step in (13, 22) and RANK == dist.get_world_size() - 1:
-        if not os.path.exists(marker) and not open(marker, "w").close():
-            os.kill(os.getpid(), signal.SIGKILL)
+    is_due = os.environ.get("KILLS") and step in (13, 22) and dist.get_rank() == dist.get_world_size() - 1
+    if is_due and not os.path.exists(marker) and not open(marker, "w").close():
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def wrap(name, model):

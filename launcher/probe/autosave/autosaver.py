@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Callable
 
 from ...checkpoints.autosaves import Name, Orders, Request
 from ...checkpoints.journal import UNPLACED
-from ...shared.events import Autosaved, AutosaveStopped, ProbeWarning
+from ...shared.events import Autosaved, AutosaveHindered, AutosaveStopped
 from .. import ranks
 from ..model.tensors import capturing
 from . import obstacles
@@ -32,7 +32,10 @@ _TAPE_SHARE = 0.1  # of the cap
 class Autosaver:
     """The autosaves of one process. `Steps` calls it around each update, and no error leaves it."""
 
-    def __init__(self, probe: Probe, orders: Orders, first_state: FirstState, loaders: Loaders) -> None:
+    def __init__(
+        self, probe: Probe, orders: Orders, first_state: FirstState, loaders: Loaders, removed: list[str]
+    ) -> None:
+        self.removed = removed
         self.probe, self.orders, self.first_state, self.loaders = probe, orders, first_state, loaders
         self.tape, self.requests = Tape(probe, loaders), Requests(probe)
         self.files = OpenFiles(probe.own_folders)
@@ -96,7 +99,7 @@ class Autosaver:
         own = (each for each in self.orders.targets if each.name.stage == start.stage)
         if target := next((each for each in own if each.earliest <= start.step < each.name.step), None):
             self._forward, self._saved_at = FastForward(probe, stage, target, self.tape), target.name.step
-            self._forward.begin(self.files)
+            self._forward.begin(self.files, self.removed)
 
     def _proceed(self, stage: Stage, turn: int) -> None:
         tape, ends_step = self.tape.recording, self._ends_step(stage, turn)
@@ -191,8 +194,7 @@ class Autosaver:
         self._earliest = self._stage.step
         if reason not in self._obstacles:
             self._obstacles.add(reason)
-            text = f"the script cannot be fast-forwarded past step {self._earliest:,}, as {reason}"
-            self.probe.emit(ProbeWarning(f"{text}. An autosave helps only from its own next checkpoint on"))
+            self.probe.emit(AutosaveHindered(self._earliest, reason))
 
     def _on_exit(self) -> None:
         if self._forward and self.probe.claimed:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import sys
+import zlib
 from collections import deque
 from types import FrameType
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 from ..model import fingerprints
 from . import memory, objects, randomness
 from .memory import Memory
-from .objects import ATOM, OBJECT, OPAQUE, PLAIN, RANDOM, SEQUENCE, VIEW
+from .objects import ATOM, BYTES, OBJECT, OPAQUE, PLAIN, RANDOM, SEQUENCE, VIEW
 
 VALUES = "values"  # a sequence of plain values
 DATA = "data"  # a collection that has not changed, and is not looked into
@@ -137,7 +138,11 @@ class Capture:
     def _describe(self, value: Any, is_new: bool, depth: int) -> Node:
         kind, name = objects.kind_of(value), objects.type_name(type(value))
         if kind == VIEW:
-            return self._view(value, name)
+            node = self._view(value, name)
+            has_members = node.kind == VIEW and getattr(value, "__dict__", None)
+            return node._replace(members=self._members(value, is_new, depth)) if has_members else node
+        if kind == BYTES:
+            return self._bytes(value, name)
         if kind == RANDOM:
             return Node(kind, name, self._baseline and randomness.state_of(value))
         if kind == ATOM:
@@ -182,6 +187,17 @@ class Capture:
             else:
                 described.append([name, has_changed, value])
         return described
+
+    def _bytes(self, value: Any, name: str) -> Node:
+        is_stream = hasattr(value, "getvalue")
+        data = value if not is_stream else b"" if value.closed else value.getvalue()
+        content = len(data), zlib.crc32(data)
+        self.seen.contents.add(content)
+        if not data or self._baseline is None or content in self._baseline.contents:
+            return Node(DATA, name)
+        self.storages.append(Storage(len(data), "cpu", None))
+        self.memories.append(Memory.copy_of(data))
+        return Node(BYTES, name, [len(self.storages) - 1, value.tell() if is_stream else 0])
 
     def _view(self, value: Any, name: str) -> Node:
         place = memory.locate(value)

@@ -7,6 +7,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
+from ...shared.paths import is_installed
 from ..model import fingerprints
 from ..patching import Patches
 from .copies import Template
@@ -96,10 +97,20 @@ class DryModels:
         """Losses and metrics have no parameters. They cost little, and keep counts of their own."""
         if id(module) not in self._models:
             has_logic = any(base.__name__ in _WITH_LOGIC for base in type(module).__mro__)
-            if has_logic or next(self.torch.nn.Module.parameters(module), None) is None:
+            has_weights = next(self.torch.nn.Module.parameters(module), None) is not None
+            if has_logic or not has_weights or self._has_own_hooks(module):
                 return False
             self._models[id(module)] = module
         return True
+
+    def _has_own_hooks(self, module: Any) -> bool:
+        """Whether the script collects activations in it. Its parts must then be called one by one."""
+        if self.probe.replicas.are_shards:
+            return False
+        hooks = (
+            hook for part in self.torch.nn.Module.modules(module) for hook in part._forward_hooks.values()
+        )
+        return any(not is_installed(hook.__code__.co_filename) for hook in hooks if hasattr(hook, "__code__"))
 
     def _run(self, original: Any, module: Any, args: Any, kwargs: Any) -> _Output:
         self._is_running = self.tape.is_paused = True

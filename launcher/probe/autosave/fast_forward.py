@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ...checkpoints.autosaves import Receipt, Target
 from ...shared.events import FastForwardBegan, LandingRefused, LandingVerified
-from . import earlier_files, next_step, objects, position, randomness
+from . import next_step, objects, position, randomness
 from .capture import Baseline
 from .dry_batches import DryBatches
 from .dry_models import DryModels
@@ -18,6 +18,7 @@ from .position import Position
 from .restore import Mismatch, Restorer
 from .store import Damaged, Store
 from .tape import Playback, Tape
+from .written_files import Provider, Written
 
 if TYPE_CHECKING:
     from ..core import Probe
@@ -36,8 +37,11 @@ class FastForward:
         self.store = Store(target.name.folder(probe.run_folder.autosaves))
         self._muting: Muting | None = None
         self._next: NextStep | None = None
+        self._difference: str | None = None  # one that the next step cannot show
 
-    def begin(self, files: OpenFiles) -> None:
+    def begin(self, files: OpenFiles, removed: list[str]) -> None:
+        """`removed` has the paths that the script has deleted so far."""
+        self._removed = removed
         probe, name, root = self.probe, self.target.name, self.probe.run_folder.autosaves
         probe.emit(FastForwardBegan(name.stage, self.stage.step, name.step))
         try:
@@ -88,6 +92,7 @@ class FastForward:
         if probe.steps.dry:
             probe.steps.dry.close()
         probe.steps.dry, probe.steps.are_replayed = None, False
+        has_gaps = bool(self.tape.playback and self.tape.playback.has_gaps)
         self.tape.playback, self.loaders.recorded = None, {}
         with probe.saving():
             graph, extra = self.store.get_state(self.receipt.state)
@@ -96,6 +101,9 @@ class FastForward:
                 raise Mismatch(difference)
             restorer = Restorer(graph, baseline, self._is_same_start, same_command)
             restorer.run(objects.roots(self.loaders.datasets()))
+        if has_gaps and (doubt := restorer.unrestored()):
+            raise Mismatch(f"it reads arrays that are too large for the tape, and {doubt} may depend on them")
+        self._difference = "it has read arrays that were too large for the tape" if has_gaps else None
         randomness.set_states(randomness.global_generators(), extra["random"])
         probe.losses.drop_under_way()
         self._next = NextStep(probe, self.loaders)
@@ -110,16 +118,19 @@ class FastForward:
         if flaw := self._muting.flaw():
             raise Mismatch(flaw)
         name = self.target.name
-        earlier_files.provide(self.probe, self._muting.lift(logs), self.receipt.written, self._on_read)
+        written = {path: Written(*each) for path, each in self.receipt.written.items()}
+        Provider(self.probe, self.store, written, self._muting.lift(logs)).provide(
+            self._removed, self._on_read
+        )
         self._muting.reopen_files()
-        self.probe.emit(LandingVerified(name.stage, name.step, comparison.difference))
+        self.probe.emit(LandingVerified(name.stage, name.step, comparison.difference or self._difference))
 
     def _on_gradient(self) -> None:
         self.refuse("a backward pass reaches back to a forward pass from before the autosave")
 
     def _on_read(self, path: str) -> None:
         if self.probe.claimed:
-            self.refuse(f"it reads {path}, which only a dry step has written")
+            self.refuse(f"it reads {path}, which is no longer as it was at the autosave")
 
     def fail(self, error: Exception) -> NoReturn:
         is_expected = isinstance(error, (Mismatch, Damaged))

@@ -33,6 +33,12 @@ class Memory:
         torch = sys.modules["torch"]
         return cls(torch.empty(size, dtype=torch.uint8, device=device))
 
+    @classmethod
+    def copy_of(cls, data: Any) -> Memory:
+        copy = cls.allocate(len(data), "cpu")
+        copy.write(data)
+        return copy
+
     @property
     def is_writable(self) -> bool:
         return self.device != "numpy" or self.flat.flags.writeable
@@ -44,9 +50,7 @@ class Memory:
         if self.device in ("numpy", "cpu"):
             _bytes(self.flat)[:] = data
         else:
-            staged = Memory.allocate(self.size, "cpu")
-            staged.write(data)
-            self.flat.copy_(staged.flat)
+            self.flat.copy_(Memory.copy_of(data).flat)
 
     def checksum(self) -> int:
         """Covers every byte. A large storage is first summed where it lies, which is far faster."""
@@ -82,7 +86,12 @@ def locate(value: Any) -> tuple[Memory, View] | None:
 
 
 def _of_tensor(tensor: Any) -> tuple[Memory, View] | None:
-    torch, part = sys.modules["torch"], local(tensor)
+    torch = sys.modules["torch"]
+    is_wrapper = type(tensor) is not torch.Tensor and "__torch_dispatch__" in vars(type(tensor))
+    if is_wrapper and not hasattr(tensor, "_local_tensor"):
+        return None
+    with torch._C.DisableTorchFunction():  # that is the script's code
+        part = local(tensor)
     if part is None or is_freed(part):
         return None
     flat = torch.empty(0, dtype=torch.uint8, device=part.device).set_(storage(part))

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..shadow import Native, Shadow
 from . import open_files, trackers
-from .earlier_files import Made
 from .open_files import OpenFile, OpenFiles
+from .written_files import Made
 
 if TYPE_CHECKING:
     from ..core import Probe
@@ -108,12 +108,11 @@ class Muting:
         self.release()
         self.shadow.patches.undo()
         root = self.shadow.root
-        tree = [(top[len(root) :], names, folders) for top, folders, names in os.walk(root)]
-        files = {os.path.join(top, name) for top, names, _ in tree for name in names}
-        steps = {path[len(root) :]: step for path, step in self.shadow.steps.items()}
+        tree = [(top, names) for top, _, names in os.walk(root)]
+        files = [os.path.join(top, name) for top, names in tree for name in names]
+        steps = {path[len(root) :]: self.shadow.steps.get(path, 0) for path in files}
         made = Made(
-            {path: steps.get(path, 0) for path in sorted(files, key=lambda path: steps.get(path, 0))},
-            [top for top, names, folders in tree if top and not (names or folders)],
+            dict(sorted(steps.items(), key=lambda each: each[1])), [top[len(root) :] for top, _ in tree[1:]]
         )
         for file in self.files.scan():
             if file.path in self._logs and not file.appends and file.name in logs:

@@ -93,6 +93,8 @@ def compare(recorded: Observed, now: Observed, target: Target, is_same_start: bo
         return Comparison(False, f"the next loss is {loss:.6g}, and was {then:.6g}")
     if target.remedies:
         return Comparison(True, "a new remedy changes the steps from here on")
+    if not target.same_command:
+        return Comparison(True, "the command or the code has changed")
     is_alike = len(now.update) == len(recorded.update)
     if is_alike and math.dist(now.update, recorded.update) <= update_error * math.hypot(*recorded.update):
         return Comparison(True, "the next step differs by rounding")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import inspect
+import io
 import os
 import sys
 from ast import literal_eval
@@ -26,6 +27,7 @@ from .trackers import TRACKERS
 PLAIN = frozenset((type(None), bool, int, float, str))
 
 VIEW = "view"  # a tensor or an array
+BYTES = "bytes"  # such as a checkpoint in memory
 RANDOM = "random"
 ATOM = "atom"  # immutable, but not one of JSON's types
 SEQUENCE = "sequence"
@@ -71,7 +73,7 @@ def _file_of(kind: type) -> str | None:
 def kind_of(value: Any) -> str:
     kind: Any = type(value)
     if kind is FunctionType:
-        return OBJECT if value.__closure__ and _is_users(value.__code__.co_filename) else OPAQUE
+        return OBJECT if _is_users(value.__code__.co_filename) else OPAQUE
     if issubclass(kind, type):
         return OBJECT if _is_users(_file_of(value)) and not issubclass(value, enum.Enum) else OPAQUE
     return _kind_of_type(kind)
@@ -82,6 +84,8 @@ def _kind_of_type(kind: type) -> str:
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy")
     if issubclass(kind, (torch.Tensor, getattr(numpy, "ndarray", ()))):
         return VIEW
+    if kind in (bytes, bytearray, io.BytesIO):
+        return BYTES
     if randomness.is_generator(kind):
         return RANDOM
     numbers = (numpy.number, numpy.bool_) if numpy else ()
@@ -119,7 +123,10 @@ def _base(sequence: Any) -> Any:
 
 
 def members(value: Any) -> dict[str, Any]:
-    """The members of a sequence, mapping or object, by names that are the same in every process."""
+    """The members of a sequence, mapping or object, by names that are the same in every process.
+
+    One whose name begins with `#` cannot be added or replaced, only changed in place.
+    """
     kind = type(value)
     if issubclass(kind, dict):
         return {name: dict.__getitem__(value, key) for name, key in _keys(value).items()}
@@ -129,11 +136,22 @@ def members(value: Any) -> dict[str, Any]:
         frame = getattr(value, "gi_frame", value)
         return dict(call_stack.variables(frame)) if frame else {}
     if kind is FunctionType:
-        return {name: cell.cell_contents for name, cell in _cells(value).items()}
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        mutable = {f"#{place}": item for place, item in enumerate(defaults) if type(item) not in PLAIN}
+        return {
+            **vars(value),
+            **mutable,
+            **{name: cell.cell_contents for name, cell in _cells(value).items()},
+        }
     found = {
         name: item for name, item in _attributes(value).items() if type(name) is str and name[:2] != "__"
     }
     torch = sys.modules["torch"]
+    if issubclass(kind, torch.Tensor):  # what the script has attached to it, and not what torch has
+        is_plain = kind in (torch.Tensor, torch.nn.Parameter)
+        return {name: item for name, item in found.items() if is_plain and name[0] != "_"}
+    if issubclass(kind, torch.jit.ScriptModule):  # native code has its tensors
+        return {f"#{name}": tensor for name, tensor in (*value.named_parameters(), *value.named_buffers())}
     if issubclass(kind, torch.nn.Module):
         # The other attributes of DDP and FSDP describe their communication, which starts afresh.
         if kind.__module__.startswith(("torch.distributed.", "torch.nn.parallel.")):
@@ -164,7 +182,7 @@ def _is_literal(key: Any) -> bool:
 
 def _cells(function: Any) -> dict[str, Any]:
     cells = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__):
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with suppress(ValueError):  # it is empty
             _ = cell.cell_contents
             cells[name] = cell
@@ -202,7 +220,9 @@ def assign(holder: Any, changes: dict[str, Any]) -> None:
                 )
         elif kind in (FrameType, GeneratorType):
             _set_variable(getattr(holder, "gi_frame", holder), name, value)
-        elif kind is FunctionType:
+        elif name[0] == "#":
+            continue
+        elif kind is FunctionType and name in _cells(holder):
             _cells(holder)[name].cell_contents = value
         elif issubclass(kind, type):
             type.__setattr__(holder, name, value)

@@ -6,6 +6,7 @@ counterpart, since iterators and native code may refer to it. One that has none 
 
 from __future__ import annotations
 
+import os
 import sys
 from collections import deque
 from typing import Any, Callable, NamedTuple
@@ -13,7 +14,7 @@ from typing import Any, Callable, NamedTuple
 from . import clocks, memory, objects, randomness
 from .capture import DATA, VALUES, Baseline, Node, Storage, numbers_checksum
 from .memory import Memory, View
-from .objects import ATOM, MAPPING, OBJECT, OPAQUE, PLAIN, RANDOM, SEQUENCE, VIEW
+from .objects import ATOM, BYTES, MAPPING, OBJECT, OPAQUE, PLAIN, RANDOM, SEQUENCE, VIEW
 
 _HEAP_TYPE = 1 << 9  # the flag of a class that a `class` statement has made
 _MISSING: Any = object()
@@ -47,6 +48,7 @@ class Restorer:
         self._live: dict[int, Any] = {}  # by node: its counterpart
         self._taken: dict[int, Any] = {}  # by id: the objects that are some node's, or part of a data set
         self._records: set[int] = set()  # the ids of what is put back whole: list elements, and what is built
+        self._kept: str | None = None  # a member that differs, and is left as it is
         self._memories: dict[int, Memory] = {}  # by storage
         self._owners: dict[Any, int] = {}  # the storage that each `Memory.key` holds
         self._settled: dict[tuple[int, int], Any] = {}
@@ -77,7 +79,7 @@ class Restorer:
             self._taken[id(live)] = live
             if node.kind == VIEW and (place := memory.locate(live)):
                 self._claim(node.data[0], place[0], path)
-            elif node.kind == DATA:
+            elif node.kind == DATA and objects.kind_of(live) != BYTES:
                 self._protect(live)
             members = objects.members(live) if node.members else {}
             for name, has_changed, *value in node.members:
@@ -115,6 +117,9 @@ class Restorer:
         result = self._settled[key] = live
         if node.kind == VIEW:
             result = self._view(node, live, path)
+            self._unfilled.extend([(node, result, path)] if node.members else [])
+        elif node.kind == BYTES:
+            result = _with_bytes(live, self.graph.content(node.data[0]), node.data[1])
         elif node.kind == RANDOM:
             randomness.set_state(live, node.data)
         elif node.kind == ATOM:
@@ -146,7 +151,7 @@ class Restorer:
             elif type(saved[0]) is not list:
                 # A setting that only the dry steps have changed is put back too.
                 has_changed |= live is not _MISSING and self.baseline.has_moved(holder, name, live)
-                wanted[name] = self._plain(saved[0], has_changed, holder, live)
+                wanted[name] = self._plain(saved[0], has_changed, holder, live, _join(path, name))
                 if has_changed:
                     self.baseline.forget(holder, name)
             elif has_changed or (live is _MISSING and node.kind == SEQUENCE):
@@ -174,19 +179,27 @@ class Restorer:
     def _names_at_first(self, collection: Any) -> Any:
         return self.baseline.members.get(id(collection), {}).keys()
 
-    def _plain(self, saved: Any, has_changed: bool, holder: Any, live: Any) -> Any:
+    def _plain(self, saved: Any, has_changed: bool, holder: Any, live: Any, path: str) -> Any:
         if type(saved) is type(live) is float:
             reading = clocks.carried_over(saved, live, self.graph.clocks)
             if reading is not None:
                 return reading
         if not has_changed:
             return saved if live is _MISSING and isinstance(holder, (list, tuple, deque)) else live
-        if type(saved) is type(live) is str:  # the script's code has made it, perhaps for a new output folder
+        if _is_in_other_folder(saved, live):
             return live
         # After its own resume a script may count in another way, as in `start + i`. Its counts and flags must
         # stay consistent with each other, so only its measurements are put back.
         is_own = not self.is_strict and live is not _MISSING and type(saved) is not float
-        return live if is_own and not (id(holder) in self._records or _counts_from_zero(holder)) else saved
+        if not is_own or id(holder) in self._records or _counts_from_zero(holder):
+            return saved
+        self._kept = self._kept or (path if saved != live else None)
+        return live
+
+    def unrestored(self) -> str | None:
+        """Something that is still as the dry steps have left it, and may be wrong if they went astray."""
+        has_table = any(node.type.startswith("pandas") for node in self.graph.nodes)
+        return self._kept or ("a pandas table" if has_table else None)
 
     def _view(self, node: Node, live: Any, path: str) -> Any:
         index, view = node.data[0], View(*node.data[1])
@@ -237,7 +250,7 @@ class Restorer:
         is_possible, has_tensors = True, False
         while pending:
             node = self.graph.nodes[pending.pop()]
-            has_tensors |= node.kind == VIEW
+            has_tensors |= node.kind in (VIEW, BYTES)
             is_possible &= _is_buildable(node)
             below = (saved[0] for _, _, *saved in node.members if saved)
             new = {each[0] for each in below if type(each) is list and each[0] not in self._live} - found
@@ -251,6 +264,8 @@ class Restorer:
         kind = objects.find_type(node.type)
         if node.kind == VIEW:
             return _MISSING
+        if node.kind == BYTES:
+            return kind()
         if issubclass(kind, deque):
             return kind(maxlen=node.data[1] if node.kind == VALUES else node.data)
         base: Any = next((base for base in (dict, list, tuple, set) if issubclass(kind, base)), object)
@@ -285,11 +300,28 @@ def _has_other_length(node: Node, live: Any) -> bool:
 
 def _with_values(sequence: Any, saved: list[Any]) -> Any:
     live = objects.items_of(sequence)
-    # As many texts but other ones are the paths of a new output folder. The same ones have been shuffled.
-    are_new_texts = (
-        len(live) == len(saved) and any(type(item) is str for item in saved) and set(live) != set(saved)
-    )
-    return sequence if are_new_texts or ascii(live) == ascii(saved) else objects.refill(sequence, saved)
+    is_shuffled = sorted(map(ascii, live)) == sorted(map(ascii, saved))
+    if len(live) == len(saved) and not is_shuffled:
+        saved = [now if _is_in_other_folder(then, now) else then for then, now in zip(saved, live)]
+    return sequence if ascii(live) == ascii(saved) else objects.refill(sequence, saved)
+
+
+def _is_in_other_folder(saved: Any, live: Any) -> bool:
+    """Whether both are paths of one name, as a script makes them that has a new output folder."""
+    are_paths = type(saved) is type(live) is str and os.sep in saved and os.sep in live
+    return are_paths and os.path.basename(saved) == os.path.basename(live)
+
+
+def _with_bytes(live: Any, data: bytes, position: int) -> Any:
+    if type(live) is bytearray:
+        live[:] = data
+    elif type(live) is bytes or live.closed:
+        return type(live)(data)
+    else:
+        live.truncate(live.seek(0))
+        live.write(data)
+        live.seek(position)
+    return live
 
 
 def _join(path: str, name: str) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,12 @@ class Store:
         with open(descriptor, "wb") as file:
             self.written += file.write(data)
         return name
+
+    def link(self, other: Store, name: str) -> bool:
+        """Take over a file of another autosave. False if that has been deleted."""
+        with suppress(OSError):
+            os.link(other.folder / name, self.folder / name)
+        return (self.folder / name).exists()
 
     def get(self, name: str) -> bytes:
         try:

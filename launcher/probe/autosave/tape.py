@@ -6,6 +6,7 @@ Dry steps compute nothing, yet early stopping, "best so far" and a simulator mus
 from __future__ import annotations
 
 import functools
+import itertools
 import marshal
 import sys
 import threading
@@ -13,7 +14,7 @@ import zlib
 from collections import defaultdict, deque
 from pathlib import Path
 from types import CodeType
-from typing import TYPE_CHECKING, Any, Callable, Iterator
+from typing import TYPE_CHECKING, Any, Iterator
 
 from ...shared.paths import PACKAGE, is_under
 from .position import is_standard
@@ -25,8 +26,10 @@ if TYPE_CHECKING:
 
 _SCALARS = ("item", "__bool__", "__float__", "__int__", "__index__")
 _ARRAYS = ("tolist", "numpy")
-_MOST_VALUES = 4096  # of one array; a larger one is an image or a table of results
-_BUFFERED = 2**12  # reads
+_FIRST_ROOM, _ROOM_PER_STEP = 2**26, 2**14  # bytes of arrays that may be recorded
+_GAP = ...  # in place of an array that was not
+_BUFFERED = 2**18  # bytes
+_SCALAR_BYTES = 16
 _CALLERS = 8
 # Whose code a frame runs: the script's or a library's, torch's or ours, or one that reads for its caller.
 _SCRIPT, _INTERNAL, _ON_BEHALF = range(3)
@@ -41,9 +44,13 @@ class Recording:
         self._steps: dict[int, dict[int, list[Any]]] = {}
         self._count = 0
 
-    def add(self, step: int, site: int, value: Any) -> None:
+    def add(self, step: int, site: int, value: Any, size: int) -> None:
         self._steps.setdefault(step, {}).setdefault(site, []).append(value)
-        self._count += 1
+        self._count += size
+
+    def has_room(self, size: int, steps: int) -> bool:
+        """Whether to record an array after so many steps. Half of the cap is kept for single numbers."""
+        return self.size + self._count + size <= min(self.cap / 2, _FIRST_ROOM + _ROOM_PER_STEP * steps)
 
     @property
     def is_due(self) -> bool:
@@ -67,6 +74,7 @@ class Playback:
             raise Damaged("the autosave's tape is incomplete")
         self._records = _records(path, size)
         self._ahead = next(self._records, None)
+        self.has_gaps = False  # a dry step has had to do with an array that is not on the tape
         self._step = -1
         self._values: dict[int, deque[Any]] = {}
 
@@ -78,13 +86,37 @@ class Playback:
                 for where, values in self._ahead[1].items() if self._ahead[0] == step else ():
                     self._values[where].extend(values)
                 self._ahead = next(self._records, None)
-        return self._values[site].popleft() if self._values[site] else None
+        value = self._values[site].popleft() if self._values[site] else None
+        self.has_gaps |= value is _GAP
+        return value
 
 
 def _records(path: Path, size: int) -> Iterator[Any]:
     with path.open("rb") as file:
         while file.tell() < size:
             yield marshal.load(file)
+
+
+class _Read:
+    """Stands in for a method of `Tensor`.
+
+    It is a descriptor, so that the method is still called from the script's own frame. torch's warnings then
+    name the script's line, and `Tensor.item` stays the function that subclasses of `Tensor` know.
+    """
+
+    def __init__(self, tape: Tape, original: Any, is_array: bool) -> None:
+        self._tape, self._original, self._is_array = tape, original, is_array
+
+    def __get__(self, tensor: Any, owner: Any = None) -> Any:
+        original, tape = self._original, self._tape
+        if tensor is None:
+            return original
+        if not (tape.is_on and (site := tape.site(sys._getframe().f_back))):
+            return original.__get__(tensor)
+        passed = functools.partial(tape.pass_on, site, tensor if self._is_array else None)
+        if original.__name__ == "numpy":  # the only one that takes arguments
+            return lambda *args, **kwargs: passed(original(tensor, *args, **kwargs))
+        return map(passed, map(original, itertools.repeat(tensor))).__next__
 
 
 class Tape:
@@ -98,44 +130,38 @@ class Tape:
         self._callers: dict[CodeType, tuple[int, int]] = {}
 
     def install(self) -> None:
+        def hide_from_compiler(eval_frame: Any) -> None:
+            for function in (_Read.__get__, Tape.pass_on, Tape.site, _pack, _unpack):
+                eval_frame.skip_code(function.__code__)
+
         tensor = sys.modules["torch"].Tensor
         for name in (*_SCALARS, *_ARRAYS):
-            setattr(tensor, name, self._wrap(getattr(tensor, name), name))
-        self._hide_from_compiler(tensor.item.__code__)
+            setattr(tensor, name, _Read(self, getattr(tensor, name), name in _ARRAYS))
+        self.probe.after_import("torch._dynamo.eval_frame", hide_from_compiler)
 
-    def _wrap(self, original: Any, name: str) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            value = original(tensor, *args, **kwargs)
-            if self.recording is None or self.is_paused or self.loaders.fetching:
-                return value
-            return self._pass(name, tensor, value, sys._getframe().f_back)
+    @property
+    def is_on(self) -> bool:
+        if self.recording is None or self.is_paused or self.loaders.fetching:
+            return False
+        return self.probe.claimed and threading.get_ident() == self.probe.thread
 
-        read.__module__, read.__qualname__ = "torch", f"Tensor.{name}"  # for pickle
-        return read
-
-    def _hide_from_compiler(self, wrapper: CodeType) -> None:
-        def hide(eval_frame: Any) -> None:
-            for code in (wrapper, self._pass.__code__, self._site.__code__, _pack.__code__, _unpack.__code__):
-                eval_frame.skip_code(code)
-
-        self.probe.after_import("torch._dynamo.eval_frame", hide)
-
-    def _pass(self, name: str, tensor: Any, value: Any, caller: Any) -> Any:
+    def pass_on(self, site: int, array: Any, value: Any) -> Any:
         """Record `value`, or the one that a playback has in its place, and return it."""
-        recording, site = self.recording, self._site(caller)
-        if not (site and recording and self.probe.claimed) or threading.get_ident() != self.probe.thread:
+        recording, step = self.recording, self.probe.beat.step
+        if recording is None:
             return value
-        if name in _ARRAYS and (tensor.numel() > _MOST_VALUES or 2 * recording.size > recording.cap):
-            return value
-        step, packed = self.probe.beat.step, _pack(value)
-        if self.playback and (taped := self.playback.take(step, site)) is not None and taped != packed:
-            packed, value = taped, _unpack(taped)
+        size = _SCALAR_BYTES if array is None else _SCALAR_BYTES + 8 * array.numel()
+        if self.playback and (packed := self.playback.take(step, site)) is not None:
+            value = value if packed is _GAP or packed == _pack(value) else _unpack(packed)
+        else:
+            packed = (
+                _pack(value) if array is None or recording.has_room(size, self.probe.steps.count) else _GAP
+            )
         if packed is not None:
-            recording.add(step, site, packed)
+            recording.add(step, site, packed, _SCALAR_BYTES if packed is _GAP else size)
         return value
 
-    def _site(self, frame: Any) -> int:
+    def site(self, frame: Any) -> int:
         """A number for the line that reads and for its callers; 0 if torch reads for itself.
 
         The callers tell a helper's use in the loop from its use in a model, which a dry step does not run.

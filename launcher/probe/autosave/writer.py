@@ -20,6 +20,7 @@ from .open_files import OpenFiles
 from .position import Position
 from .store import Store
 from .tape import Recording
+from .written_files import Copier
 
 if TYPE_CHECKING:
     from ..core import Probe
@@ -55,6 +56,7 @@ class Writer:
         self.probe, self.stage, self.loaders, self.files, self.cap = probe, stage, loaders, files, cap
         self.root = probe.run_folder.autosaves
         self.begun: _Begun | None = None
+        self._copier = Copier(probe)
         self._since = time.time()
         self._first = Position.now()
         capture = Capture(objects.roots(loaders.datasets()), list(stage.optimizers))
@@ -119,6 +121,7 @@ class Writer:
             raise Skipped("the next step is not finite")
         contents = {each.name: self.files.read_log(each) for each in self.files.scan()}
         logs = {file: store.put(content) for file, content in contents.items() if content is not None}
+        written = self._copier.note(store, since=start.step)
         receipt = Receipt(
             world=self.probe.world,
             origin=start.step,
@@ -130,7 +133,7 @@ class Writer:
             tape=tape,
             next_step={"end": [self.stage.step, turn], "observed": observed},
             logs=logs,
-            written=dict(self.probe.written),
+            written=written,
         )
         self.probe.write_losses()  # or the loss curve would have a gap before the landing
         write_atomically(name.receipt(self.root, self.probe.rank), json.dumps(receipt._asdict()).encode())

@@ -17,6 +17,7 @@ from launcher.shared import jsonlines
 from launcher.shared.events import (
     Abilities,
     Autosaved,
+    AutosaveHindered,
     AutosaveReady,
     AutosaveStopped,
     CheckpointSaved,
@@ -97,7 +98,7 @@ class RankMonitor:
                 self.checkpoint_events, self.checkpoint_time = self.checkpoint_events + 1, event.time
             case StageBegan():
                 self.checkpoint_events += 1
-            case Abilities() | ProbeWarning() | RemedyUnavailable() | Doubt():
+            case Abilities() | ProbeWarning() | RemedyUnavailable() | Doubt() | AutosaveHindered():
                 self.notices.append(event)
             case NonFinite() | ExceptionRaised(fatal=True) if event.pid == self.pid:
                 self.ending = "failure"
