@@ -7,6 +7,7 @@ before it preloads libraries. Each of its forks then calls `activate`.
 from __future__ import annotations
 
 import os
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ..shared.variables import ATTEMPT_VARIABLE
 from . import ranks, remedies, signals
 from .core import Probe
 from .endings import Endings
+from .patching import around
 from .resume import parsers
 
 # The modules that patch torch in every run, in this order. A fork server installs them before it knows the
@@ -68,6 +70,7 @@ def activate() -> None:
     with probe.guard("preparing for autosaves"):
         if probe.folder.autosave_orders.exists():
             import_module(".autosave", __package__).install(probe)
+    probe.after_import("torch.distributed.launcher.api", _hasten_torchrun)
     with probe.guard("watching for warm restarts"):
         import_module("..warm.import_notes", __package__).install(probe)
 
@@ -76,3 +79,17 @@ def _observe(torch: Any) -> None:
     for part in _OBSERVERS:
         with probe.guard(f"installing {part.rpartition('.')[2]}"):
             import_module(f".{part}", __package__).install(torch, probe)
+
+
+def _hasten_torchrun(api: Any) -> None:
+    """Spare a cold torchrun the teardown of torch once its ranks are done, which makes up for our start."""
+
+    def launch_agent(original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        spec = getattr(sys.modules["__main__"], "__spec__", None)
+        if spec and spec.name == "torch.distributed.run":
+            import_module("..warm.program", __package__).exit_at_once(0)
+        return result
+
+    if not probe.claimed:
+        around(api, "launch_agent", launch_agent)

@@ -61,7 +61,7 @@ def run(program: Program, blocked: set[int], exit_quickly: bool) -> None:
     else:
         status = 0
     if status or exit_quickly:
-        _exit_quickly(status)
+        exit_at_once(status)
 
 
 def _print(error: BaseException) -> None:
@@ -72,7 +72,7 @@ def _print(error: BaseException) -> None:
     sys.excepthook(type(error), error, trace)
 
 
-def _exit_quickly(status: int) -> NoReturn:
+def exit_at_once(status: int) -> NoReturn:
     """Do all that the interpreter does at exit, except for the slow teardown of every module."""
     with suppress(BaseException):
         threading._shutdown()  # type: ignore[attr-defined]
@@ -89,7 +89,7 @@ def _exit_quickly(status: int) -> NoReturn:
 
 
 def _close_files() -> None:
-    # The server's objects are frozen, so these are only what the fork has made.
+    # In a fork the server's objects are frozen, so these are only what the fork has made.
     files = [each for each in gc.get_objects() if issubclass(type(each), _io._IOBase)]
     # From the outside in: text goes to a compressor, which writes its last block to a buffer.
     layers: dict[type, int] = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2, io.FileIO: 3}

@@ -56,6 +56,7 @@ def main():
 
     dist.init_process_group("gloo")
     rank, last = dist.get_rank(), dist.get_world_size() - 1
+    torch.manual_seed(rank)
     model, loss = toy() if options.model == "toy" else gpt2()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     checkpoint, done = options.folder / "last.pt", 0
@@ -85,6 +86,7 @@ def main():
     dist.barrier()
     if rank == 0:
         mark(options.folder, "done")
+        (options.folder / "weights").write_text(repr(next(model.parameters())[:64].tolist()))
     dist.destroy_process_group()
 
 

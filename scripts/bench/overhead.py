@@ -1,7 +1,8 @@
 """Measures what the launcher costs a healthy run, beside the same work without it.
 
-The two take turns within one run. The whole job is job.py, with warm restarts on. The other rows, but for
-`status` and `diagnose`, run one process of chores.py.
+The two take turns within one run. The whole job is job.py, with warm restarts and autosaves on, and its
+weights are compared too. The other rows, but for `status` and `diagnose`, run one process of chores.py, which
+keeps its tape but is too short for an autosave.
 
 A step is a tiny one, begun every 20 ms after 50 steps of warm-up, and the share is the CPU time that the
 probe adds, over 20 ms. The probe checks the model more often early in a run, so measure a second length
@@ -37,6 +38,7 @@ from stopwatch import (
 
 CHORES = [sys.executable, HERE / "chores.py"]
 SUPERVISED = [*LAUNCH, "run_dir=run", "--"]
+WITHOUT_AUTOSAVES = [*LAUNCH, "run_dir=run", "autosave.every=1h", "--"]  # but with the tape
 SMALL_LOG = """step 1 loss 2.3
 Traceback (most recent call last):
   File "train.py", line 9, in <module>
@@ -64,7 +66,7 @@ def chore(name, amount):
     """The supervisor's peak memory is sampled meanwhile."""
 
     def measure(launched, folder):
-        process = start([*(SUPERVISED if launched else []), *CHORES, name, amount], folder)
+        process = start([*(WITHOUT_AUTOSAVES if launched else []), *CHORES, name, amount], folder)
         watched, memory = psutil.Process(process.pid), 0
         while process.poll() is None:
             with suppress(psutil.Error):
@@ -78,13 +80,18 @@ def chore(name, amount):
 
 
 def healthy(options):
+    results = set()
+
     def measure(launched, folder):
         torchrun = [*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}"]
         job = [JOB, folder, f"--steps={round(options.scale * options.steps)}"]
-        return {"seconds": checked([*(SUPERVISED if launched else []), *torchrun, *job], folder)}
+        seconds = checked([*(SUPERVISED if launched else []), *torchrun, *job], folder)
+        results.add((folder / "weights").read_text())
+        return {"seconds": seconds}
 
     bare, ours = (figures["seconds"] for figures in side_by_side(measure, options.repeats + 2))
     yield "a healthy job, start to exit", f"{bare:.2f} s", f"{ours:.2f} s", f"{ours / bare:.3f}"
+    yield "its weights", "", "bit-identical" if len(results) == 1 else "DIFFERENT", ""
 
 
 def probe(options):

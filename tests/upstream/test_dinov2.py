@@ -62,7 +62,18 @@ def test_nan_is_rolled_back_on_every_rank_and_ends_at_a_lower_rate(launch, dinov
     assert_recovered(launch)
 
 
-def test_the_same_on_two_nodes_of_a_cluster(dinov2, launch, cluster):
+def test_a_nan_before_its_first_checkpoint_goes_back_to_an_autosave(launch, dinov2):
+    """It saves every third epoch, and has only two."""
+    long_epochs = ["train.OFFICIAL_EPOCH_LENGTH=20", "optim.epochs=2", "optim.warmup_epochs=1"]
+    keys = "executor=local", "nproc=2", "autosave.every=4"
+    launch.train(*dinov2, *keys, command=TOY + UNSTABLE + long_epochs, check=0)
+    first, second = launch.run().attempts
+    assert first.diagnosis.cls == "nan_loss" and second.began.checkpoint is None
+    assert 0 < second.landed[1].step < first.finished.step
+    assert second.finished.step == 40 and math.isfinite(last_loss(launch))
+
+
+def test_a_rollback_on_two_nodes_of_a_cluster(dinov2, launch, cluster):
     with Job(launch.cwd, cluster) as job:
         job.train(*dinov2, "nodes=2", "nproc=1", "wait=true", command=TOY + UNSTABLE, check=0)
         assert_recovered(job)

@@ -60,9 +60,13 @@ class Autosaver:
 
     def after_update(self, turn: int) -> None:
         """`turn` counts the optimizers that have made their update of this step."""
-        if self.tape.recording and self._stage:
-            stage = self._stage
-            self._contained(lambda: self._proceed(stage, turn))
+        stage, tape, writer = self._stage, self.tape.recording, self._writer
+        if not (stage and tape):
+            return
+        ends_step = self._ends_step(stage, turn)
+        is_busy = self._forward or self._request or self.orders.every or not writer or writer.begun
+        if is_busy or tape.is_due or self.requests.has_new:
+            self._contained(lambda: self._proceed(stage, tape, turn, ends_step))
 
     def _contained(self, work: Callable[[], None]) -> None:
         try:
@@ -101,9 +105,8 @@ class Autosaver:
             self._forward, self._saved_at = FastForward(probe, stage, target, self.tape), target.name.step
             self._forward.begin(self.files, self.removed)
 
-    def _proceed(self, stage: Stage, turn: int) -> None:
-        tape, ends_step = self.tape.recording, self._ends_step(stage, turn)
-        if tape is None or capturing():
+    def _proceed(self, stage: Stage, tape: Recording, turn: int, ends_step: bool) -> None:
+        if capturing():
             return
         if self._writer is None:
             self._writer = Writer(self.probe, stage, self.loaders, self.files, self.orders.cap)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import time
 from contextlib import suppress
@@ -19,25 +20,24 @@ class Requests:
 
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
-        self._descriptor: int | None = None
         self._latest = bytes(REQUEST.size)
-        with suppress(OSError):
-            path = probe.folder.node(int(os.environ.get(NODE_VARIABLE, "0")), "request")
-            self._descriptor = os.open(path, os.O_RDONLY)
+        self._memory: mmap.mmap | bytes = self._latest  # mapped, as it is read at every step
+        path = probe.folder.node(int(os.environ.get(NODE_VARIABLE, "0")), "request")
+        with suppress(OSError, ValueError), path.open("rb") as file:
+            self._memory = mmap.mmap(file.fileno(), REQUEST.size, access=mmap.ACCESS_READ)
+
+    @property
+    def has_new(self) -> bool:
+        return self._memory[:] != self._latest
 
     def new(self) -> Request | None:
         """The request that has come since the last call, if one has."""
-        data = self._read()
-        if data == self._latest:
+        if not self.has_new:
             return None
-        self._latest = data
-        return Request(*REQUEST.unpack(data))
+        self._latest = self._memory[:]
+        return Request(*REQUEST.unpack(self._latest))
 
     def stand_still(self) -> None:
         """Wait for the stop signal. Any further step would be lost."""
-        while self._read() == self._latest and not self.probe.signalled:
+        while not (self.has_new or self.probe.signalled):
             time.sleep(0.01)
-
-    def _read(self) -> bytes:
-        data = b"" if self._descriptor is None else os.pread(self._descriptor, REQUEST.size, 0)
-        return data if len(data) == REQUEST.size else self._latest
