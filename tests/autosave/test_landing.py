@@ -40,14 +40,16 @@ def test_a_script_without_a_seed_keeps_its_data(project):
 
 def test_the_autosave_covers_the_steps_since_the_scripts_own_checkpoint(project, strike):
     """The script does not save its random state, and counts its steps from where it has resumed."""
-    load = """start = 0
+    load = """loader = DataLoader(loader.dataset, 8, shuffle=True, num_workers=1, persistent_workers=True)
+held_out = DataLoader(loader.dataset, 44, num_workers=1, persistent_workers=True)
+start = 0
 if os.path.exists("out/last.pt"):
     saved = torch.load("out/last.pt")
     model.load_state_dict(saved["model"]), optimizer.load_state_dict(saved["optimizer"])
     start, _counter = saved["epoch"], itertools.count(6 * saved["epoch"] + 1)"""
     state = "dict(model=model.state_dict(), optimizer=optimizer.state_dict(), epoch=epoch + 1)"
-    save = f"torch.save({state}, 'out/last.pt')"
-    after = "print('steps', 6 * start + step)"
+    save = f"list(held_out); torch.save({state}, 'out/last.pt')"
+    after = "del loader, held_out; print('steps', 6 * start + step)"
     assert strike(plain(load, each_epoch=save, after=after, first_epoch="start"), kills="17 42")
     assert [
         (each.origin, each.target) for a in project.run().attempts for each in a.fast_forwards.values()

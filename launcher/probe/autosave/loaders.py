@@ -33,13 +33,19 @@ class Loaders:
         self.dry: DryBatches | None = None
         self.recorded: dict[str, Any] = {}  # the marks to repeat
         self._marks: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
-        self._sites: weakref.WeakKeyDictionary[Any, tuple[str, Any]] = weakref.WeakKeyDictionary()
+        # For a pass whose sampler has not started: its site, the loader's generator, its marks.
+        self._unstarted: tuple[str, Any, dict[str, Any]] | None = None
+        self._waiting: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        # The sites of the loaders with persistent workers: started here, and only before the autosave.
+        self._persistent: set[str] = set()
+        self._started_before: set[str] = set()
         self._ordinals: tuple[int, Counter[str]] = (0, Counter())
 
     def install(self, torch: Any) -> None:
         module = torch.utils.data.dataloader
         around(module.DataLoader, "__iter__", self._iterate)
         around(getattr(module, "_BaseDataLoaderIter", None), "__next__", self._next)
+        around(getattr(module, "_BaseDataLoaderIter", None), "_next_index", self._next_index)
 
     def datasets(self) -> dict[str, Any]:
         """The data sets of the passes under way, which perhaps no variable refers to."""
@@ -50,11 +56,12 @@ class Loaders:
 
     def store(self, name: Name) -> None:
         marks = {key: state for some in list(self._marks.values()) for key, state in some.items()}
-        self._path(name).write_text(json.dumps(marks))
+        self._path(name).write_text(json.dumps([marks, sorted(self._persistent | self._started_before)]))
 
     def load(self, name: Name) -> dict[str, Any]:
-        marks: dict[str, Any] = json.loads(self._path(name).read_bytes())
-        return marks
+        marks, persistent = json.loads(self._path(name).read_bytes())
+        self._started_before = set(persistent)
+        return dict(marks)
 
     def _path(self, name: Name) -> Path:
         return name.folder(self.probe.run_folder.autosaves) / f"rank-{self.probe.rank}.loaders"
@@ -64,16 +71,34 @@ class Loaders:
         with self.probe.guard("following a loader"):
             site = f"{type(loader.dataset).__name__},{type(loader.sampler).__name__},{loader.batch_size}"
             marks = self._mark(site, loader.generator, loader.sampler)
-        iterator = original(loader)
+        # With workers the sampler starts within this call, and without them at the first batch.
+        self._unstarted = site, loader.generator, marks
+        try:
+            iterator = original(loader)
+        finally:
+            unstarted, self._unstarted = self._unstarted, None
+        if loader.persistent_workers:
+            self._persistent.add(site)
         with suppress(TypeError):  # a subclass's iterator may allow no weak reference
-            self._marks[iterator], self._sites[iterator] = marks, (f"{site},first", loader.generator)
+            self._marks[iterator] = marks
+            self._waiting[iterator] = unstarted
         return iterator
 
-    def _next(self, original: Any, iterator: Any) -> Any:
-        if not iterator._num_yielded:  # without workers, the sampler starts only now
+    def _next_index(self, original: Any, iterator: Any) -> Any:
+        if not iterator._num_yielded:
             with self.probe.guard("following a loader"):
-                if iterator in self._sites:
-                    self._marks[iterator].update(self._mark(*self._sites.pop(iterator)))
+                unstarted, self._unstarted = self._unstarted or self._waiting.pop(iterator, None), None
+                if unstarted:
+                    self._start_sampler(*unstarted)
+        return original(iterator)
+
+    def _start_sampler(self, site: str, own: Any, marks: dict[str, Any]) -> None:
+        # Persistent workers draw their seed only once, and had done so before the script's own checkpoint.
+        for state in marks.values() if site in self._started_before - self._persistent else ():
+            randomness.set_states(_generators(own), state)
+        marks.update(self._mark(f"{site},first", own))
+
+    def _next(self, original: Any, iterator: Any) -> Any:
         self.fetching += 1
         try:
             batch = self.dry.next(original, iterator) if self.dry else original(iterator)
@@ -89,7 +114,7 @@ class Loaders:
             self._ordinals = step, Counter()
         self._ordinals[1][site] += 1
         key = f"{site}/{step}/{self._ordinals[1][site]}"
-        generators = {**randomness.global_generators(), **({"own": own} if own else {})}
+        generators = _generators(own)
         # A distributed sampler's random state is its epoch, which Lightning sets too late when it resumes.
         has_epoch = type(getattr(sampler, "epoch", None)) is int and hasattr(sampler, "set_epoch")
         if state := self.recorded.get(key) or self._before_first_update(site):
@@ -117,3 +142,7 @@ class Loaders:
                     marks = self.load(target.name).items()
                     return {key: state for key, state in marks if int(key.split("/")[1]) == expected.step}
         return {}
+
+
+def _generators(own: Any) -> dict[str, Any]:
+    return {**randomness.global_generators(), **({"own": own} if own else {})}
