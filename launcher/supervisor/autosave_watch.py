@@ -21,7 +21,16 @@ from launcher.util.units import format_duration
 ADVICE = "The run goes on without that autosave. autosave.every=never spares a script the try."
 INTERRUPTIONS = ("cancelled", *SCHEDULER_CLASSES)
 # Failures that can strike a fast-forward as they can any other moment.
-ACCIDENTS = ("killed", "network", "rendezvous", "io_error", "disk_full", "gpu_hardware", "native_crash")
+ACCIDENTS = (
+    "killed",
+    "network",
+    "rendezvous",
+    "io_error",
+    "disk_full",
+    "gpu_hardware",
+    "native_crash",
+    "node_failure",
+)
 BUGS = ("user_error", "index_out_of_range")  # they end a run
 MOST_ACCIDENTS = 3  # on the way to one autosave; then they are put down to the fast-forward
 
@@ -58,9 +67,8 @@ class AutosaveWatch:
         """Have the ranks save at the next step's end, and then stand still. False if they cannot."""
         ranks = _ranks(states)
         if autosave_schedule.can_save(ranks):
-            self.step_time = self.schedule.step_time or (time.monotonic() - self._began) / max(
-                1, ranks[0].step
-            )
+            average = (time.monotonic() - self._began) / max(1, ranks[0].step)
+            self.step_time = self.schedule.step_time or average
             self._send(self.schedule.request(time.monotonic(), ranks, is_last=True))
         return autosave_schedule.can_save(ranks)
 
@@ -108,12 +116,10 @@ class AutosaveWatch:
 
     def _discard(self, attempt: Attempt, is_damage: bool) -> None:
         """Damage is in one autosave. Any other fault would recur with the stage's older ones."""
-        last = next(reversed(attempt.fast_forwards.values()), None)
-        self.autosaves.discard(
-            lambda name: (
-                not last or (name.stage == last.stage and (name.step == last.target or not is_damage))
-            )
-        )
+        for last in list(attempt.fast_forwards.values())[-1:]:
+            names = [each.name for each in self.autosaves.complete(last.stage)]
+            doomed = {name for name in names if name.step == last.target or not is_damage}
+            self.autosaves.discard(doomed.__contains__)
 
     def _record(self, events: list[Event], ranks: int = 0) -> FastForwardBegan | None:
         """Write down what is new. Returns the fast-forward on which not all ranks have landed, if any."""

@@ -177,7 +177,6 @@ def last_stage(run: Run) -> int | None:
 
 def is_given_up(run: Run) -> bool:
     """Whether the script has failed its last landings, so that each further one would only cost time."""
-    tried = [
-        each for each in run.experiment if each.launch == run.launch and (each.is_refused or each.landed)
-    ]
+    forwarded = (each for each in run.experiment if each.launch == run.launch and each.fast_forwards)
+    tried = [each for each in forwarded if each.is_refused or each.landed]
     return len(tried) >= MOST_REFUSALS and all(each.is_refused for each in tried[-MOST_REFUSALS:])

@@ -113,7 +113,10 @@ class Checkpoints:
         """
         step, is_given = offers[0].generation.step if offers else 0, self.plan.autosave.every != "auto"
         is_behind = 0 < self._autosaved(0) == self._autosaved(step) <= step
-        return is_given and is_behind and not (self.plan.tells_to_resume or self.plan.recipe.name)
+        has_failed = any(each.began.prefers_autosave and each.is_refused for each in self.log.run.experiment)
+        return (
+            is_given and is_behind and not (has_failed or self.plan.tells_to_resume or self.plan.recipe.name)
+        )
 
     def _autosaved(self, start: int) -> int:
         return self.autosaves.newest_step(last_stage(self.log.run), start)

@@ -95,3 +95,21 @@ def test_never_means_never(project, strike):
         kills="18",
     )
     assert project.origins == [None, None] and "autosaves" not in project.said("folders")[0]
+
+
+def test_a_script_that_will_not_start_over_gets_its_resume_flag(project, strike):
+    """The newest autosave is from before its checkpoint, so a fast-forward from step 0 is tried first."""
+    before = """import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--resume")
+start, path = 0, parser.parse_args().resume
+if path:
+    saved = torch.load(path)
+    model.load_state_dict(saved[0]), optimizer.load_state_dict(saved[1])
+    start = saved[2]
+elif os.listdir("out"):
+    sys.exit(print("the experiment exists"))"""
+    save = "torch.save([model.state_dict(), optimizer.state_dict(), epoch + 1], 'out/last.pt')"
+    strike(plain(before, each_epoch=save, first_epoch="start"), kills="19")
+    assert "does not start over" in project.run().attempts[1].diagnosis.summary
+    assert project.origins == [None, None, 18]
