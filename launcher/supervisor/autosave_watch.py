@@ -32,7 +32,7 @@ ACCIDENTS = (
     "node_failure",
 )
 BUGS = ("user_error", "index_out_of_range")  # they end a run
-MOST_ACCIDENTS = 3  # on the way to one autosave; then they are put down to the fast-forward
+MOST_ACCIDENTS = 4  # on the way to one autosave; then they are put down to the fast-forward
 
 
 @dataclass
