@@ -119,13 +119,47 @@ def test_a_large_array_is_on_the_tape_and_a_huge_one_makes_the_resume_inexact(pr
     assert landings(project) == [(15, None), (30, "it has read arrays that were too large for the tape")]
 
 
-def test_a_mended_script_goes_on_and_keeps_its_new_rate(project):
-    project.go(COMMON + plain(each_step="assert step < 33"), "autosave.every=5", check=1)
-    project.script(
-        COMMON + plain(after="print('rate', optimizer.param_groups[0]['lr'])").replace("0.01", "0.02")
-    )
-    assert "rate 0.02" in project("resume", project.run_dir, check=0).out
-    assert landings(project) == [(30, "the command or the code has changed")]
+# A setting before and after an edit.
+EDITS = [
+    ("torch.float16", "torch.bfloat16"),
+    ("Mode.SUM", "Mode.MEAN"),
+    ("np.float32(0.5)", "np.float32(2)"),
+    ("torch.tensor([0.4, 0.6])", "torch.tensor([0.3, 0.7])"),
+    ("np.array([1, 2])", "np.array([1, 2, 3])"),
+    ("torch.ones(3)", "torch.zeros(3)"),
+    ("torch.ones(3)", "torch.ones(3)"),
+    ("[nn.Tanh(), nn.Sigmoid()]", "[nn.Tanh()]"),
+    ("[nn.Tanh(), 0.5]", "[nn.Tanh()]"),
+]
+
+
+@pytest.mark.parametrize("number", ["float", "np.float64"])
+def test_a_mended_script_goes_on_and_keeps_its_new_settings(project, number):
+    def script(rate, settings, each_step=""):
+        before = f"""import enum
+Mode, group = enum.Enum("Mode", "SUM MEAN"), optimizer.param_groups[0]
+group["lr"], make = {number}({rate}), lambda: [{", ".join(settings)}]
+settings = make()"""
+        after = "print('rate', group['lr']); print('kept', repr(settings) == repr(make()), settings)"
+        decay = "if epoch == 1: group['lr'] /= 2"
+        return COMMON + plain(before, each_step=each_step, each_epoch=decay, after=after)
+
+    old, new = zip(*EDITS, strict=True)
+    project.go(script(0.01, old, "assert step < 34"), "autosave.every=32", check=1)
+    project.script(script(0.02, new))
+    out = project("resume", project.run_dir, check=0).out
+    assert "rate 0.01\nkept True" in out, out
+    assert landings(project) == [(32, "the command or the code has changed")]
+
+
+def test_enums_and_combined_flags_are_put_back(project, strike):
+    before = """import enum, re
+class Seen(enum.Flag):
+    ODD, EVEN = 1, 2
+options, seen, last = re.I | re.M, Seen(0), []"""
+    each_step = "seen |= Seen(1 + step % 2); last.append(Seen(untaped(model[0].weight) % 4))"
+    assert strike(plain(before, each_step=each_step, after="model = [options, seen, last]"))
+    assert landings(project) == [(15, None), (30, None)]
 
 
 def test_the_tape_leaves_warnings_at_the_scripts_own_line(project):

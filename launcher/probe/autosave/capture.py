@@ -51,7 +51,8 @@ class Storage(NamedTuple):
 
     size: int
     device: str
-    checksum: int | None  # given only if its content has not changed since the baseline
+    checksum: int | None  # given only if some storage had this content at the baseline
+    is_untouched: bool = False  # it was this very storage
 
     @property
     def is_stored(self) -> bool:
@@ -64,6 +65,7 @@ class Baseline(NamedTuple):
     members: dict[Any, dict[str, Any]]  # by `_holder_key`: each member's value, or its id and type
     collections: dict[int, int]  # by id: a hash of the elements
     contents: set[tuple[int, int]]  # the sizes and checksums of the storages that no optimizer updates
+    storages: dict[Any, tuple[int, int]]  # the same, by `Memory.key`
 
     def has_moved(self, holder: Any, name: str, value: Any) -> bool:
         """Whether that member had another value."""
@@ -88,7 +90,9 @@ def _holder_key(holder: Any) -> Any:
 
 
 def _token(value: Any) -> Any:
-    return value if type(value) in PLAIN else (id(value), id(type(value)))
+    if type(value) in PLAIN:
+        return value
+    return objects.encode_atom(value) if objects.kind_of(value) == ATOM else id(value), id(type(value))
 
 
 class Capture:
@@ -97,7 +101,7 @@ class Capture:
     def __init__(
         self, roots: dict[str, Any], optimizers: list[Any], baseline: Baseline | None = None
     ) -> None:
-        self.seen = Baseline({}, {}, set())
+        self.seen = Baseline({}, {}, set(), {})
         self.nodes: list[Node] = []
         self.storages: list[Storage] = []
         self.memories: list[Memory] = []
@@ -205,15 +209,19 @@ class Capture:
             return Node(OPAQUE, name)
         found, view = place
         if found.key not in self._indexes:
-            content = None if found.key in self.trained else (found.size, found.checksum())
-            self.seen.contents.update([content] if content else [])
-            is_same = self._baseline is None or content in self._baseline.contents
             self._indexes[found.key] = len(self.storages)
-            self.storages.append(
-                Storage(found.size, found.device, content[1] if content and is_same else None)
-            )
+            self.storages.append(self._storage(found))
             self.memories.append(found)
         return Node(VIEW, name, [self._indexes[found.key], view, getattr(value, "requires_grad", False)])
+
+    def _storage(self, found: Memory) -> Storage:
+        if found.key in self.trained:
+            return Storage(found.size, found.device, None)
+        content = self.seen.storages[found.key] = found.size, found.checksum()
+        self.seen.contents.add(content)
+        first = self._baseline or self.seen
+        checksum = content[1] if content in first.contents else None
+        return Storage(found.size, found.device, checksum, first.storages.get(found.key) == content)
 
 
 def numbers_checksum(numbers: list[Any]) -> int:

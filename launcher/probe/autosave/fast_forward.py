@@ -100,7 +100,7 @@ class FastForward:
             if difference := position.difference(saved, first, self._is_same_start and same_command):
                 raise Mismatch(difference)
             restorer = Restorer(graph, baseline, self._is_same_start, same_command)
-            restorer.run(objects.roots(self.loaders.datasets()))
+            restorer.run(objects.roots(self.loaders.datasets()), list(self.stage.optimizers))
         if has_gaps and (doubt := restorer.unrestored()):
             raise Mismatch(f"it reads arrays that are too large for the tape, and {doubt} may depend on them")
         self._difference = "it has read arrays that were too large for the tape" if has_gaps else None

@@ -276,8 +276,8 @@ def find_type(name: str) -> Any:
 
 
 def encode_atom(value: Any) -> Any:
-    if isinstance(value, enum.Enum):
-        return value.name
+    if isinstance(value, enum.Enum):  # a combination of flags has no name to look up
+        return value.value if isinstance(value, enum.Flag) else value.name
     if isinstance(value, tuple):
         return list(value)
     return value.tobytes().hex() if hasattr(value, "tobytes") else str(value)
@@ -286,7 +286,7 @@ def encode_atom(value: Any) -> Any:
 def decode_atom(kind: Any, data: Any) -> Any:
     torch = sys.modules["torch"]
     if issubclass(kind, enum.Enum):
-        return kind[data]
+        return kind(data) if issubclass(kind, enum.Flag) else kind[data]
     if kind is torch.dtype:
         return getattr(torch, data.rpartition(".")[2])
     if kind in (torch.device, torch.Size):

@@ -18,7 +18,7 @@ from .objects import ATOM, BYTES, MAPPING, OBJECT, OPAQUE, PLAIN, RANDOM, SEQUEN
 
 _HEAP_TYPE = 1 << 9  # the flag of a class that a `class` statement has made
 _MISSING: Any = object()
-_SCHEDULE_FROM = 64  # bytes; a constant of that size may be a schedule that a remedy has changed
+_COUNTS = PLAIN - {float}
 
 
 class Mismatch(Exception):
@@ -48,14 +48,16 @@ class Restorer:
         self._live: dict[int, Any] = {}  # by node: its counterpart
         self._taken: dict[int, Any] = {}  # by id: the objects that are some node's, or part of a data set
         self._records: set[int] = set()  # the ids of what is put back whole: list elements, and what is built
+        self._groups: set[int] = set()  # the ids of the optimizers' parameter groups
         self._kept: str | None = None  # a member that differs, and is left as it is
         self._memories: dict[int, Memory] = {}  # by storage
         self._owners: dict[Any, int] = {}  # the storage that each `Memory.key` holds
         self._settled: dict[tuple[int, int], Any] = {}
         self._unfilled: deque[tuple[Node, Any, str]] = deque()
 
-    def run(self, live: dict[str, Any]) -> None:
+    def run(self, live: dict[str, Any], optimizers: list[Any]) -> None:
         """`live` has the roots of the live objects."""
+        self._groups = {id(group) for each in optimizers for group in each.param_groups}
         roots = [(index, live[name], name) for name, index in self.graph.roots.items() if name in live]
         self._pair_unchanged(deque(roots))
         for index, root, name in roots:
@@ -97,9 +99,6 @@ class Restorer:
         node = self.graph.nodes[index]
         if index in self._live:
             return self._settle(index, self._live[index], path)
-        if node.kind == ATOM:
-            kind = objects.find_type(node.type)
-            return objects.decode_atom(kind, node.data) if kind else live
         if not self._fits(node, live) or id(live) in self._taken or _has_other_length(node, live):
             if not self._can_build(index, path):
                 return live
@@ -122,8 +121,6 @@ class Restorer:
             result = _with_bytes(live, self.graph.content(node.data[0]), node.data[1])
         elif node.kind == RANDOM:
             randomness.set_state(live, node.data)
-        elif node.kind == ATOM:
-            result = objects.decode_atom(type(live), node.data)
         elif node.kind == VALUES and (not node.data[2] or self.baseline.has_other_values(live)):
             result = _with_values(live, node.data[0])
         elif node.kind == DATA and node.data is not None and self.is_strict:
@@ -139,19 +136,21 @@ class Restorer:
 
     def _fill(self, node: Node, holder: Any, path: str) -> Any:
         members = objects.members(holder)
-        is_group = ".param_groups." in path
+        # An edit may have taken an element out of a list that training does not change.
+        is_setting = not (self.same_command or any(member[1] for member in node.members))
         wanted = {}
         for name, has_changed, *saved in node.members:
             live = members.get(name, _MISSING)
-            if not saved:
+            if not saved or (is_setting and live is _MISSING):
                 wanted[name] = live
-            elif is_group and type(live) is type(saved[0]) is float:
+            elif id(holder) in self._groups and isinstance(live, float) and self._is_scalar(saved[0]):
                 # Under a new command the rates must come from its schedule, or a remedy would be undone.
-                wanted[name] = saved[0] if self.same_command else live
-            elif type(saved[0]) is not list:
+                wanted[name] = self._scalar(saved[0], live) if self.same_command else live
+            elif self._is_scalar(saved[0]):
                 # A setting that only the dry steps have changed is put back too.
                 has_changed |= live is not _MISSING and self.baseline.has_moved(holder, name, live)
-                wanted[name] = self._plain(saved[0], has_changed, holder, live, _join(path, name))
+                value = self._scalar(saved[0], live)
+                wanted[name] = self._plain(value, has_changed, holder, live, _join(path, name))
                 if has_changed:
                     self.baseline.forget(holder, name)
             elif has_changed or (live is _MISSING and node.kind == SEQUENCE):
@@ -176,6 +175,17 @@ class Restorer:
             objects.remove(holder, [name for name in added if name[0] != "#"])
         return holder
 
+    def _is_scalar(self, saved: Any) -> bool:
+        return type(saved) is not list or self.graph.nodes[saved[0]].kind == ATOM
+
+    def _scalar(self, saved: Any, live: Any) -> Any:
+        """The value of a plain member or an atom. It is `live` if the atom's class cannot be found."""
+        if type(saved) is not list:
+            return saved
+        node = self.graph.nodes[saved[0]]
+        kind = type(live) if self._fits(node, live) else objects.find_type(node.type)
+        return objects.decode_atom(kind, node.data) if kind else live
+
     def _names_at_first(self, collection: Any) -> Any:
         return self.baseline.members.get(id(collection), {}).keys()
 
@@ -190,7 +200,7 @@ class Restorer:
             return live
         # After its own resume a script may count in another way, as in `start + i`. Its counts and flags must
         # stay consistent with each other, so only its measurements are put back.
-        is_own = not self.is_strict and live is not _MISSING and type(saved) is not float
+        is_own = not self.is_strict and live is not _MISSING and type(saved) in _COUNTS
         if not is_own or id(holder) in self._records or _counts_from_zero(holder):
             return saved
         self._kept = self._kept or (path if saved != live else None)
@@ -206,7 +216,8 @@ class Restorer:
         storage, place = self.graph.storages[index], None if live is _MISSING else memory.locate(live)
         if place and self._claim(index, place[0], path) and place[1] == view:
             return live
-        if self._is_left_alone(storage) and live is not _MISSING and index not in self._memories:
+        is_unclaimed = live is not _MISSING and index not in self._memories
+        if is_unclaimed and self._is_left_alone(storage, place[0] if place else None):
             return live
         if isinstance(live, sys.modules["torch"].nn.Parameter):
             raise Mismatch(f"{path} has changed its shape or type")
@@ -218,11 +229,18 @@ class Restorer:
         is_parameter = node.type.endswith(":Parameter")
         return sys.modules["torch"].nn.Parameter(built, node.data[2]) if is_parameter else built
 
-    def _is_left_alone(self, storage: Storage) -> bool:
+    def _is_left_alone(self, storage: Storage, live: Memory | None) -> bool:
         """Whether it is a constant that the new process may rightly have another version of."""
         if storage.checksum is None or self.is_strict:
             return False
-        return not storage.is_stored or (not self.same_command and storage.size >= _SCHEDULE_FROM)
+        if not storage.is_stored or self.same_command:
+            return not storage.is_stored
+        if (storage.size, storage.checksum) not in self.baseline.contents:
+            return True  # an edit or a remedy has changed it
+        # A content such as all ones is common. Only the storage's own past tells a constant from a counter.
+        if live is None or not storage.is_untouched:
+            return False
+        return self.baseline.storages.get(live.key) == (live.size, live.checksum())
 
     def _claim(self, index: int, live: Memory, path: str, is_blank: bool = False) -> bool:
         """Make `live` hold this storage, unless it has another size or already holds another."""
@@ -230,7 +248,7 @@ class Restorer:
         if live.key in self._owners or (live.size, live.device) != (storage.size, storage.device):
             return self._owners.get(live.key) == index
         is_right = storage.checksum is not None and not is_blank and live.checksum() == storage.checksum
-        if not is_right and (is_blank or not self._is_left_alone(storage)):
+        if not is_right and (is_blank or not self._is_left_alone(storage, live)):
             if not storage.is_stored:
                 raise Mismatch(f"{path} holds other data than it did")
             if not live.is_writable:
