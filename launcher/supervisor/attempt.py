@@ -143,11 +143,10 @@ class AttemptRunner:
     def _autosave_last(self, seconds: float) -> None:
         """Wait for an autosave for at most this long, and not long if no step comes, as in an evaluation."""
         watch, start = self.autosave_watch, time.monotonic()
-        if not watch.ask_for_last(self._poll()):
-            return
+        watch.ask_for_last(self._poll())
         patience = LAST_SAVE_MARGIN + LAST_SAVE_STEPS * watch.step_time
         moved, steps = start, None
-        while watch.schedule.pending and not self.interruptions.ctrl_c_twice():
+        while watch.schedule.is_waiting and not self.interruptions.ctrl_c_twice():
             self.interruptions.wakeup.wait(0.02)
             states, now = self._poll(), time.monotonic()
             watch.look(states)

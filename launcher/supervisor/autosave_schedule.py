@@ -24,12 +24,12 @@ class AutosaveSchedule:
     def __init__(self, settings: Autosave, nodes: int, trained: float) -> None:
         self.settings = settings
         self.pending: Request | None = None
-        self.has_succeeded = False  # with the latest request
         self._trained = trained
         self._lag = LAG_ON_ONE_NODE if nodes == 1 else LAG_ON_SEVERAL
         self._number = 0
         self._began: float | None = None
         self._saved = 0.0  # when the latest autosave was asked for
+        self._last_by: float | None = None  # until when the last autosave waits for all ranks to be ready
         self._steps: deque[tuple[float, int]] = deque(maxlen=1000)
 
     def observe(self, now: float, ranks: list[RankState]) -> Request | None:
@@ -37,17 +37,31 @@ class AutosaveSchedule:
         if not can_save(ranks):
             self.pending = None
             self._steps.clear()
+            if self._last_by is not None and now > self._last_by:
+                self._last_by = None
             return None
         step = max(rank.step for rank in ranks)
         if not self._steps or step != self._steps[-1][1]:
             self._steps.append((now, step))
         if self._began is None:
             self._began = self._saved = now
+        if self._last_by is not None:
+            self._last_by = None
+            return self._request(now, ranks, is_last=True)
         if self.pending:
             return self._follow(self.pending, now, ranks)
-        return (
-            self.request(now, ranks, is_last=False) if self._is_due(now, now - self._began, ranks) else None
-        )
+        is_due = self._is_due(now, now - self._began, ranks)
+        return self._request(now, ranks, is_last=False) if is_due else None
+
+    def ask_for_last(self, now: float, ranks: list[RankState]) -> Request | None:
+        """If only some ranks are known to be ready, a later `observe` makes the request."""
+        if any(can_save([rank]) for rank in ranks):
+            self._last_by = now + 2 * self._lag
+        return self.observe(now, ranks)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.pending is not None or self._last_by is not None
 
     def _is_due(self, now: float, elapsed: float, ranks: list[RankState]) -> bool:
         if self.settings.every != "auto":
@@ -59,19 +73,19 @@ class AutosaveSchedule:
         answers = [rank.autosave for rank in ranks if rank.autosave.request == pending.number]
         if any(answer.is_late for answer in answers):
             self._lag *= 2
-            return self.request(now, ranks, pending.is_last)
+            return self._request(now, ranks, pending.is_last)
         if len(answers) == len(ranks) or any(answer.failure for answer in answers):
-            self.pending, self.has_succeeded = None, not any(answer.failure for answer in answers)
+            self.pending = None
         return None
 
-    def request(self, now: float, ranks: list[RankState], is_last: bool) -> Request:
+    def _request(self, now: float, ranks: list[RankState], is_last: bool) -> Request:
         ahead = math.floor(self._lag / self.step_time) if ranks[1:] and self.step_time else 0
-        self._number, self._saved, self.has_succeeded = self._number + 1, now, False
+        self._number, self._saved = self._number + 1, now
         self.pending = Request(self._number, max(rank.step for rank in ranks) + 1 + ahead, is_last)
         return self.pending
 
     def withdraw(self) -> Request:
-        self._number, self.pending = self._number + 1, None
+        self._number, self.pending, self._last_by = self._number + 1, None, None
         return Request(self._number)
 
     @property

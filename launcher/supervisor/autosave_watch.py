@@ -63,14 +63,12 @@ class AutosaveWatch:
             self._count = count
             self.autosaves.thin(len(self.log.run.attempts))
 
-    def ask_for_last(self, states: list[NodeState]) -> bool:
-        """Have the ranks save at the next step's end, and then stand still. False if they cannot."""
+    def ask_for_last(self, states: list[NodeState]) -> None:
+        """Have the ranks save at the next step's end, if they can, and then stand still."""
         ranks = _ranks(states)
-        if autosave_schedule.can_save(ranks):
-            average = (time.monotonic() - self._began) / max(1, ranks[0].step)
-            self.step_time = self.schedule.step_time or average
-            self._send(self.schedule.request(time.monotonic(), ranks, is_last=True))
-        return autosave_schedule.can_save(ranks)
+        average = (time.monotonic() - self._began) / max([1, *(rank.step for rank in ranks)])
+        self.step_time = self.schedule.step_time or average
+        self._send(self.schedule.ask_for_last(time.monotonic(), ranks))
 
     def release(self) -> None:
         self._send(self.schedule.withdraw())

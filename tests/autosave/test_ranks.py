@@ -95,9 +95,13 @@ def test_two_time_limits_and_a_preemption_on_two_nodes(cluster, tmp_path):
     with Job(tmp_path, cluster) as job:
         job.train("nodes=2", command=["env", *place, PYTHON, PACED], check=0)
         warn = ["scancel", "--signal=USR2", job.id]  # what SLURM sends ahead of the time limit
-        for attempt, upheaval in enumerate([warn, preempt, warn], 1):
+        for attempt, upheaval in enumerate([warn, preempt], 1):
             job.until(lambda attempt=attempt: has_trained(job, attempt))
             cluster(*upheaval)
+        # This one comes at the landing, when the second node may not have reported yet that it can save.
+        events = RunFolder(job.run_dir).attempt(3).path / "rank-0.events"
+        job.until(lambda: events.exists() and "autosave_ready" in events.read_text())
+        cluster(*warn)
         job.until(lambda: job.run().attempts[2].finished)
         (job.cwd / "enough").write_text(str(job.run().attempts[2].finished.step + 20))
         assert job.result().state == "succeeded"

@@ -40,9 +40,21 @@ def test_a_request_that_came_too_late_is_made_again_further_ahead():
     schedule = AutosaveSchedule(Autosave("1h"), nodes=2, trained=0.0)
     for now in range(3):
         schedule.observe(now, ranks(100 * now))
-    first = schedule.request(2, ranks(200), is_last=True)
+    first = schedule.ask_for_last(2, ranks(200))
     second = schedule.observe(6, ranks(600, request=first.number, is_late=True))
     assert second.is_last and second.step - 600 > first.step - 200 > 100
+
+
+def test_the_last_autosave_waits_a_moment_for_a_node_whose_report_is_out_of_date():
+    schedule, partly = (
+        AutosaveSchedule(Autosave("1h"), nodes=2, trained=0.0),
+        [ranks(9)[0], ranks(1, None)[1]],
+    )
+    assert not schedule.ask_for_last(0, ranks(9, None)) and not schedule.is_waiting
+    assert not schedule.ask_for_last(1, partly) and schedule.is_waiting
+    assert not schedule.observe(5, partly) and not schedule.is_waiting
+    schedule.ask_for_last(6, partly)
+    assert schedule.observe(7, ranks(20)).is_last
 
 
 @pytest.mark.parametrize("value", ["0", "0s", "-5", "2.5", "often"])
