@@ -60,6 +60,35 @@ if os.path.exists("out/last.pt"):
     assert project.said("steps") == ["48"]
 
 
+def test_a_resume_in_mid_epoch_that_resets_the_samplers_epoch_keeps_its_order(project, strike):
+    """So does transformers' Trainer with accelerate 1.10."""
+    source = """
+        class Rest:
+            def __init__(self, batch_sampler, done):
+                self.batch_sampler, self.done = batch_sampler, done
+            def __iter__(self):
+                yield from list(self.batch_sampler)[self.done :]
+        model, samples, step = network(), data(160), 0
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        sampler = torch.utils.data.DistributedSampler(samples, 1, 0)
+        if os.path.exists("out/last.pt"):
+            saved = torch.load("out/last.pt")
+            model.load_state_dict(saved["model"]), optimizer.load_state_dict(saved["optimizer"])
+            step, _counter = saved["step"], itertools.count(saved["step"] + 1)
+        for epoch in range(step // 20, 3):
+            sampler.set_epoch(0 if step % 20 else epoch)
+            batches = Rest(torch.utils.data.BatchSampler(sampler, 8, False), step % 20)
+            for x, y in DataLoader(samples, batch_sampler=batches):
+                update(optimizer, (model(x) - y).square().mean())
+                if (step := step + 1) == 22:
+                    state = dict(model=model.state_dict(), optimizer=optimizer.state_dict(), step=step)
+                    torch.save(state, "out/last.pt")
+        result(model)
+    """
+    assert strike(source, kills="32 37")
+    assert landings(project) == [(30, None), (35, None)]
+
+
 def test_augmentations_in_workers_make_a_resume_that_is_not_exact(project, strike):
     noisy = (
         "lambda batch: [each + 0.01 * torch.randn(()) for each in torch.utils.data.default_collate(batch)]"

@@ -70,7 +70,7 @@ class Loaders:
         site, marks = "", {}
         with self.probe.guard("following a loader"):
             site = f"{type(loader.dataset).__name__},{type(loader.sampler).__name__},{loader.batch_size}"
-            marks = self._mark(site, loader.generator, loader.sampler)
+            marks = self._mark(site, loader.generator, _sampler_with_epoch(loader))
         # With workers the sampler starts within this call, and without them at the first batch.
         self._unstarted = site, loader.generator, marks
         try:
@@ -115,33 +115,58 @@ class Loaders:
         self._ordinals[1][site] += 1
         key = f"{site}/{step}/{self._ordinals[1][site]}"
         generators = _generators(own)
-        # A distributed sampler's random state is its epoch, which Lightning sets too late when it resumes.
-        has_epoch = type(getattr(sampler, "epoch", None)) is int and hasattr(sampler, "set_epoch")
-        if state := self.recorded.get(key) or self._before_first_update(site):
-            randomness.set_states(generators, state)
-            if has_epoch and state.get("epoch", sampler.epoch) != sampler.epoch:
-                sampler.set_epoch(state["epoch"])
-        return {key: {**randomness.states(generators), **({"epoch": sampler.epoch} if has_epoch else {})}}
+        state = self.recorded.get(key) or self._before_first_update(site)
+        randomness.set_states(generators, state)
+        if sampler is None:
+            return {key: randomness.states(generators)}
+        # Such a sampler's random state is its epoch. On a resume Lightning sets it too late, and some
+        # releases of accelerate set it back to 0.
+        epoch = state.get("epoch", max(sampler.epoch, state.get("least epoch", 0)))
+        if epoch != sampler.epoch:
+            sampler.set_epoch(epoch)
+        return {key: {**randomness.states(generators), "epoch": sampler.epoch}}
 
-    def _before_first_update(self, site: str) -> Any:
+    def _before_first_update(self, site: str) -> dict[str, Any]:
         """The mark for a pass that a script begins right after it has loaded its own checkpoint."""
         stages = self.probe.stages
         has_loaded = stages.reads.loaded or (stages.current and stages.current.start.loaded)
         if self.probe.steps.count or not (self.orders.targets and has_loaded):
-            return None
-        found = [state for key, state in self._at_checkpoint.items() if key.partition("/")[0] == site]
-        return found[-1] if found else None
+            return {}
+        return self._at_checkpoint.get(site, {})
 
     @cached_property
-    def _at_checkpoint(self) -> dict[str, Any]:
+    def _at_checkpoint(self) -> dict[str, dict[str, Any]]:
         inventory = self.probe.stages.inventory
         expected = inventory.generations.get(inventory.expected or "")
         for target in self.orders.targets:
             if expected and target.name.stage == expected.stage:
                 with suppress(OSError, ValueError):  # the fast-forward will report the damage
-                    marks = self.load(target.name).items()
-                    return {key: state for key, state in marks if int(key.split("/")[1]) == expected.step}
+                    return _marks_at(expected.step, self.load(target.name))
         return {}
+
+
+def _marks_at(step: int, marks: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """For each site, the mark of the latest pass that had begun by this step.
+
+    The script may not go on with a pass that began earlier, so it gets only a floor for its sampler's epoch.
+    """
+    found = {}
+    for key in sorted(marks, key=lambda key: int(key.split("/")[1])):
+        site, began = key.split("/")[:2]
+        if int(began) <= step:
+            found[site] = marks[key] if int(began) == step else {"least epoch": marks[key].get("epoch", 0)}
+    return found
+
+
+def _sampler_with_epoch(holder: Any, depth: int = 4) -> Any:
+    """The loader's sampler that shuffles by an epoch, if it has one. Batch samplers may wrap it."""
+    for name in ("sampler", "batch_sampler") if depth and holder is not None else ():
+        inner = getattr(holder, name, None)
+        if type(getattr(inner, "epoch", None)) is int and hasattr(inner, "set_epoch"):
+            return inner
+        if (found := _sampler_with_epoch(inner, depth - 1)) is not None:
+            return found
+    return None
 
 
 def _generators(own: Any) -> dict[str, Any]:
