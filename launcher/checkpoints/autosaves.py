@@ -53,6 +53,8 @@ class Receipt(NamedTuple):
     next_step: dict[str, Any]  # what happened next, to be compared after a landing
     logs: dict[str, str]  # for each text file that the script has open: the name of the copy
     written: dict[str, Any]  # the latest files that the script has written
+    inputs: dict[str, int]  # a checksum of each file of settings or code that it read at its start
+    since: float  # the time of its first update
 
     @classmethod
     def read(cls, path: Path) -> Receipt:

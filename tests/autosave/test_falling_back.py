@@ -113,3 +113,21 @@ elif os.listdir("out"):
     strike(plain(before, each_epoch=save, first_epoch="start"), kills="19")
     assert "does not start over" in project.run().attempts[1].diagnosis.summary
     assert project.origins == [None, None, 18]
+
+
+def test_counters_that_come_from_a_file_of_the_lost_steps_fall_back_after_the_scripts_own_resume(
+    project, strike
+):
+    before = """import pathlib
+start, total, score = 0, 0, pathlib.Path("score.txt")
+if os.path.exists("out/last.pt"):
+    weights, state, start, total, random_state = torch.load("out/last.pt")
+    model.load_state_dict(weights), optimizer.load_state_dict(state), torch.set_rng_state(random_state)
+    _counter = itertools.count(6 * start + 1)"""
+    each_epoch = """total += int(score.read_text()) if epoch else 0
+    score.write_text(str(epoch))
+    if epoch == 1:
+        state = [model.state_dict(), optimizer.state_dict(), 2, total, torch.get_rng_state()]
+        torch.save(state, "out/last.pt")"""
+    strike(plain(before, each_epoch=each_epoch, first_epoch="start"), kills="33")
+    assert "it reads score.txt, which has changed in training" in project.run().attempts[1].diagnosis.summary

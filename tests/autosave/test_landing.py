@@ -181,6 +181,78 @@ settings = make()"""
     assert landings(project) == [(32, "the command or the code has changed")]
 
 
+def test_a_mended_script_keeps_what_its_new_code_computes_and_gets_back_what_its_model_counts(project):
+    source = """
+import json
+class Counting(nn.Identity):
+    calls = 0
+    def forward(self, x):
+        self.calls += 1
+        return x
+model, loader = nn.Sequential(network(), Counting()), DataLoader(data(), 8)
+rate, late, step, best, best_epoch = json.load(open("settings.json"))["rate"], 0.0, 0, 9e9, None
+optimizer = torch.optim.Adam(model.parameters(), torch.tensor(rate), betas=(0.9, 0.111))
+plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1, threshold=0)
+def train():
+    global step
+    weights = {"main": 0.111}
+    for x, y in loader:
+        update(optimizer, (model(x) - y).square().mean())
+        optimizer.param_groups[0]["betas"] = (0.9 - step / 1000, optimizer.param_groups[0]["betas"][1])
+        step += 1
+        assert step < 34
+    return weights
+for epoch in range(6):
+    weights, rate = train(), rate / 2
+    if epoch == 1:
+        late = 0.111
+    score = torch.tensor(6.0 - model[1].calls / 6).item()
+    plateau.step(score)
+    if score < best:
+        best, best_epoch = score, epoch
+group = optimizer.param_groups[0]
+print("state", round(float(group["lr"]), 4), group["betas"][1], rate * 64, late, weights, best_epoch)
+print("calls", model[1].calls)
+"""
+    (project.cwd / "settings.json").write_text('{"rate": 0.01}')
+    project.go(COMMON + source, "autosave.every=32", check=1)
+    (project.cwd / "settings.json").write_text('{"rate": 0.02}')
+    project.script(COMMON + source.replace("        assert step < 34\n", "").replace("0.111", "0.222"))
+    out = project("resume", project.run_dir, check=0).out
+    assert "state 0.02 0.222 0.02 0.222 {'main': 0.222} 5\ncalls 36\n" in out
+    assert [step for step, _ in landings(project)] == [32]
+
+
+def test_an_edit_to_a_file_of_settings_alone_stays_in_force(project):
+    before = (
+        "import json; settings = json.load(open('settings.json')); optimizer.param_groups[0].update(settings)"
+    )
+    source = plain(
+        before,
+        each_step="assert step < settings['bug']",
+        each_epoch="optimizer.param_groups[0]['lr'] /= 2",
+        after="print('rate', optimizer.param_groups[0]['lr'] * 256)",
+    )
+    (project.cwd / "settings.json").write_text('{"lr": 0.01, "bug": 34}')
+    project.go(COMMON + source, "autosave.every=32", check=1)
+    (project.cwd / "settings.json").write_text('{"lr": 0.02, "bug": 99}')
+    assert "rate 0.02\n" in project("resume", project.run_dir, check=0).out
+    assert landings(project) == [(32, "the command or the code has changed")]
+
+
+def test_an_edit_that_computes_from_a_new_read_falls_back(project):
+    def script(each_step, score):
+        each_epoch = f"best = min(best, ({score}, epoch)); best_epoch = best[1]"
+        return COMMON + plain("best = (9e9, 0)", each_step=each_step, each_epoch=each_epoch)
+
+    project.go(script("assert step < 34", "loss.item()"), "autosave.every=32", check=1)
+    project.script(script("", "loss.abs().item()"))
+    assert (
+        "numbers from tensors that it did not read before" in project("resume", project.run_dir, check=0).err
+    )
+    assert not landings(project)
+
+
 def test_enums_and_combined_flags_are_put_back(project, strike):
     before = """import enum, re
 class Seen(enum.Flag):

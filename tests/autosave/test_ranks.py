@@ -35,14 +35,14 @@ def differences(launch):
 
 
 def test_ddp_fsdp_and_compile(launch):
-    command = [HERE / "wrapped_job.py", "ddp", "fsdp", "fsdp2", "aot_eager"]
+    command = [HERE / "wrapped_job.py", "ddp", "fsdp", "fsdp2", "aot_eager", "power_sgd"]
     launch.env["KILLS"] = "1"
     result = launch.train("nproc=2", "autosave.every=5", "policy.backoff=0", command=command, check=0)
-    assert launch.classes() == ["killed"] * 8 + [None]
-    assert [attempt.from_step for attempt in launch.run().attempts] == [None] + [10, 20] * 4
+    assert launch.classes() == ["killed"] * 10 + [None]
+    assert [attempt.from_step for attempt in launch.run().attempts] == [None] + [10, 20] * 5
     assert set(differences(launch)) == {None}
     assert results(result.out) <= results(undisturbed(launch, 2, *command)[1])
-    assert len({line.split()[1] for line in results(result.out)}) == 4
+    assert len({line.split()[1] for line in results(result.out)}) == 5
 
 
 @pytest.mark.parametrize(

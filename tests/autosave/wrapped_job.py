@@ -36,6 +36,12 @@ def wrap(name, model):
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         fully_shard(model[0], mesh=mesh)
         return fully_shard(model, mesh=mesh)
+    if name == "power_sgd":  # the hook counts the steps, and changes its method after both kills
+        from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=100)  # two buckets hang on gloo
+        model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=26), powerSGD_hook)
+        return model
     model = nn.parallel.DistributedDataParallel(model)
     return model if name == "ddp" else torch.compile(model, backend=name)
 

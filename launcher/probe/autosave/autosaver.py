@@ -10,7 +10,7 @@ from ...checkpoints.journal import UNPLACED
 from ...shared.events import Autosaved, AutosaveHindered, AutosaveStopped
 from .. import ranks
 from ..model.tensors import capturing
-from . import obstacles
+from . import objects, obstacles
 from .capture import TooMuch
 from .fast_forward import FastForward
 from .open_files import OpenFiles
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ..stages import Stage
     from .loaders import Loaders
     from .randomness import FirstState
+    from .start_up import StartUp
 
 _MOST_STAGES = 100  # a script may make an optimizer for every batch
 _RHYTHM = 32  # steps within which an optimizer that takes its turn only now and then must do so
@@ -33,9 +34,10 @@ class Autosaver:
     """The autosaves of one process. `Steps` calls it around each update, and no error leaves it."""
 
     def __init__(
-        self, probe: Probe, orders: Orders, first_state: FirstState, loaders: Loaders, removed: list[str]
+        self, probe: Probe, orders: Orders, first_state: FirstState, loaders: Loaders, start_up: StartUp
     ) -> None:
-        self.removed = removed
+        self.start_up = start_up
+        start_up.end([space["__file__"] for space in objects.users_modules().values()])
         self.probe, self.orders, self.first_state, self.loaders = probe, orders, first_state, loaders
         self.tape, self.requests = Tape(probe, loaders), Requests(probe)
         self.files = OpenFiles(probe.own_folders)
@@ -103,7 +105,7 @@ class Autosaver:
         own = (each for each in self.orders.targets if each.name.stage == start.stage)
         if target := next((each for each in own if each.earliest <= start.step < each.name.step), None):
             self._forward, self._saved_at = FastForward(probe, stage, target, self.tape), target.name.step
-            self._forward.begin(self.files, self.removed)
+            self._forward.begin(self.files, self.start_up)
 
     def _proceed(self, stage: Stage, tape: Recording, turn: int, ends_step: bool) -> None:
         if capturing():
@@ -168,7 +170,7 @@ class Autosaver:
         def complete() -> None:
             if path := writer.file_in_use():
                 self._on_obstacle(f"it both reads and changes {path} while it trains")
-            writer.complete(turn, self._earliest)
+            writer.complete(turn, self._earliest, self.start_up.inputs)
 
         if self._try(complete):
             self.probe.emit(Autosaved(self._serving.number, self._saved_at, self._seconds))

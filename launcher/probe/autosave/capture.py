@@ -11,7 +11,7 @@ import os
 import sys
 import zlib
 from collections import deque
-from types import FrameType
+from types import FrameType, GeneratorType
 from typing import Any, NamedTuple
 
 from ..model import fingerprints
@@ -23,7 +23,7 @@ VALUES = "values"  # a sequence of plain values
 DATA = "data"  # a collection that has not changed, and is not looked into
 LARGE = 2**20  # bytes; a storage of that size is left out while it does not change
 _MANY, _MANY_TENSORS = 1000, 20_000  # a longer collection is a data set, unless it changes
-_DATA_FROM = 16  # a list of that many numbers is data, such as a split, rather than a setting
+DATA_FROM = 16  # a list of that many numbers is data, such as a split, rather than a setting
 _LARGEST_OUTPUT = 2**26  # bytes; a larger result of a forward pass is taken to be done with
 _DEPTH = 40
 _MOST_NODES = 500_000
@@ -71,6 +71,16 @@ class Baseline(NamedTuple):
         """Whether that member had another value."""
         token = self.members.get(_holder_key(holder), {}).get(name, _token(value))
         return type(token) is not type(_token(value)) or token != _token(value)
+
+    def token(self, holder: Any, name: str) -> Any:
+        return self.members.get(_holder_key(holder), {}).get(name, ())
+
+    def had(self, holder: Any, name: str, value: Any) -> bool:
+        """Whether that member existed, with this value."""
+        return name in self.members.get(_holder_key(holder), {}) and not self.has_moved(holder, name, value)
+
+    def had_values(self, sequence: Any) -> bool:
+        return id(sequence) in self.collections and not self.has_other_values(sequence)
 
     def forget(self, holder: Any, name: str) -> None:
         """Make that member count as changed, even when it comes to have its first value here again."""
@@ -123,7 +133,8 @@ class Capture:
             if index not in done:
                 done.add(index)
                 self.nodes[index] = self._describe(self._objects[index], is_new, depth)
-        self._objects.clear()
+        # While these are alive no other object gets their ids. A frame would keep a loader's workers going.
+        self._objects = [each for each in self._objects if type(each) not in (FrameType, GeneratorType)]
 
     @property
     def reaches_all_weights(self) -> bool:
@@ -170,7 +181,7 @@ class Capture:
         digest = self.seen.collections[id(collection)] = hash(tuple(items if is_plain else map(id, items)))
         is_same = self._baseline is None or self._baseline.collections.get(id(collection)) == digest
         is_constant = is_same and (is_long or not is_new)
-        if is_constant and (len(items) >= _DATA_FROM or str in types):
+        if is_constant and (len(items) >= DATA_FROM or str in types):
             return Node(DATA, name, numbers_checksum(items) if is_plain and types <= {int, float} else None)
         if is_plain and str in types and not self._secrets.isdisjoint(items):
             return Node(OPAQUE, name)

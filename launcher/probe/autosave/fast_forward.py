@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, NoReturn
 from ...checkpoints.autosaves import Receipt, Target
 from ...shared.events import FastForwardBegan, LandingRefused, LandingVerified
 from . import next_step, objects, position, randomness
-from .capture import Baseline
+from .capture import Baseline, Capture
 from .dry_batches import DryBatches
 from .dry_models import DryModels
 from .muting import Muting
 from .next_step import NextStep, Observed
 from .open_files import OpenFiles
 from .position import Position
-from .restore import Mismatch, Restorer
+from .restore import Graph, Mismatch, Restorer
+from .scalars import Scalars, keeping_rates
 from .store import Damaged, Store
 from .tape import Playback, Tape
 from .written_files import Provider, Written
@@ -23,6 +24,7 @@ from .written_files import Provider, Written
 if TYPE_CHECKING:
     from ..core import Probe
     from ..stages import Stage
+    from .start_up import StartUp
 
 REAL_STEPS = 2  # they make the optimizer's state, and DDP settles its buckets in the second
 REAL_BATCHES_FOR = 3  # steps before the landing, as a script may fetch ahead
@@ -37,11 +39,11 @@ class FastForward:
         self.store = Store(target.name.folder(probe.run_folder.autosaves))
         self._muting: Muting | None = None
         self._next: NextStep | None = None
+        self._before_dry: Capture | None = None  # taken only under another command
         self._difference: str | None = None  # one that the next step cannot show
 
-    def begin(self, files: OpenFiles, removed: list[str]) -> None:
-        """`removed` has the paths that the script has deleted so far."""
-        self._removed = removed
+    def begin(self, files: OpenFiles, start_up: StartUp) -> None:
+        self._removed = start_up.removed
         probe, name, root = self.probe, self.target.name, self.probe.run_folder.autosaves
         probe.emit(FastForwardBegan(name.stage, self.stage.step, name.step))
         try:
@@ -49,6 +51,8 @@ class FastForward:
             self.loaders.recorded = self.loaders.load(name)
         except (OSError, ValueError, TypeError) as error:
             raise Damaged("a file of the autosave cannot be read") from error
+        if start_up.differs_from(self.receipt.inputs):
+            self.target = self.target._replace(same_command=False)
         self.tape.playback = Playback(name.tape(root, probe.rank), self.receipt.tape)
         self._check_model()
         probe.steps.are_replayed = True
@@ -80,6 +84,10 @@ class FastForward:
         elif step > goal:
             raise Mismatch("its optimizers take their turns in another order")
         elif not steps.dry and ends_step and step - self.stage.start.step >= REAL_STEPS:
+            if not self.target.same_command:
+                self._before_dry = Capture(
+                    objects.roots(self.loaders.datasets()), list(self.stage.optimizers)
+                )
             steps.dry = DryModels(self.probe, self.tape, self._on_gradient)
             self.loaders.dry = DryBatches(self.probe)
         if step >= goal - REAL_BATCHES_FOR and self.loaders.dry:
@@ -92,21 +100,42 @@ class FastForward:
         if probe.steps.dry:
             probe.steps.dry.close()
         probe.steps.dry, probe.steps.are_replayed = None, False
-        has_gaps = bool(self.tape.playback and self.tape.playback.has_gaps)
+        has_gaps, doubt = bool(self.tape.playback and self.tape.playback.has_gaps), self._doubt()
         self.tape.playback, self.loaders.recorded = None, {}
         with probe.saving():
             graph, extra = self.store.get_state(self.receipt.state)
             saved, first = Position(*extra["position"]), Position(*extra["first"])
             if difference := position.difference(saved, first, self._is_same_start and same_command):
                 raise Mismatch(difference)
-            restorer = Restorer(graph, baseline, self._is_same_start, same_command)
-            restorer.run(objects.roots(self.loaders.datasets()), list(self.stage.optimizers))
-        if has_gaps and (doubt := restorer.unrestored()):
-            raise Mismatch(f"it reads arrays that are too large for the tape, and {doubt} may depend on them")
+            unrestored = self._restore(graph, baseline)
+        if doubt and unrestored:
+            raise Mismatch(f"{doubt}, and {unrestored} may depend on that")
         self._difference = "it has read arrays that were too large for the tape" if has_gaps else None
         randomness.set_states(randomness.global_generators(), extra["random"])
         probe.losses.drop_under_way()
         self._next = NextStep(probe, self.loaders)
+
+    def _doubt(self) -> str | None:
+        """Why the dry steps may have gone another way than the real ones."""
+        playback = self.tape.playback
+        assert playback and self._muting
+        if playback.has_gaps:
+            return "it reads arrays that are too large for the tape"
+        if playback.has_new_reads and not self.target.same_command:
+            return "it now reads numbers from tensors that it did not read before"
+        written, path = self._muting.shadow.newest_read  # another rank's, or one from the lost steps
+        return f"it reads {path}, which has changed in training" if written > self.receipt.since else None
+
+    def _restore(self, graph: Graph, baseline: Baseline) -> str | None:
+        """Returns something that is left as it is, though it may differ."""
+        optimizers, same_command = list(self.stage.optimizers), self.target.same_command
+        before_dry = None if same_command else self._before_dry.seen if self._before_dry else baseline
+        scalars = Scalars(graph.clocks, optimizers, self._is_same_start, baseline, before_dry)
+        restorer = Restorer(graph, baseline, scalars, same_command)
+        with keeping_rates([] if same_command else optimizers):
+            restorer.run(objects.roots(self.loaders.datasets()))
+        self._before_dry = None
+        return restorer.unrestored()
 
     def _verify(self, observed: Observed) -> None:
         assert self._muting

@@ -8,7 +8,7 @@ import tempfile
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ..shadow import Native, Shadow
+from ..shadow import Function, Native, Shadow
 from . import open_files, trackers
 from .open_files import OpenFile, OpenFiles
 from .written_files import Made
@@ -24,6 +24,13 @@ class _DryShadow(Shadow):
         super().__init__(root, shared)
         self.probe = probe
         self.steps: dict[str, int] = {}  # at which each file was last written
+        self.newest_read = 0.0, ""  # of the real files that have been read: when it was written, and its path
+
+    def _open(self, original: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        opened = super()._open(original, file, mode, *args, **kwargs)
+        if "r" in mode and self.shadow_path(file) and not str(opened.name).startswith(self.root):
+            self.newest_read = max(self.newest_read, (os.fstat(opened.fileno()).st_mtime, str(file)))
+        return opened
 
     def to_write(self, path: Any, keep_content: bool = False) -> Any:
         target = super().to_write(path, keep_content)

@@ -42,10 +42,13 @@ _OPAQUE_PACKAGES = (
     *("tqdm", "rich", "loguru", "omegaconf", "hydra", "matplotlib", "PIL", "fsspec", "psutil", "google"),
     *("pandas", "pyarrow", "datasets", "tokenizers", "scipy", "sympy", "numpy", "yaml", "requests"),
 )
-_TORCH_WITH_STATE = ("torch.nn.", "torch.optim.", "torch.amp.grad", "torch.cuda.amp.grad", "torch.ao.")
+_TORCH_WITH_STATE = (
+    *("torch.nn.", "torch.optim.", "torch.amp.grad", "torch.cuda.amp.grad", "torch.ao."),
+    "torch.distributed.algorithms.",  # DDP's communication hooks
+)
 _TORCH_DATA = ("dataset", "sampler", "distributed")
 _STANDARD_WITH_STATE = ("argparse.Namespace", "types.SimpleNamespace", "collections.")
-_MODULE_STATE = ("_modules", "_parameters", "_buffers", "training")
+_MODULE_STATE = ("_modules", "_parameters", "_buffers", "training", "_comm_hooks")
 _LARGEST_KEY = 2**40  # a larger one is an `id`, which differs in each process
 
 
@@ -55,10 +58,13 @@ def roots(datasets: dict[str, Any]) -> dict[str, Any]:
         name: frame if frame.f_code.co_flags & inspect.CO_OPTIMIZED else frame.f_locals
         for name, frame in position.frames().items()
     }
-    for name, module in list(sys.modules.items()):
-        if type(module) is ModuleType and _is_users(vars(module).get("__file__")):
-            found[name] = vars(module)
-    return {**found, **datasets}
+    return {**found, **users_modules(), **datasets}
+
+
+def users_modules() -> dict[str, dict[str, Any]]:
+    """The globals of the script's own modules."""
+    spaces = {name: vars(module) for name, module in list(sys.modules.items()) if type(module) is ModuleType}
+    return {name: space for name, space in spaces.items() if _is_users(space.get("__file__"))}
 
 
 @lru_cache(maxsize=None)
@@ -155,7 +161,7 @@ def members(value: Any) -> dict[str, Any]:
     if issubclass(kind, torch.nn.Module):
         # The other attributes of DDP and FSDP describe their communication, which starts afresh.
         if kind.__module__.startswith(("torch.distributed.", "torch.nn.parallel.")):
-            return {name: found[name] for name in _MODULE_STATE}
+            return {name: found[name] for name in _MODULE_STATE if name in found}
         return {name: item for name, item in found.items() if "_hooks" not in name}
     if issubclass(kind, torch.optim.Optimizer) and "state" in found and "param_groups" in found:
         state, owners = found.pop("state"), enumerate(fingerprints.parameters(value))

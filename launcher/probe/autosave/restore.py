@@ -6,7 +6,6 @@ counterpart, since iterators and native code may refer to it. One that has none 
 
 from __future__ import annotations
 
-import os
 import sys
 from collections import deque
 from typing import Any, Callable, NamedTuple
@@ -15,10 +14,9 @@ from . import clocks, memory, objects, randomness
 from .capture import DATA, VALUES, Baseline, Node, Storage, numbers_checksum
 from .memory import Memory, View
 from .objects import ATOM, BYTES, MAPPING, OBJECT, OPAQUE, PLAIN, RANDOM, SEQUENCE, VIEW
+from .scalars import MISSING, Member, Scalars
 
 _HEAP_TYPE = 1 << 9  # the flag of a class that a `class` statement has made
-_MISSING: Any = object()
-_COUNTS = PLAIN - {float}
 
 
 class Mismatch(Exception):
@@ -38,26 +36,23 @@ class Graph(NamedTuple):
 class Restorer:
     """One landing.
 
-    `same_start` means that the script has begun at the same step as when it was captured, and `same_command`
-    that it has the same arguments and code. Only with both must all its constants and counters agree.
+    `same_command` means that the script has the same arguments, settings and code as when it was captured.
+    Only if it has also begun at the same step must all its constants and counters agree.
     """
 
-    def __init__(self, graph: Graph, baseline: Baseline, same_start: bool, same_command: bool) -> None:
-        self.graph, self.baseline = graph, baseline
-        self.same_command, self.is_strict = same_command, same_start and same_command
+    def __init__(self, graph: Graph, baseline: Baseline, scalars: Scalars, same_command: bool) -> None:
+        self.graph, self.baseline, self.scalars = graph, baseline, scalars
+        self.same_command, self.is_strict = same_command, scalars.same_start and same_command
         self._live: dict[int, Any] = {}  # by node: its counterpart
         self._taken: dict[int, Any] = {}  # by id: the objects that are some node's, or part of a data set
         self._records: set[int] = set()  # the ids of what is put back whole: list elements, and what is built
-        self._groups: set[int] = set()  # the ids of the optimizers' parameter groups
-        self._kept: str | None = None  # a member that differs, and is left as it is
         self._memories: dict[int, Memory] = {}  # by storage
         self._owners: dict[Any, int] = {}  # the storage that each `Memory.key` holds
         self._settled: dict[tuple[int, int], Any] = {}
         self._unfilled: deque[tuple[Node, Any, str]] = deque()
 
-    def run(self, live: dict[str, Any], optimizers: list[Any]) -> None:
+    def run(self, live: dict[str, Any]) -> None:
         """`live` has the roots of the live objects."""
-        self._groups = {id(group) for each in optimizers for group in each.param_groups}
         roots = [(index, live[name], name) for name, index in self.graph.roots.items() if name in live]
         self._pair_unchanged(deque(roots))
         for index, root, name in roots:
@@ -122,7 +117,7 @@ class Restorer:
         elif node.kind == RANDOM:
             randomness.set_state(live, node.data)
         elif node.kind == VALUES and (not node.data[2] or self.baseline.has_other_values(live)):
-            result = _with_values(live, node.data[0])
+            result = self.scalars.sequence(node.data[0], live, path)
         elif node.kind == DATA and node.data is not None and self.is_strict:
             if numbers_checksum(objects.items_of(live)) != node.data:
                 raise Mismatch(f"{path} holds other numbers than it did")
@@ -140,29 +135,26 @@ class Restorer:
         is_setting = not (self.same_command or any(member[1] for member in node.members))
         wanted = {}
         for name, has_changed, *saved in node.members:
-            live = members.get(name, _MISSING)
-            if not saved or (is_setting and live is _MISSING):
+            live = members.get(name, MISSING)
+            if not saved or (is_setting and live is MISSING):
                 wanted[name] = live
-            elif id(holder) in self._groups and isinstance(live, float) and self._is_scalar(saved[0]):
-                # Under a new command the rates must come from its schedule, or a remedy would be undone.
-                wanted[name] = self._scalar(saved[0], live) if self.same_command else live
             elif self._is_scalar(saved[0]):
                 # A setting that only the dry steps have changed is put back too.
-                has_changed |= live is not _MISSING and self.baseline.has_moved(holder, name, live)
-                value = self._scalar(saved[0], live)
-                wanted[name] = self._plain(value, has_changed, holder, live, _join(path, name))
+                has_changed |= live is not MISSING and self.baseline.has_moved(holder, name, live)
+                member = Member(holder, name, _join(path, name), self._scalar(saved[0], live), live)
+                wanted[name] = self.scalars.member(member, has_changed, id(holder) in self._records)
                 if has_changed:
                     self.baseline.forget(holder, name)
-            elif has_changed or (live is _MISSING and node.kind == SEQUENCE):
+            elif has_changed or (live is MISSING and node.kind == SEQUENCE):
                 is_record = node.kind == SEQUENCE or id(holder) in self._records
                 wanted[name] = self._resolve(saved[0][0], live, _join(path, name), is_record)
             elif self._fits(self.graph.nodes[saved[0][0]], live):
                 wanted[name] = self._settle(saved[0][0], live, _join(path, name))
             else:
                 wanted[name] = live
-        changes = {name: value for name, value in wanted.items() if value is not members.get(name, _MISSING)}
+        changes = {name: value for name, value in wanted.items() if value is not members.get(name, MISSING)}
         if node.kind == SEQUENCE:
-            is_whole = all(value is not _MISSING for value in wanted.values())
+            is_whole = all(value is not MISSING for value in wanted.values())
             has_grown = members.keys() - wanted.keys() - self._names_at_first(holder)
             return (
                 objects.refill(holder, list(wanted.values()))
@@ -170,7 +162,7 @@ class Restorer:
                 else holder
             )
         objects.assign(holder, changes)
-        if node.kind == MAPPING:
+        if node.kind == MAPPING and self.same_command:  # an edit may have added a key
             added = members.keys() - wanted.keys() - self._names_at_first(holder)
             objects.remove(holder, [name for name in added if name[0] != "#"])
         return holder
@@ -189,34 +181,17 @@ class Restorer:
     def _names_at_first(self, collection: Any) -> Any:
         return self.baseline.members.get(id(collection), {}).keys()
 
-    def _plain(self, saved: Any, has_changed: bool, holder: Any, live: Any, path: str) -> Any:
-        if type(saved) is type(live) is float:
-            reading = clocks.carried_over(saved, live, self.graph.clocks)
-            if reading is not None:
-                return reading
-        if not has_changed:
-            return saved if live is _MISSING and isinstance(holder, (list, tuple, deque)) else live
-        if _is_in_other_folder(saved, live):
-            return live
-        # After its own resume a script may count in another way, as in `start + i`. Its counts and flags must
-        # stay consistent with each other, so only its measurements are put back.
-        is_own = not self.is_strict and live is not _MISSING and type(saved) in _COUNTS
-        if not is_own or id(holder) in self._records or _counts_from_zero(holder):
-            return saved
-        self._kept = self._kept or (path if saved != live else None)
-        return live
-
     def unrestored(self) -> str | None:
         """Something that is still as the dry steps have left it, and may be wrong if they went astray."""
         has_table = any(node.type.startswith("pandas") for node in self.graph.nodes)
-        return self._kept or ("a pandas table" if has_table else None)
+        return self.scalars.kept or ("a pandas table" if has_table else None)
 
     def _view(self, node: Node, live: Any, path: str) -> Any:
         index, view = node.data[0], View(*node.data[1])
-        storage, place = self.graph.storages[index], None if live is _MISSING else memory.locate(live)
+        storage, place = self.graph.storages[index], None if live is MISSING else memory.locate(live)
         if place and self._claim(index, place[0], path) and place[1] == view:
             return live
-        is_unclaimed = live is not _MISSING and index not in self._memories
+        is_unclaimed = live is not MISSING and index not in self._memories
         if is_unclaimed and self._is_left_alone(storage, place[0] if place else None):
             return live
         if isinstance(live, sys.modules["torch"].nn.Parameter):
@@ -281,7 +256,7 @@ class Restorer:
     def _blank(self, node: Node) -> Any:
         kind = objects.find_type(node.type)
         if node.kind == VIEW:
-            return _MISSING
+            return MISSING
         if node.kind == BYTES:
             return kind()
         if issubclass(kind, deque):
@@ -291,14 +266,6 @@ class Restorer:
         if isinstance(blank, sys.modules["torch"].nn.Module):  # its hooks are not captured
             sys.modules["torch"].nn.Module.__init__(blank)
         return blank
-
-
-def _counts_from_zero(holder: Any) -> bool:
-    """Whether it is a scheduler, or a dataclass such as those in which frameworks keep their progress."""
-    kind = type(holder)
-    return hasattr(kind, "__dataclass_fields__") or any(
-        base.__name__.endswith("LRScheduler") for base in kind.__mro__
-    )
 
 
 def _is_buildable(node: Node) -> bool:
@@ -314,20 +281,6 @@ def _is_buildable(node: Node) -> bool:
 
 def _has_other_length(node: Node, live: Any) -> bool:
     return node.kind == SEQUENCE and isinstance(live, tuple) and len(live) != len(node.members)
-
-
-def _with_values(sequence: Any, saved: list[Any]) -> Any:
-    live = objects.items_of(sequence)
-    is_shuffled = sorted(map(ascii, live)) == sorted(map(ascii, saved))
-    if len(live) == len(saved) and not is_shuffled:
-        saved = [now if _is_in_other_folder(then, now) else then for then, now in zip(saved, live)]
-    return sequence if ascii(live) == ascii(saved) else objects.refill(sequence, saved)
-
-
-def _is_in_other_folder(saved: Any, live: Any) -> bool:
-    """Whether both are paths of one name, as a script makes them that has a new output folder."""
-    are_paths = type(saved) is type(live) is str and os.sep in saved and os.sep in live
-    return are_paths and os.path.basename(saved) == os.path.basename(live)
 
 
 def _with_bytes(live: Any, data: bytes, position: int) -> Any:

@@ -5,13 +5,14 @@ Dry steps compute nothing, yet early stopping, "best so far" and a simulator mus
 
 from __future__ import annotations
 
+import dis
 import functools
 import itertools
 import marshal
 import sys
 import threading
 import zlib
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 from types import CodeType
 from typing import TYPE_CHECKING, Any, Iterator
@@ -75,6 +76,7 @@ class Playback:
         self._records = _records(path, size)
         self._ahead = next(self._records, None)
         self.has_gaps = False  # a dry step has had to do with an array that is not on the tape
+        self.has_new_reads = False  # or with a number
         self._step = -1
         self._values: dict[int, deque[Any]] = {}
 
@@ -88,6 +90,7 @@ class Playback:
                 self._ahead = next(self._records, None)
         value = self._values[site].popleft() if self._values[site] else None
         self.has_gaps |= value is _GAP
+        self.has_new_reads |= value is None
         return value
 
 
@@ -128,10 +131,11 @@ class Tape:
         self.playback: Playback | None = None
         self.is_paused = False
         self._callers: dict[CodeType, tuple[int, int]] = {}
+        self._lines: dict[CodeType, dict[int, int]] = {}
 
     def install(self) -> None:
         def hide_from_compiler(eval_frame: Any) -> None:
-            for function in (_Read.__get__, Tape.pass_on, Tape.site, _pack, _unpack):
+            for function in (_Read.__get__, Tape.pass_on, Tape.site, Tape._line, _line_keys, _pack, _unpack):
                 eval_frame.skip_code(function.__code__)
 
         tensor = sys.modules["torch"].Tensor
@@ -173,14 +177,34 @@ class Tape:
                 self._callers[code] = _role(frame), zlib.crc32(code.co_name.encode())
             role, function = self._callers[code]
             if role == _SCRIPT:
-                line = (
-                    0 if depth else frame.f_lineno - code.co_firstlineno
-                )  # edits elsewhere do not change it
+                line = 0 if depth else self._line(code, frame.f_lineno)
                 site, depth = (31 * site + function + line) % 2**31, depth + 1
             elif role == _INTERNAL and not depth:
                 return 0
             frame = frame.f_back
         return site
+
+    def _line(self, code: CodeType, number: int) -> int:
+        if code not in self._lines:
+            self._lines[code] = _line_keys(code)
+        return self._lines[code].get(number, 0)
+
+
+def _line_keys(code: CodeType) -> dict[int, int]:
+    """For each line a checksum of the names on it. Unlike its number, that outlasts an edit elsewhere."""
+    starts, line = dict(dis.findlinestarts(code)), 0
+    names: dict[int, set[str]] = defaultdict(set)
+    for step in dis.get_instructions(code):
+        line = starts.get(step.offset) or line
+        if step.opcode not in dis.hasconst and isinstance(step.argval, str):
+            names[line].add(step.argval)
+    keys: dict[int, int] = {}
+    counts: Counter[str] = Counter()
+    for line in sorted(names):
+        text = " ".join(sorted(names[line]))
+        counts[text] += 1
+        keys[line] = zlib.crc32(text.encode(), counts[text])
+    return keys
 
 
 def _role(frame: Any) -> int:

@@ -112,7 +112,7 @@ class Writer:
             self.begun.next_step.end()
         self.begun = None
 
-    def complete(self, turn: int, earliest: int) -> None:
+    def complete(self, turn: int, earliest: int, inputs: dict[str, int]) -> None:
         """Write the receipt, at the end of the step after the autosave's."""
         assert self.begun
         (name, own_turn, store, state, tape, next_step), self.begun = self.begun, None
@@ -134,6 +134,8 @@ class Writer:
             next_step={"end": [self.stage.step, turn], "observed": observed},
             logs=logs,
             written=written,
+            inputs=inputs,
+            since=self._since,
         )
         self.probe.write_losses()  # or the loss curve would have a gap before the landing
         write_atomically(name.receipt(self.root, self.probe.rank), json.dumps(receipt._asdict()).encode())
