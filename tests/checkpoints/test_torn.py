@@ -149,6 +149,21 @@ class Died(BaseException):
     pass
 
 
+def test_damage_to_two_saves_in_a_row_costs_only_those(project):
+    project.go(f"""
+        job = Job()
+        if os.path.exists("out/last.pt"):
+            {FLAT}
+        for step in job.run(60):
+            torch.save(job.state(), "out/last.pt")
+            if step in (30, 40) and once(f"damage-{{step}}"):
+                os.system("truncate --size=100 out/last.pt")
+                step == 40 and die()
+    """)
+    assert project.said("start")[1:] == ["20"]
+    assert project.said("end") == ["60 after 60 updates"]
+
+
 def test_a_rollback_that_dies_at_any_point_is_finished_by_the_next_supervisor(make_project, monkeypatch):
     script = """
         job = Job().resume(os.path.exists("out/latest") and open("out/latest").read())

@@ -11,7 +11,7 @@ from typing import Callable
 from .. import formats, journal
 from ..catalog import Catalog, Generation, Version
 from ..files import Stamp
-from .choice import covers, history, is_wiped, newest_checkpoint, own_folders
+from .choice import covers, history, is_wiped, newest_checkpoint, own_folders, usable
 from .undo import undo
 
 PRECEDENTS = 16  # earlier saves with which the last one is compared
@@ -59,9 +59,17 @@ def mend_damage(
     if newest and broken:
         seal(catalog, broken)
         _discard(catalog, newest, broken, put_back=True)
+        _go_back_to_a_spare(catalog, [each for each in generations if not each.undone])
     if catalog.has_gaps:  # records were lost, so a changed file may well be a later save of this run
         seal(catalog, [each for each in changed if each not in broken and not is_shared(each.path)])
     return [version.path for version in changed if version not in broken and not catalog.at(version.path)]
+
+
+def _go_back_to_a_spare(catalog: Catalog, generations: list[Generation]) -> None:
+    """If no checkpoint is left in place, as the one before was damaged too, put back the newest whole one."""
+    in_place, spare = (next(usable(generations, kept, whole_folder=True), None) for kept in (False, True))
+    if spare and not in_place:
+        undo(catalog, {each: None for each in generations if each.order > spare.order})
 
 
 def seal(catalog: Catalog, versions: list[Version]) -> None:
