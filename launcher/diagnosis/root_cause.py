@@ -55,6 +55,10 @@ def find_root_cause(endings: list[Ending], nan_seen: bool = False) -> Diagnosis:
         else:
             answer.related = list(dict.fromkeys([*answer.related, "nan_loss"]))
             answer.advice = BEHIND_NAN.get(answer.cls, answer.advice)
+    if answer.cls == "cuda_oom":
+        from launcher.diagnosis import device_memory
+
+        device_memory.refine(answer, root.text, root.raised.frames if root.raised else [])
     return answer
 
 
