@@ -3,11 +3,15 @@
 # step that failed, all rungs are available again. docs/reference/remedies.md explains the keys.
 ladders:
   nan_loss:
+    - {action: rollback, remedies: [bf16], when: [bf16_possible, sudden]}
+    - {action: rollback, remedies: [drop_bad_updates], when: [bad_batch]}
     - {action: rollback, remedies: [fp32], when: [half_precision, sudden]}
-    # If the NaN returns later, a lower learning rate only delayed the overflow: try fp32 before another cut.
+    # If the NaN returns later, a lower learning rate only delayed the overflow: try more range before another cut.
+    - {action: rollback, remedies: [bf16], when: [bf16_possible, recurring]}
     - {action: rollback, remedies: [fp32], when: [half_precision, recurring]}
     - {action: rollback, remedies: ["skip_batches:{spike}"]}
     - {action: rollback, remedies: ["lr_scale:0.5"]}
+    - {action: rollback, remedies: [bf16], when: [bf16_possible]}
     - {action: rollback, remedies: [fp32], when: [half_precision]}
     - {action: rollback, remedies: ["lr_scale:0.5", fp32], when: [half_precision]}
     - {action: rollback, remedies: ["lr_scale:0.2", fp32], when: [half_precision], depth: 2}
@@ -25,11 +29,10 @@ ladders:
     - {remedies: [ddp]}
     - {remedies: [one_device]}
   cuda_oom:
-    - {remedies: [expandable_segments], unless: [old_allocator]}
-    - {remedies: [expandable_segments, "micro_batch:0.5"], unless: [old_allocator]}
-    - {remedies: [expandable_segments, "micro_batch:0.25"], unless: [old_allocator]}
-    - {remedies: ["micro_batch:0.5"], when: [old_allocator]}
-    - {remedies: ["micro_batch:0.25"], when: [old_allocator]}
+    - {adds: true, when: [memory_taken], times: 2}
+    - {remedies: [expandable_segments], adds: true, unless: [old_allocator, unfragmented]}
+    - {remedies: [recompute], adds: true, unless: [in_evaluation]}
+    - {remedies: ["micro_batch:0.5"], adds: true, unless: [in_evaluation], times: 2}
   host_oom:
     - {remedies: ["loader_workers:0.5"], when: [loader_workers]}
     - {action: requeue, remedies: ["more_memory:2"]}
@@ -83,10 +86,13 @@ ladders:
     - {action: previous_checkpoint, times: 4}
     - {}
   data_error:
-    - {}
+    - {remedies: [skip_bad_samples], when: [bad_sample]}
+    - {adds: true}
   unknown:
     - {}
   index_out_of_range: []
-  user_error: []
+  user_error:
+    - {remedies: [trust_own_checkpoints], when: [own_checkpoint]}
+    - {adds: true, when: [race]}
   environment: []
   cancelled: []

@@ -45,3 +45,4 @@ class Diagnosis:
     facts: list[str] = field(default_factory=list)  # what a ladder's `when` can ask about
     time: float | None = None  # when it happened, where the probe saw it
     tier: Tier = Tier.CAUSE
+    positions: list[str] = field(default_factory=list)  # where the ranks stood, one line for each place

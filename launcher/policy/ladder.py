@@ -50,7 +50,8 @@ class LadderSearch:
             if sum(decision.rungs[cls] == index for decision in taken) >= rung.times or not self._fits(rung):
                 continue
             extra = rung_remedies(rung, self.streak[-1])
-            total = self.in_force(others | {cls: extra})
+            own = remedies.combine(self._kept(cls), extra) if rung.adds else extra
+            total = self.in_force(others | {cls: own})
             tried = [
                 past.remedies for past in self.streak if past.diagnosis.cls == self.streak[-1].diagnosis.cls
             ]
@@ -60,9 +61,14 @@ class LadderSearch:
             if obstacle := self._obstacle(rung, extra, total):
                 self.skipped.append(f"{' and '.join(remedies.describe(extra)) or rung.action}: {obstacle}")
                 continue
-            self.added = others | {cls: extra}
+            self.added = others | {cls: own}
             return index
         return None
+
+    def _kept(self, cls: FailureClass) -> Remedies:
+        """The remedies of this class's current rung, without those that turned out not to work."""
+        unavailable = self.streak[-1].unavailable
+        return {name: value for name, value in self.added.get(cls, {}).items() if name not in unavailable}
 
     def _fits(self, rung: Rung) -> bool:
         fits = self.facts.issuperset(rung.when) and self.facts.isdisjoint(rung.unless)

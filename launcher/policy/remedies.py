@@ -16,7 +16,7 @@ class Remedy:
     """A change to how the trainer runs that may cure a failure, such as a lower learning rate."""
 
     meaning: str  # `{}` stands for the value
-    by: Literal["probe", "environment", "scheduler", "recipe"]  # who applies it, unless a recipe maps it
+    by: Literal["probe", "environment", "scheduler"]  # who applies it, unless a recipe maps it
     numerics: bool = False
     kind: type = bool  # a float is a factor, and two of them multiply
     opposite: str = ""  # the meaning of `false`
@@ -24,11 +24,19 @@ class Remedy:
     replaces: str = ""  # another remedy, which this one switches off
     once: bool = False  # holds for a single attempt
     staged: bool = False  # holds only for the stage that failed, where the probe applies it
+    on_demand: bool = False  # acts only if the fault comes again, so it is no doubt if it never does
 
 
 CATALOGUE = {
     "lr_scale": Remedy("learning rate ×{}", "probe", numerics=True, kind=float, staged=True),
-    "fp32": Remedy("fp32 in place of half precision", "probe", numerics=True),
+    "bf16": Remedy("bf16 in place of fp16", "probe", numerics=True),
+    "fp32": Remedy("fp32 in place of half precision", "probe", numerics=True, replaces="bf16"),
+    "drop_bad_updates": Remedy(
+        "no update from a batch whose gradients are not finite", "probe", numerics=True, on_demand=True
+    ),
+    "skip_bad_samples": Remedy("unreadable training samples skipped", "probe", numerics=True, on_demand=True),
+    "trust_own_checkpoints": Remedy("this run's own checkpoints loaded without weights_only", "probe"),
+    "even_loaders": Remedy("every rank's training loader cut to the shortest", "probe", numerics=True),
     "skip_batches": Remedy("no updates from the batches of steps {}", "probe", True, str, staged=True),
     "find_unused_parameters": Remedy(
         "DDP's search for unused parameters on", "probe", opposite="DDP's search for unused parameters off"
@@ -42,7 +50,8 @@ CATALOGUE = {
         "environment",
         env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
     ),
-    "micro_batch": Remedy("micro-batch ×{}, accumulated to the same batch", "recipe", True, float),
+    "recompute": Remedy("activations of repeated blocks recomputed in the backward pass", "probe"),
+    "micro_batch": Remedy("micro-batch ×{}, accumulated to the same batch", "probe", True, float),
     "loader_workers": Remedy("data loader workers ×{}", "probe", kind=float),
     "more_memory": Remedy("job memory ×{}", "scheduler", kind=float),
     "plain_attention": Remedy("plain attention in place of fused kernels", "probe", numerics=True),
@@ -54,7 +63,7 @@ CATALOGUE = {
         once=True,
     ),
     "nccl_p2p_off": Remedy("NCCL's peer-to-peer transport off", "environment", env={"NCCL_P2P_DISABLE": "1"}),
-    "timeout_scale": Remedy("time-out of collectives ×{}", "probe", kind=float),
+    "timeout_scale": Remedy("time-out of collectives and the store ×{}", "probe", kind=float),
 }
 
 

@@ -10,6 +10,10 @@ from launcher.policy.remedies import CATALOGUE, Remedies
 # The conditions that a rung can name in `when` and `unless`.
 FACTS = {
     "half_precision": "the script asks for fp16 or bf16",
+    "bf16_possible": "the script asks for fp16, on a device that has bf16",
+    "bad_batch": "one batch gave a non-finite loss or gradient from finite weights",
+    "bad_sample": "a training sample could not be read, and its index is known",
+    "own_checkpoint": "`weights_only` refused a file that this run wrote",
     "sudden": "the loss went from normal to non-finite without climbing",
     "recurring": "this class has failed before, and the run has made progress since",
     "checkpointing": "reentrant activation checkpointing is in use",
@@ -18,8 +22,18 @@ FACTS = {
     "find_unused_parameters": "DDP's search for unused parameters is on",
     "loader_workers": "a data loader has worker processes",
     "old_allocator": "torch is older than 2.1, and rejects expandable segments",
+    "unfragmented": "too little memory was reserved but unallocated to have served the request",
+    "memory_taken": "other processes held the device memory that was missing",
+    "in_evaluation": "the memory ran out in an evaluation",
     "cudnn": "the error names cuDNN",
     "in_backward": "ranks wait in a backward pass",
+    "nccl": "a process group uses NCCL",
+    "timed_out": "a collective or the store timed out",
+    "late_rank_works": "the rank that the others wait for was moving on through its code",
+    "late_rank_busy": "the rank that the others wait for was using the CPU or doing I/O",
+    "worker_stuck": "a rank waits for a data loader's worker that does nothing",
+    "uneven_loaders": "the ranks' training loaders differ in length",
+    "race": "a rank missed a file or folder that another rank may have been about to make",
     "before_first_step": "the attempt made no step",
     "same_host": "this class has failed on this node before, with no progress since",
     "scheduler": "the job can be requeued",
@@ -32,6 +46,7 @@ class Rung:
 
     action: str = "restart"  # a `RungAction` once `check` has passed it
     remedies: list[str] = field(default_factory=list)  # as in `apply=`; they replace the previous rung's
+    adds: bool = False  # the previous rung's remedies stay as well
     when: list[str] = field(default_factory=list)  # facts that must all hold
     unless: list[str] = field(default_factory=list)
     times: int = 1

@@ -47,6 +47,7 @@ class Probe:
         self.joined = False  # it has been in a process group with other ranks
         self.is_fork = False  # it was forked from another process of this attempt
         self.failed = False  # the rank's failure is on record
+        self.error: BaseException | None = None  # set while the moment `exception` is announced
         self.signalled = False  # the script has handled a signal, so its end may be no finish
         self.writes_are_void = False  # the script's files go to a shadow folder, during a fast-forward
         self.thread: int | None = None  # the id of the thread that trains, once there is one
@@ -241,6 +242,7 @@ class Probe:
         - `dry forward`: a model has run in a fast-forward, with no backward pass to follow.
         - `compile`: torch.compile is first used.
         - `pause`: twice a second, on the background thread.
+        - `exception`: `error` is leaving a rank's script, which may yet catch it.
         - `exit`: any process ends without having failed.
         - `end`: a rank ends without having failed.
         """

@@ -176,6 +176,9 @@ class Endings:
             elif new and self._seen is not None:
                 self.probe.emit(self._seen)
             if new:
+                self.probe.error = error
+                self.probe.announce("exception")
+                self.probe.error = None  # its frames hold the script's tensors
                 self._look_for_nan()
         return True
 

@@ -70,7 +70,8 @@ def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
         case Finished(diagnosis=Diagnosis() as diagnosis) if diagnosis.cls != "cancelled":
             location = _location(run, run.attempts[-1])
             yield Remark(f"Attempt {record.number} failed{location}: {wording.cause(diagnosis)}", "red")
-            yield from (Remark(f"  {line}") for line in (diagnosis.summary, diagnosis.where) if line)
+            places = diagnosis.positions or [diagnosis.where]
+            yield from (Remark(f"  {line}") for line in (diagnosis.summary, *places) if line)
         case Decided(decision=decision):
             yield from (Remark(f"  Skipped: {skipped}") for skipped in decision.skipped)
             if decision.action != "stop":

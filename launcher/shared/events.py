@@ -67,6 +67,24 @@ class JoinedGroup(Event):
 
 
 @dataclass
+class GroupMade(Event):
+    """The rank has a process group, whose collectives time out after this long."""
+
+    kind = "group"
+    seconds: float
+
+
+@dataclass
+class Paced(Event):
+    """The time that the rank took for its own work in a step, as a median of the steps up to this one."""
+
+    kind = "pace"
+    step: int
+    own: float  # seconds that it did not spend waiting for other ranks
+    whole: float  # seconds for the whole step
+
+
+@dataclass
 class Trains(Event):
     """The process trains something, with or without an optimizer."""
 

@@ -102,7 +102,7 @@ def _is_confirmed(run: Run, finished: Finished, name: str) -> bool:
 
 def _unavailable(plan: Plan, events: list[Event]) -> dict[str, str]:
     """The remedies that cannot work for this trainer, each with the reason."""
-    reasons = {name: "no recipe says how" for name, remedy in CATALOGUE.items() if remedy.by == "recipe"}
+    reasons: dict[str, str] = {}
     if plan.nodes * plan.nproc == 1:
         reasons["ddp"] = "there is one rank"
     if not events:
