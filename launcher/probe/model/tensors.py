@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 from typing import Any, Iterable, Iterator
 
@@ -10,25 +11,39 @@ from typing import Any, Iterable, Iterator
 _UNREADABLE = ("meta", "xla", "lazy")
 
 
+_inherited: list[Any] = []
+
+
+class _Transfer:
+    """A copy into pinned memory, and the CUDA event that marks its arrival."""
+
+    def __init__(self, tensor: Any) -> None:
+        cuda = sys.modules["torch"].cuda
+        self._pid = os.getpid()
+        self.copy = tensor.to("cpu", non_blocking=True)
+        self.arrived = cuda.Event()
+        self.arrived.record(cuda.current_stream(tensor.device))
+
+    def __del__(self, getpid: Any = os.getpid, keep: Any = _inherited.append) -> None:
+        # Freeing either one calls CUDA, which aborts a forked process such as a loader's worker.
+        if getpid() != self._pid:
+            keep(self)
+
+
 class Reading:
     """A scalar being copied from the device. Unlike `item()`, it does not wait for the queued work."""
 
     def __init__(self, tensor: Any) -> None:
-        self._arrived = None
-        if tensor.is_cuda:
-            cuda = sys.modules["torch"].cuda
-            self._copy = tensor.to("cpu", non_blocking=True)  # into pinned memory
-            self._arrived = cuda.Event()
-            self._arrived.record(cuda.current_stream(tensor.device))
-        else:
-            self._copy = tensor.clone()  # the script may change its tensor in place
+        self._transfer = _Transfer(tensor) if tensor.is_cuda else None
+        # The script may change its tensor in place.
+        self._copy = self._transfer.copy if self._transfer else tensor.clone()
 
     def is_ready(self) -> bool:
-        return self._arrived is None or self._arrived.query()
+        return self._transfer is None or self._transfer.arrived.query()
 
     def value(self) -> float:
-        if self._arrived is not None and not self._arrived.query():
-            self._arrived.synchronize()
+        if self._transfer and not self._transfer.arrived.query():
+            self._transfer.arrived.synchronize()
         return self._copy.item().real
 
 

@@ -47,7 +47,8 @@ def install(recorder: Recorder) -> None:
             return
         name = os.fsdecode(arguments[0])
         # The probe writes its own files under a lock that a save waits for: they must not wait for a save.
-        if name.startswith(operations.own) or "__pycache__" in name:
+        # `pymp-` begins the name of multiprocessing's temporary folder.
+        if (name + os.sep).startswith(operations.own) or "__pycache__" in name or "/pymp-" in name:
             return
         if event == "open" and not arguments[2] & _WRITING:  # a read, as of every sample: take no lock
             if not name.endswith(_CODE):
