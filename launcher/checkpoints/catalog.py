@@ -99,7 +99,7 @@ class Segment:
 
 
 class Catalog:
-    """All that the journals say about a run's checkpoints. Only the supervisor builds one."""
+    """All that the journals say about a run's checkpoints. A rank builds one only to read it."""
 
     def __init__(self, kept: Path) -> None:
         self.kept = kept

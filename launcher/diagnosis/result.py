@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from launcher.diagnosis.classes import FailureClass
+from launcher.shared.omissions import Sample
 
 
 class Tier(IntEnum):
@@ -46,3 +47,4 @@ class Diagnosis:
     time: float | None = None  # when it happened, where the probe saw it
     tier: Tier = Tier.CAUSE
     positions: list[str] = field(default_factory=list)  # where the ranks stood, one line for each place
+    sample: Sample | None = None  # the one that a DataLoader could not read

@@ -9,6 +9,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
 from . import abilities, ranks
+from .divergence import bad_batch
 from .model import fingerprints
 from .patching import around, around_everywhere, around_users_method
 from .remedies.rates import Rates
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from .autosave.autosaver import Autosaver
     from .autosave.dry_models import DryModels
     from .core import Probe
+    from .remedies.drop_bad_updates import Dropper
     from .stages import Stage
 
 # On the fast path, one step in this many is checked in full. Periodic work must fall on those steps.
@@ -74,6 +76,7 @@ class Steps:
         self.count = 0  # in this process, of all stages
         self.routine: tuple[weakref.ref[Any], Stage] | None = None  # set while the fast path applies
         self.autosaver: Autosaver | None = None
+        self.dropper: Dropper | None = None  # set under the remedy `drop_bad_updates`
         self.are_replayed = (
             False  # the steps lead up to an autosave, so their losses and weights mean nothing
         )
@@ -83,6 +86,11 @@ class Steps:
         self._scaling: tuple[int, Any] | None = None
         self._round: set[int] = set()  # the optimizers that have had their turn in the latest step
         self._number = 0  # the number of the step under way
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """A value that changes with every backward pass and every update."""
+        return self.count, self._backwards
 
     def step(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The wrapper around each optimizer class's `step`."""
@@ -133,6 +141,9 @@ class Steps:
             for loss in losses if isinstance(losses, (list, tuple)) else [losses]:
                 if probe.claimed and hasattr(loss, "numel"):  # a pipeline may pass an edge of the graph
                     probe.losses.add(scaling[1] if scaling and scaling[0] == id(loss) else loss, weight)
+            if probe.losses.has_just_failed:
+                probe.losses.has_just_failed = False
+                bad_batch.examine_weights(probe)
         except Exception as error:
             probe.warn("recording the loss", error)
 
@@ -149,7 +160,7 @@ class Steps:
             result = update()
         finally:
             self.in_step = False
-        self.after_step()
+        self.after_step(optimizer)
         return result
 
     def before_step(self, optimizer: Any) -> None:
@@ -200,8 +211,10 @@ class Steps:
         if self.autosaver and probe.claimed:
             self.autosaver.before_update()
 
-    def after_step(self) -> None:
+    def after_step(self, optimizer: Any) -> None:
         probe = self.probe
+        if self.dropper and probe.claimed and not self.dry:
+            self.dropper.after_update(self._number, optimizer)
         self._backwards = 0
         self.count += 1
         probe.replicas.after_update()
@@ -237,6 +250,8 @@ class Steps:
         # In a helper, such as an evaluation with a classifier of its own, the remedies do not apply.
         if not (self.probe.claimed and self.probe.remedies):
             return original(optimizer, *args, **kwargs)
+        if self.dropper:
+            original = functools.partial(self.dropper.step, self._number, original)
         return self.rates.step(self._number, original, optimizer, args, kwargs)
 
     def _start(self) -> None:
@@ -260,3 +275,5 @@ class Steps:
         for name in ("is_dummy_step", "note_scaling", "before_backward", "before_step", "after_step"):
             setattr(self, name, dynamo.disable(getattr(self, name)))
         self.rates.hide_from(dynamo)
+        if self.dropper:
+            self.dropper.hide_from(dynamo)

@@ -70,8 +70,9 @@ def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
         case Finished(diagnosis=Diagnosis() as diagnosis) if diagnosis.cls != "cancelled":
             location = _location(run, run.attempts[-1])
             yield Remark(f"Attempt {record.number} failed{location}: {wording.cause(diagnosis)}", "red")
-            places = diagnosis.positions or [diagnosis.where]
-            yield from (Remark(f"  {line}") for line in (diagnosis.summary, *places) if line)
+            places = diagnosis.positions or [diagnosis.where or ""]
+            sample = diagnosis.sample and f"Cannot read {wording.unreadable(diagnosis.sample)}."
+            yield from (Remark(f"  {line}") for line in (diagnosis.summary, sample, *places) if line)
         case Decided(decision=decision):
             yield from (Remark(f"  Skipped: {skipped}") for skipped in decision.skipped)
             if decision.action != "stop":
@@ -159,7 +160,12 @@ def history_lines(run: Run, state: State) -> list[tuple[str, str]]:
         lines.append(("Failed", f"attempt {attempt.number}{location}: {cause}"))
     lines += [("Resumed", text) for text in wording.landings(run)[-LISTED_FAILURES:]]
     if state == "failed" and run.last and (last := run.last.diagnosis):
-        lines += [("Error", last.summary), ("Where", last.where or ""), ("Advice", parting_advice(run))]
+        lines += [
+            ("Error", last.summary),
+            ("Sample", wording.unreadable(last.sample) if last.sample else ""),
+            ("Where", "\n".join(last.positions) or last.where or ""),
+            ("Advice", parting_advice(run)),
+        ]
     numerical, others = wording.differences(run)
     lines += [("Changed", f"{text}. This changes the numerics.") for text in numerical]
     lines += [("Changed", f"{text}. The numerics are the same.") for text in others]

@@ -18,6 +18,7 @@ from launcher.shared.paths import PACKAGE
 from launcher.util.terminal import say, visible
 
 PATIENCE = 20  # seconds for one event to reach all its endpoints
+ON_DEMAND = {name for name, remedy in remedies.CATALOGUE.items() if remedy.on_demand}
 
 
 def notable_event(record: AnyRecord, run: Run) -> tuple[str, str] | None:
@@ -31,7 +32,9 @@ def notable_event(record: AnyRecord, run: Run) -> tuple[str, str] | None:
             return "collapse", f"The loss has collapsed. {wording.AFTER_COLLAPSE}"
         case Began() if len(run.attempts) > 1 and run.attempts[-2].launch == run.launch:
             before, now = (remedies.numerical(attempt.began.remedies) for attempt in run.attempts[-2:])
-            if now != before:
+            # One that acts on demand may never change anything. If it does, the run's end says what.
+            differing = (name for name in {*before, *now} if before.get(name) != now.get(name))
+            if not all(name in ON_DEMAND for name in differing):
                 return "numerics_changed", f"Attempt {record.number} changes the numerics."
     return None
 

@@ -61,7 +61,7 @@ def row(status: Status, root: Path) -> Row:
     run = status.run
     step, loss = step_and_loss(status)
     total = status.progress.total if status.state == "running" and status.progress else None
-    latest = remedies.numerical(run.last.remedies) if run.last else {}
+    latest = remedies.numerical(run.last.acting) if run.last else {}
     return Row(
         name=os.path.relpath(status.folder.path, root),
         state=status.state,

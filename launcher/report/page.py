@@ -19,6 +19,7 @@ from launcher.policy import remedies
 from launcher.report import chart, overview, timeline, wording
 from launcher.report.final_advice import parting_advice
 from launcher.report.summary import step_and_loss
+from launcher.run import left_out
 from launcher.run.ledger import read_run
 from launcher.run.records import Noted
 from launcher.run.status_check import Status, find_runs
@@ -90,6 +91,7 @@ def write_run(status: Status) -> Path:
         loss=loss,
         advice=parting_advice(run),
         stretches=stretches,
+        skipped_samples=left_out.skipped_samples(run),
         chart=svg and Markup(svg),
         spent=timeline.time_spent(run, _last_steps(status), step),
         notes=[record for record in run.records if isinstance(record, Noted)],

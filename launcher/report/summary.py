@@ -1,10 +1,12 @@
 """A run as plain data: a line of `launch status --json`, and the body of a hook's event."""
 
 import math
+from dataclasses import asdict
 from typing import Any
 
 from launcher.policy import remedies
 from launcher.report import wording
+from launcher.run import left_out
 from launcher.run.replay import Attempt
 from launcher.run.status_check import Status
 
@@ -50,6 +52,8 @@ def _attempt(attempt: Attempt, status: Status) -> dict[str, Any]:
         "start": finished.start if finished else None,
         "error": diagnosis.summary if diagnosis else None,
         "action": attempt.decision.action if attempt.decision else None,
+        "positions": diagnosis.positions if diagnosis else [],
+        "sample": asdict(diagnosis.sample) if diagnosis and diagnosis.sample else None,
     }
 
 
@@ -70,5 +74,8 @@ def summary(status: Status) -> dict[str, Any]:
         "unverified": wording.unverified(run),
         "warnings": run.doubts,
         "remedies": remedies.spell(run.in_force),
+        "changed": [text for texts in wording.differences(run) for text in texts],
+        "dropped_updates": list(map(asdict, left_out.dropped_updates(run))),
+        "skipped_samples": list(map(asdict, left_out.skipped_samples(run))),
         "attempts": [_attempt(attempt, status) for attempt in run.attempts],
     }

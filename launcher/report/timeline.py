@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from launcher.policy.remedies import Remedies, Value
+from launcher.policy.remedies import CATALOGUE, Remedies, Value
 from launcher.run.records import Began, Decided, Ended, Finished, Opened, Started
 from launcher.run.replay import Attempt, Run
 
@@ -61,9 +61,17 @@ def is_inherited(run: Run, attempt: Attempt) -> bool:
 
 
 def _in_effect(attempt: Attempt, common_only: bool) -> Remedies:
-    in_force = attempt.began.remedies_in(0) if common_only else attempt.began.remedies
-    refused = {*attempt.finished.unavailable, *attempt.finished.idle} if attempt.finished else set()
-    return {name: value for name, value in in_force.items() if name not in refused}
+    in_force, finished = (
+        attempt.began.remedies_in(0) if common_only else attempt.began.remedies,
+        attempt.finished,
+    )
+    absent = {name for name, remedy in CATALOGUE.items() if remedy.on_demand}
+    if finished:
+        # What these two have left out is told step by step, and sample by sample.
+        itemised = {"drop_bad_updates": finished.dropped, "skip_bad_samples": finished.skipped}
+        absent -= {name for name in finished.applied if not itemised.get(name)}
+        absent |= {*finished.unavailable, *finished.idle}
+    return {name: value for name, value in in_force.items() if name not in absent}
 
 
 def changes(run: Run) -> list[Change]:

@@ -11,9 +11,11 @@ from launcher.policy.actions import Action
 from launcher.policy.rules import Decision
 from launcher.policy.verdict import UNVERIFIED
 from launcher.report.timeline import Change, changes
+from launcher.run import left_out
 from launcher.run.records import Landed, Opened
 from launcher.run.replay import Attempt, Run
 from launcher.run.states import State
+from launcher.shared.omissions import Sample
 from launcher.util.units import counted, format_duration
 
 OUTCOMES: dict[State, str] = {
@@ -36,6 +38,7 @@ ACTIONS: dict[Action, str] = {
 DOUBTED = " with doubts"
 AFTER_COLLAPSE = "The run goes on. After `launch stop`, `launch resume --step` can take it back."
 CODE_CHANGED = "The code was modified between attempts {} and {}. snapshot=true prevents that."
+LISTED = 10  # dropped updates, or skipped samples, in one sentence
 _DOUBLE_QUOTED = re.compile(r"""(?=.*')[^"$`\\!]*""")
 
 
@@ -140,6 +143,35 @@ def _change(change: Change, asked: remedies.Remedies) -> str:
     return text if change.confirmed else f"{text} (not confirmed to have taken effect)"
 
 
+def _listed(items: list[str]) -> str:
+    more = f" and {len(items) - LISTED:,} more" if items[LISTED:] else ""
+    return ", ".join(items[:LISTED]) + more
+
+
+def dropped_steps(run: Run) -> list[str]:
+    updates = left_out.dropped_updates(run)
+    return [f"{each.step:,}" + f" of stage {each.stage}" * run.has_stages for each in updates]
+
+
+def unreadable(sample: Sample) -> str:
+    """As in `sample 7 of Images (data/7.png), index 3 for the loader`."""
+    is_wrapped = sample.loader_index not in (None, sample.index)
+    return f"{sample}" + f", index {sample.loader_index} for the loader" * is_wrapped
+
+
+def _omissions(run: Run) -> list[str]:
+    texts = []
+    if steps := dropped_steps(run):
+        texts.append(
+            f"no update at step{'s' * bool(steps[1:])} {_listed(steps)}: the gradients were not finite"
+        )
+    if samples := left_out.skipped_samples(run):
+        texts.append(
+            f"{counted(len(samples), 'unreadable sample')} skipped: {_listed(list(map(str, samples)))}"
+        )
+    return texts
+
+
 def differences(run: Run) -> tuple[list[str], list[str]]:
     """The remedies that the result was trained with, in words: the numerical ones, and the others."""
     asked: remedies.Remedies = {}
@@ -149,9 +181,8 @@ def differences(run: Run) -> tuple[list[str], list[str]]:
     described = [
         (remedies.CATALOGUE[change.name].numerics, _change(change, asked)) for change in changes(run)
     ]
-    return [text for numerics, text in described if numerics], [
-        text for numerics, text in described if not numerics
-    ]
+    numerical = [text for numerics, text in described if numerics] + _omissions(run)
+    return numerical, [text for numerics, text in described if not numerics]
 
 
 def unverified(run: Run) -> bool:
@@ -175,9 +206,10 @@ def code_changes(run: Run) -> list[tuple[int, int]]:
 def next_command(run: Run) -> str | None:
     """A command that starts a new run with this one's final remedies, or None if there are none."""
     common = run.last.began.remedies_in(0) if run.last and run.has_stages else run.remedies
-    lasting = {
-        n: value for n, value in common.items() if n in run.in_force and not remedies.CATALOGUE[n].once
-    }
+    tried = {name for attempt in run.experiment for name in attempt.remedies}
+    spare = tried - {name for attempt in run.experiment for name in attempt.acting}
+    known = {name for name, remedy in remedies.CATALOGUE.items() if not remedy.once} - spare
+    lasting = {name: value for name, value in common.items() if name in run.in_force and name in known}
     if not run.opened or not lasting:
         return None
     words = run.opened.arguments

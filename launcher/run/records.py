@@ -11,6 +11,7 @@ from launcher.policy.remedies import Remedies
 from launcher.policy.resume_flags import Guess
 from launcher.policy.rules import Decision
 from launcher.run.states import State
+from launcher.shared.omissions import DroppedUpdate, Sample
 
 FORMAT = 1
 
@@ -133,6 +134,8 @@ class Finished(Record, tag="finished"):
     guess: str | None = None
     autosave: int = 0  # the step of the newest autosave that its stage can go on from
     refused: bool = False  # it failed only because it could not go on from an autosave
+    dropped: list[DroppedUpdate] = []  # by the remedy `drop_bad_updates`
+    skipped: list[Sample] = []  # by the remedy `skip_bad_samples`
 
 
 class Collapsed(Record, tag="collapsed"):

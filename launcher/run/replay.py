@@ -63,6 +63,13 @@ class Attempt:
         return {name: value for name, value in self.began.remedies.items() if name not in idle}
 
     @property
+    def acting(self) -> Remedies:
+        """`remedies`, less those that act on demand and were never called for."""
+        applied = self.finished.applied if self.finished else self.remedies
+        spare = {name for name, remedy in remedies.CATALOGUE.items() if remedy.on_demand} - set(applied)
+        return {name: value for name, value in self.remedies.items() if name not in spare}
+
+    @property
     def diagnosis(self) -> Diagnosis | None:
         return self.finished.diagnosis if self.finished else None
 
@@ -131,7 +138,7 @@ class Run:
     def numerics_changed(self) -> bool:
         own = self.experiment
         behind = self.attempts if own and own[0].from_step else own
-        return any(remedies.numerical(attempt.remedies) for attempt in behind)
+        return any(remedies.numerical(attempt.acting) for attempt in behind)
 
     def failures(self) -> list[Failure]:
         """The failures since the last launch or resume, which are those that count against its limits."""

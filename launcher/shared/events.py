@@ -157,6 +157,35 @@ class RemedyUnavailable(Event):
 
 
 @dataclass
+class UpdateDropped(Event):
+    """The remedy `drop_bad_updates` has left out this step's update."""
+
+    kind = "dropped"
+    stage: int
+    step: int
+    by_scaler: bool = False  # a loss scaler skipped it, and the remedy mended this rank's running statistics
+
+
+@dataclass
+class SampleSkipped(Event):
+    """The remedy `skip_bad_samples` has put another sample in this one's place."""
+
+    kind = "sample_skipped"
+    sample: dict[str, Any]  # an `omissions.Sample`
+
+
+@dataclass
+class SampleUnreadable(Event):
+    """A DataLoader raises an error over this sample."""
+
+    kind = "sample_unreadable"
+    sample: dict[str, Any]  # an `omissions.Sample`
+    is_damaged: bool  # it fails as a bad file does, while other samples can be read
+    obstacle: str | None = None  # why it must not be skipped
+    is_final: bool = False  # the remedy is in force, and no restart can get it past the obstacle
+
+
+@dataclass
 class Fact(Event):
     """Something about the trainer that a ladder's `when` can ask for, such as `half_precision`."""
 

@@ -13,6 +13,7 @@ from launcher.checkpoints import journal as saves
 from launcher.checkpoints import verify
 from launcher.checkpoints.catalog import Catalog, Segment
 from launcher.checkpoints.inventory import Inventory
+from launcher.checkpoints.ownership import is_own_checkpoint
 from launcher.checkpoints.restore import blame, declared, restart, torn
 from launcher.checkpoints.restore.choice import EVERY, Offer, history, is_wiped, library_path
 from launcher.checkpoints.restore.undo import finish, undo
@@ -22,10 +23,11 @@ from launcher.diagnosis.live import advice
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy.resume_flags import Guess
 from launcher.policy.rules import Decision
-from launcher.run import quota
+from launcher.run import left_out, quota
 from launcher.run.plan import Plan
 from launcher.run.records import Began, Finished, Resumed
 from launcher.run.replay import Attempt
+from launcher.shared import omissions
 from launcher.shared.fileio import write_atomically
 from launcher.supervisor.autosaves import Autosaves, last_stage
 from launcher.supervisor.other_runs import OWN_FOLDER, OtherRuns
@@ -101,6 +103,7 @@ class Checkpoints:
         is_named |= bool(guess and guess.is_path and not guess.is_method)
         self._inventory = restart.inventory(self.catalog, first, ahead, is_named, foreign)
         write_atomically(folder.inventory, json.dumps(self._inventory).encode())
+        omissions.write(folder.path, *left_out.counted(self.log.run))
         self.catalog.open(number)
         moved = [path for record in undone for path, _ in record.aside]
         touched = {os.path.dirname(path) for record in undone for path, _ in record.aside + record.back}
@@ -268,6 +271,7 @@ class Checkpoints:
         self._inventory = Inventory.read(self.plan.folder.attempt(began.number).inventory)
         fault = self._look()
         is_reviewed = catalog.noted(saves.Reviewed)
+        self._note_refusal(finished)
         if is_guess_wrong := self.guesser.review(catalog, finished, fault):
             fault = None
         if fault and fault.segment:
@@ -303,10 +307,19 @@ class Checkpoints:
         self.catalog.refresh()
         return _checkpoint(next(self._candidates(restart.to_resume(self.catalog)), []))
 
+    def _note_refusal(self, finished: Finished) -> None:
+        """Add the fact `own_checkpoint` if the attempt ended on `weights_only` refusing one."""
+        diagnosis = finished.diagnosis
+        failed = [record.path for record in self.catalog.noted(saves.Read) if record.failed]
+        if diagnosis and "load_refused" in diagnosis.facts and failed:
+            diagnosis.path = failed[-1]
+            if is_own_checkpoint(self.catalog, failed[-1]):
+                diagnosis.facts = sorted({*diagnosis.facts, "own_checkpoint"})
+
     def _blame_error(self, finished: Finished) -> blame.Fault | None:
         """Find out whether a checkpoint caused the failure. A bad sample can raise the very same error."""
         diagnosis, catalog = finished.diagnosis, self.catalog
-        if diagnosis is None or diagnosis.cls not in SCRIPTS_OWN:
+        if diagnosis is None or diagnosis.cls not in SCRIPTS_OWN or self.guesser.has_other_cure(diagnosis):
             return None
         failed = [record.path for record in catalog.noted(saves.Read) if record.failed]
         named = diagnosis.path and os.path.realpath(os.path.join(self.plan.cwd, diagnosis.path))

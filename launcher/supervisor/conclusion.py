@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from launcher.checkpoints.ownership import REFUSAL
 from launcher.diagnosis.classes import DIVERGENCES
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy.collapse import BLOCK
@@ -15,12 +16,14 @@ from launcher.run.replay import Run
 from launcher.shared.events import (
     Abilities,
     Event,
+    ExceptionRaised,
     Fact,
     NonFinite,
     RemedyApplied,
     RemedyUnavailable,
     of_type,
 )
+from launcher.supervisor import data_faults
 from launcher.supervisor.node.interface import Outcome
 
 
@@ -36,17 +39,26 @@ def conclude(
     finished.unavailable = _unavailable(plan, events)
     finished.applied = [name for name in began.remedies if _took_effect(plan, name, events)]
     if seen.step is not None or (seen.exited_0 and not seen.origin):  # or no remedy could have shown yet
-        finished.idle = [name for name in began.remedies if not _is_confirmed(run, finished, name)]
+        due = (name for name in began.remedies if not CATALOGUE[name].on_demand)
+        finished.idle = [name for name in due if not _is_confirmed(run, finished, name)]
+    data_faults.record_omissions(finished, events)
     idle = {name: began.remedies[name] for name in finished.idle}
-    diagnosis, finished.doubts = judge(dataclasses.replace(seen, idle=idle))
+    remarks = [*seen.remarks, *data_faults.uneven_drops(events)]
+    diagnosis, finished.doubts = judge(dataclasses.replace(seen, idle=idle, remarks=remarks))
     if diagnosis is None:
         return finished
 
-    facts = {*diagnosis.facts, *(event.name for event in of_type(events, Fact))}
+    diagnosis = data_faults.with_sample(diagnosis, finished, events)
+    facts = {*diagnosis.facts, *(event.name for event in of_type(events, Fact))} - {"bad_batch"}
     if "fp32" in plan.recipe.remedies:  # a trainer with an fp32 switch trains in half precision
         facts.add("half_precision")
     if _date_divergence(finished, diagnosis, seen, events, losses):
         facts.add("sudden")
+    if data_faults.is_bad_batch(diagnosis, events, losses, "sudden" in facts, seen.origin):
+        facts.add("bad_batch")
+    errors = (each.traceback for each in of_type(events, ExceptionRaised) if each.fatal)
+    if diagnosis.cls == "user_error" and any(REFUSAL in text for text in (diagnosis.summary, *errors)):
+        facts.add("load_refused")
     own_advice = plan.recipe.advice.get(diagnosis.cls, diagnosis.advice)
     finished.diagnosis = dataclasses.replace(diagnosis, facts=sorted(facts), advice=own_advice)
     return finished

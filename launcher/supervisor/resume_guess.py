@@ -212,6 +212,8 @@ class ResumeGuesser:
             # The option also reaches the script's next stage, which has no checkpoint yet.
             is_between = not guess.is_method and resumed[-1].left and diagnosis.cls in ERRORS
             return diagnosis.summary if is_between and not self._has_later_stage(resumed[-1]) else None
+        if self.has_other_cure(diagnosis):
+            return None
         if diagnosis.cls in NEVER_THE_GUESS or any(
             each.has_returned for each in catalog.noted(journal.Handed)
         ):
@@ -223,6 +225,13 @@ class ResumeGuesser:
         before = self.run.attempts[-2]
         is_again = before.began.guess == guess and before.finished and before.finished.guess == "open"
         return diagnosis.summary if is_again or diagnosis.cls not in SELDOM_THE_GUESS else None
+
+    def has_other_cure(self, diagnosis: Diagnosis) -> bool:
+        """Whether an error before the first step is known to say nothing about the path that was handed."""
+        name, policy = "trust_own_checkpoints", self.plan.policy
+        has_rung = any(name in rung.remedies for rung in policy.ladders.get(diagnosis.cls, []))
+        is_left = has_rung and name not in (*self.run.remedies, *policy.forbidden())
+        return bool(diagnosis.sample) or (is_left and "own_checkpoint" in diagnosis.facts)
 
     def _has_later_stage(self, segment: Segment) -> bool:
         reports = of_type(self._events(segment.attempt), ResumeOptions)

@@ -13,6 +13,7 @@ from ...shared.events import ModelBegan, ModelDiverged, ModelRecovered, NonFinit
 from .. import ranks
 from ..model.model_state import BUFFER
 from ..model.tensors import capturing
+from . import bad_batch
 from .skipped_updates import FINAL_SKIPS, NO_UPDATES, SkippedUpdates
 from .trials import Training, Trainings
 
@@ -56,6 +57,7 @@ class NanWatch:
         self._next_check = 0.0
         self._suspected: tuple[int, float] | None = None  # the step and time at which a flaw was first seen
         probe.on("batch", self._after_batch)
+        probe.on("exception", lambda: bad_batch.report_at_exception(probe))
 
     @property
     def _grace(self) -> int:
@@ -252,5 +254,6 @@ def stop(probe: Probe, what: str, since: int | None = None) -> NoReturn:
     """Report that the model has diverged, and end the rank."""
     probe.write_losses()
     probe.stages.stay()
+    bad_batch.report_at_stop(probe, what)
     probe.emit(NonFinite(probe.step, what, since))
     probe.halt(what)

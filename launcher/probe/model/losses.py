@@ -26,6 +26,9 @@ class Losses:
         self.path: Path | None = None  # only the first rank and the last have one
         self.latest: deque[float] = deque(maxlen=_LATEST)
         self.alarming = False  # a loss was not finite since this flag was last cleared
+        self.were_nonfinite = False  # one of those that were read, at any time
+        self.has_just_failed = False  # a loss on the CPU was the first in a row not to be finite
+        self._is_finite = True
         self.tap: list[Reading] | None = None  # while set, it gets the loss of each backward pass too
         self._parts: deque[_Part] = deque(maxlen=_MOST_PARTS)
         self._unread: deque[tuple[int, list[_Part]]] = deque()
@@ -38,6 +41,9 @@ class Losses:
             self._parts.append((Reading(plain), weight))
             if self.tap is not None:
                 self.tap.append(self._parts[-1][0])
+            if getattr(plain, "is_cpu", False):  # past the autosave's tape, which a method's lookup would ask
+                was_finite, self._is_finite = self._is_finite, math.isfinite(type(plain).item(plain).real)
+                self.has_just_failed = was_finite and not self._is_finite
 
     def under_way(self) -> list[float]:
         """The losses of the backward passes since the last step."""
@@ -57,7 +63,8 @@ class Losses:
             step, parts = self._unread.popleft()
             loss = _total(parts)
             self.latest.append(loss)
-            self.alarming |= not math.isfinite(loss)
+            if not math.isfinite(loss):
+                self.alarming = self.were_nonfinite = True
             if self.path is not None:
                 self._unwritten.append(LOSS.pack(step, loss))
 

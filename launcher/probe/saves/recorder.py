@@ -285,6 +285,12 @@ class Recorder:
         if pause.files[path]:
             self.report_saved(pause, path)
 
+    def seal_if_open(self, path: str) -> None:
+        """Seal a file that the script has written through its own `open`, and now loads."""
+        for pause in self._unsettled:
+            if path in pause.unsealed - pause.busy:
+                self.seal(pause, path)
+
     def report_saved(self, pause: Pause, path: str) -> None:
         self.probe.emit(CheckpointSaved(path, pause.step))
         # The first few saves show whether independent copies of the script write the same files.

@@ -197,6 +197,10 @@ def _load(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> An
     if not recorder.watching or not isinstance(name, (str, os.PathLike)):
         return original(*args, **kwargs)
     try:
+        if "trust_own_checkpoints" in recorder.probe.remedies:
+            from ..remedies import trust_own_checkpoints
+
+            return trust_own_checkpoints.load(recorder, name, source, original, args, kwargs)
         return original(*args, **kwargs)
     except Exception:
         with recorder.working("noting a failed load"):

@@ -1,0 +1,21 @@
+"""Tells whether a file is a checkpoint that this run wrote, and so holds nothing that it did not pickle."""
+
+from __future__ import annotations
+
+from .catalog import Catalog
+
+REFUSAL = "Weights only load failed"  # how `torch.load` begins its error
+
+
+def is_own_checkpoint(catalog: Catalog, path: str) -> bool:
+    """Whether the file at the real path `path` is part of one of the run's saves, and still as it was.
+
+    A file that the script has only written, such as a download, is not.
+    """
+    version = catalog.at(path)
+    if version is None:
+        return False
+    generation = version.generation
+    return bool(version.holds) or (
+        generation.is_checkpoint and generation.step > generation.segment.start.step
+    )
