@@ -22,10 +22,13 @@ OPTIONS.encoding = re2.Options.Encoding.LATIN1  # match bytes, valid UTF-8 or no
 OPTIONS.log_errors = False
 OPTIONS.max_mem = 24 << 20
 
+UNSPECIFIC: tuple[FailureClass, ...] = ("user_error", "unknown")
 Role = Literal["cause", "verdict", "symptom", "echo", "exit", "noise"]
 ROLES = get_args(Role)
 EXTERNAL: Role = "verdict"  # how signature files spell "a scheduler or a person ended the job"
-KEYS = ("name", "library", "class", "role", "match", "type", "within", "raised_in", "explains", "advice")
+PATTERNS = ("match", "type", "within", "raised_in", "own_line")
+LISTS = ("explains", "facts")
+KEYS = ("name", "library", "class", "role", *PATTERNS, *LISTS, "advice")
 
 
 class Signature(NamedTuple):
@@ -39,19 +42,28 @@ class Signature(NamedTuple):
     type: str | None = None
     within: str | None = None
     raised_in: str | None = None
+    own_line: str | None = None
     explains: tuple[str, ...] = ()
+    facts: tuple[str, ...] = ()
     advice: str = ""
 
     @property
     def needs_exception(self) -> bool:
-        return bool(self.type or self.within or self.raised_in)
+        return bool(self.type or self.within or self.raised_in or self.own_line)
+
+    @property
+    def is_general(self) -> bool:
+        """Whether it only sorts Python's exceptions into bugs and the rest, whatever their message."""
+        return self.library == "Python" and self.role == "cause" and self.cls in UNSPECIFIC and not self.match
 
     def fits(self, raised: Raised) -> bool:
+        last = raised.frames[-1] if raised.frames else None
         tests = [
             (self.type, raised.type),
             (self.match, raised.text),
             (self.within, raised.stack),
-            (self.raised_in, str(raised.frames[-1]) if raised.frames else ""),
+            (self.raised_in, str(last or "")),
+            (self.own_line, last.source if last and last.is_users else ""),
         ]
         return all(compiled(pattern).search(encode(text)) for pattern, text in tests if pattern)
 
@@ -117,7 +129,9 @@ def _files(place: str | Path) -> list[Path]:
 
 def _signature(entry: dict[str, Any]) -> Signature:
     fields = {"cls" if key == "class" else key: value for key, value in entry.items()}
-    return Signature(**fields)._replace(explains=tuple(entry.get("explains", ())))
+    return Signature(**fields)._replace(
+        explains=tuple(entry.get("explains", ())), facts=tuple(entry.get("facts", ()))
+    )
 
 
 def _read(file: Path) -> list[Signature]:
@@ -134,9 +148,9 @@ def _mistakes(entry: dict[Any, Any]) -> Iterator[str]:
     for key, value in entry.items():
         if key not in KEYS:
             yield f"there is no key {key}.{nearest(str(key), KEYS)}"
-        elif key == "explains":
+        elif key in LISTS:
             if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
-                yield "explains must be a list of names."
+                yield f"{key} must be a list of names."
         elif not isinstance(value, str):
             yield f"{key} must be text. Put it in single quotes."
     for key, choices in (("class", tuple(CLASSES)), ("role", ROLES)):
@@ -146,9 +160,9 @@ def _mistakes(entry: dict[Any, Any]) -> Iterator[str]:
         yield "it needs a name."
     if entry.get("class", "none") == "none" and entry.get("role") != "noise":
         yield "it needs a class, or `role: noise` if the text is harmless."
-    patterns = [entry[key] for key in ("match", "type", "within", "raised_in") if entry.get(key)]
+    patterns = [entry[key] for key in PATTERNS if entry.get(key)]
     if not patterns:
-        yield "it needs one of match, type, within and raised_in."
+        yield f"it needs one of {', '.join(PATTERNS)}."
     for pattern in patterns:
         try:
             if compiled(pattern).search(b""):

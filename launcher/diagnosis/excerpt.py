@@ -28,8 +28,8 @@ class _Block(NamedTuple):
 def passages(blocks: Iterable[bytes], catalogue: Catalogue) -> list[Passage]:
     """The passages to keep from a log.
 
-    These are its end and, for each pattern, the blocks around the first match, the start of the latest burst
-    of matches, and the last two matches.
+    These are its start, its end and, for each pattern, the blocks around the first match, the start of the
+    latest burst of matches, and the last two matches.
     """
     progress_index = catalogue.entries.index(Mark.PROGRESS)
     held: dict[int, _Block] = {}
@@ -50,7 +50,7 @@ def passages(blocks: Iterable[bytes], catalogue: Catalogue) -> list[Passage]:
 def _wanted(held: dict[int, _Block], matches: Iterable[tuple[int, ...]]) -> dict[int, _Block]:
     near = {at + offset for match in matches for at in match for offset in (-1, 0, 1)}
     tail = max(held, default=0) - TAIL
-    return {at: block for at, block in held.items() if at in near or at > tail}
+    return {at: block for at, block in held.items() if at == 0 or at in near or at > tail}
 
 
 def _joined(held: dict[int, _Block]) -> list[Passage]:

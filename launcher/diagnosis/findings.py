@@ -44,7 +44,7 @@ class Finding:
     @property
     def is_routine(self) -> bool:
         """Whether it is a kind of error that healthy programs raise and catch all the time."""
-        return self.cls in ("user_error", "environment")
+        return self.cls in ("user_error", "environment", "unknown") and self.signature.role != "exit"
 
     @property
     def is_exit(self) -> bool:
@@ -77,7 +77,7 @@ def from_chain(
         if _supersedes(later, root):
             root = later
     for continuation in continuations:
-        if root.signature.name == "exception" or root.tier > Tier.LIKELY or continuation.explains(root):
+        if root.signature.is_general or root.tier > Tier.LIKELY or continuation.explains(root):
             root.signature, root.tier, root.context = (
                 continuation.signature,
                 continuation.tier,
@@ -95,6 +95,10 @@ def _supersedes(later: Finding, root: Finding) -> bool:
         return True
     if later.tier > Tier.LIKELY:
         return False
+    if later.cls == "unknown" and root.raised and any(frame.is_users for frame in root.raised.frames):
+        return (
+            False  # a library catches its own errors all the time, but this one came through the user's code
+        )
     if later.is_routine:
-        return root.signature.name == "exception"
+        return root.signature.is_general
     return root.is_routine or root.tier == Tier.ECHO

@@ -28,4 +28,5 @@ class Mark(Enum):
     REPORT = (
         r"Sending process \d+ closing signal|Unable to shutdown process|\b(rank|host) +: |Root Cause \(first"
         r"|Process \d+ terminated with the following error|Error executing job with overrides|traceback : "
+        r"|(\bnranks|(?i:world.?size))\W{1,4}\d"
     )

@@ -11,6 +11,7 @@ RANK = re.compile(r"\brank {1,9}: (\d{1,6}) \(local_rank: (\d{1,6})\)")
 SPAWNED = re.compile(r"Process (\d{1,6}) terminated with the following error")
 PID = re.compile(r"\(pid: (\d{1,9})\)")
 LOCAL_RANK = re.compile(r"\) local_rank: (\d{1,6})")
+WORLD_SIZE = re.compile(r"(?:\bnranks|(?i:world.?size))\W{1,4}(\d{1,6})")
 DEVICE = re.compile(r"\bGPU (\d{1,3})(?:;| has a total)")
 NAMED = re.compile(
     r"\bRank (\d{1,6})[\],]|receive grad for rank (\d{1,6})"
@@ -24,6 +25,7 @@ class RankReports:
     def __init__(self) -> None:
         self.hosts: dict[int, str] = {}
         self.first_failed: int | None = None  # torchrun's "root cause", which is only its guess
+        self.world_size = 0  # the largest that the log names
         self._global: dict[int, int] = {}
         self._signalled: set[str] = set()
         self._forced: set[str] = set()
@@ -53,6 +55,8 @@ class RankReports:
             self._subject, self._relaying = None, True
         elif "traceback : Traceback" in text:
             self._relaying = True
+        elif found := WORLD_SIZE.search(text):
+            self.world_size = max(self.world_size, int(found[1]))
 
     def claim_exception(self) -> tuple[bool, int | None]:
         """Whether the exception just read was announced as fatal, and if so, for which rank."""

@@ -3,6 +3,7 @@
 import math
 import re
 
+from launcher.diagnosis import device_memory, timeouts
 from launcher.diagnosis.advice import BEHIND_NAN, advice
 from launcher.diagnosis.catalogue import EXTERNAL, compiled, encode
 from launcher.diagnosis.classes import FailureClass
@@ -14,10 +15,11 @@ from launcher.diagnosis.result import Diagnosis, Line, Tier
 WIDTH = 400
 NAN_STEPS = 3  # steps with a NaN loss, and none without, at the end of a log that shows no error
 # Classes and signatures that name no cause. If the loss was NaN just before, the NaN is the cause.
-AFTER_NAN = {"unknown", "bare-assertion", "loss-keys-differ", "device_assert"}
-OWN_CHECK = ("assert ", "raise RuntimeError", "raise ValueError", "raise Exception")
-# A rank that reports one of these is waiting for the one at fault.
-BYSTANDERS: set[FailureClass] = {"hang", "network", "cancelled", "preempted", "time_limit", "node_failure"}
+AFTER_NAN = {"bare-assertion", "library-assertion", "loss-keys-differ", "device_assert"}
+# The same, but only where the probe saw the NaN: a NaN in a log may be a term that the script leaves out.
+AFTER_SEEN_NAN = {"own-check", "exception"}
+# A rank that reports one of these is waiting for the one at fault, unless its own transport broke.
+BYSTANDERS: set[FailureClass] = {"network", "cancelled", "preempted", "time_limit", "node_failure"}
 PATH = re.compile(r"""(?:: |file )['"]([^'"\n]{1,1000})['"]\W{0,2}$""")
 ABOUT_FILES: set[FailureClass] = {"checkpoint_corrupt", "disk_full", "io_error", "data_error"}
 
@@ -27,6 +29,7 @@ def find_root_cause(endings: list[Ending], nan_seen: bool = False) -> Diagnosis:
     findings = [finding for ending in endings for finding in ending.findings]
     if any(ending.finished for ending in endings) and not any(map(_is_final, findings)):
         findings = []
+    timeouts.demote_aftermath(findings)
     nan = [
         _line(e.transcript.progress.nan[0], e.transcript.file) for e in endings if e.transcript.progress.nan
     ]
@@ -50,24 +53,19 @@ def find_root_cause(endings: list[Ending], nan_seen: bool = False) -> Diagnosis:
     )
     if (nan or nan_seen) and answer.cls != "nan_loss":
         answer.evidence[:0] = nan[:1]
-        if AFTER_NAN & {root.cls, root.signature.name} or (nan_seen and _is_own_check(root)):
+        if _follows_from_nan(root, nan_seen):
             answer.cls, answer.advice = "nan_loss", advice("nan_loss")
         else:
             answer.related = list(dict.fromkeys([*answer.related, "nan_loss"]))
             answer.advice = BEHIND_NAN.get(answer.cls, answer.advice)
     if answer.cls == "cuda_oom":
-        from launcher.diagnosis import device_memory
-
         device_memory.refine(answer, root.text, root.raised.frames if root.raised else [])
     return answer
 
 
-def _is_own_check(finding: Finding) -> bool:
-    """Whether it is an `assert` or `raise` in the user's code, with a message that no signature knows."""
-    if finding.signature.name != "exception" or not (finding.raised and finding.raised.frames):
-        return False
-    frame = finding.raised.frames[-1]
-    return frame.is_users and frame.source.startswith(OWN_CHECK)
+def _follows_from_nan(root: Finding, nan_seen: bool) -> bool:
+    names = AFTER_NAN | AFTER_SEEN_NAN if nan_seen else AFTER_NAN
+    return (root.cls == "unknown" and root.is_exit) or bool(names & {root.cls, root.signature.name})
 
 
 def _is_final(finding: Finding) -> bool:
@@ -91,8 +89,10 @@ def _best_finding(ranked: list[Finding], endings: list[Ending]) -> Finding:
 
 
 def _rank(root: Finding, seen: Finding, endings: list[Ending]) -> int | None:
+    if root.cls == "hang":
+        return timeouts.absent_rank(endings)
     if root.cls in BYSTANDERS:
-        return None
+        return root.rank if root.cls == "network" and root.signature.role == "cause" else None
     reports = [ending.transcript.reports for ending in endings]
     exits = [finding for ending in endings for finding in ending.findings if finding.is_exit]
     candidates = [
@@ -129,7 +129,7 @@ def _as_diagnosis(root: Finding, seen: Finding, ranked: list[Finding]) -> Diagno
         evidence=sorted(evidence, key=lambda line: (line.file or "", line.number or 0)),
         echoes=list(dict.fromkeys(_clipped(f.text, f) for f in reversed(echoes.values())))[:3],
         advice=root.signature.advice or advice(root.cls),
-        facts=["cudnn"] if "cudnn" in root.text.lower() else [],
+        facts=list(root.signature.facts),
         time=seen.time,
         tier=min(root.tier, seen.tier),
     )

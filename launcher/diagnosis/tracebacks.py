@@ -18,7 +18,11 @@ ANY_CLASS = re.compile(
     r"(?P<type>(?:\w{1,40}\.){1,9}(?:[A-Z]\w{1,60}|error|timeout)|(?:[A-Z][a-z]{1,20}){2,8})"
     r"(?::(?P<message> .*)|$)"
 )
-PREFIXED_ERROR = re.compile(rf"(?<=[\s\]|:])(?<!raise )(?<!except )(?P<type>{_ERROR})(?::(?P<message> .*)|$)")
+# A line of source may end in a class's name too, so without a message it has to follow a prefix's last mark.
+PREFIXED_ERROR = re.compile(
+    rf"(?:(?<=[\]|:])|(?<=[\]|:>-] )|(?<=ERROR )|(?<=\s)(?<!raise )(?<!except )(?={_ERROR}: ))"
+    rf"(?P<type>{_ERROR})(?::(?P<message> .*)|$)"
+)
 LIBRARY = re.compile(
     r"(?:site|dist)-packages/|/lib/python\d|/Lib/\w{1,40}\.py|/bin/[\w-]{1,60}$|^<|/launcher/(?:probe|warm)/"
 )
@@ -29,6 +33,13 @@ STARTER = re.compile(
 LINK = re.compile(r"During handling of the above exception|The above exception was the direct cause")
 IGNORED = re.compile(r"Exception ignored |Error in atexit\.|Error in sys\.excepthook")
 WRAPPER = re.compile(r"Caught \w{1,80} in (?:DataLoader worker|replica|pin memory)")
+# Exceptions that only carry another, which they print in their message or on the lines below it.
+CARRIER = re.compile(
+    r"[\w.]{0,120}(?:BackendCompilerFailed|InductorError|LoweringException|SubprocException"
+    r"|InternalTorchDynamoError|CheckpointException|RayTaskError"
+    r"|(?:ActorDied|RayActor)Error(?=.{0,99} raised in))"
+)
+CARRIED = re.compile(rf"(?:^|(?<=raised: )|(?<=raised ))(?P<type>{_ERROR})(?:: (?P<message>.*)|$)")
 PATIENCE = 25  # other lines that may come between two lines of one traceback
 
 
@@ -50,7 +61,8 @@ class Frame:
     @property
     def is_outermost(self) -> bool:
         # A web page swallows "<module>" as a tag, which leaves no name.
-        return bool(STARTER.search(self.path)) or (self.name in ("<module>", "") and self.is_users)
+        is_program = self.is_users or self.path in ("<string>", "<stdin>")
+        return bool(STARTER.search(self.path)) or (self.name in ("<module>", "") and is_program)
 
     @property
     def place(self) -> str:
@@ -107,7 +119,7 @@ class Reader:
         self.since_error = PATIENCE
         self._frames: list[Frame] = []
         self._since_frame = PATIENCE
-        self._headed = self._linked = self._ignored = False
+        self._headed = self._linked = self._ignored = self._carrying = False
         self._wrapper: Raised | None = None
 
     @property
@@ -152,6 +164,10 @@ class Reader:
         self._headed, self._since_frame = True, 0
 
     def _finish(self, raised: Raised) -> None:
+        while CARRIER.match(raised.text) and (carried := CARRIED.search(raised.message)):
+            raised.type, raised.message = carried["type"], carried["message"] or ""
+        if self._carrying and not self._linked:
+            self._wrapper, self._linked = self.chain.members[-1], True
         if not self._linked:
             self.chain, self._wrapper = Chain(ignored=self._ignored), None
         if self._wrapper:
@@ -160,6 +176,7 @@ class Reader:
         self.chain.members.append(raised)
         self._frames, self._since_frame, self.since_error = [], PATIENCE, 0
         self._headed = self._linked = self._ignored = False
+        self._carrying = bool(CARRIER.match(raised.text))
 
     def _other(self, text: str) -> bool:
         self._since_frame += 1
@@ -168,6 +185,7 @@ class Reader:
             return True
         if self._since_frame == PATIENCE:
             self._frames, self._headed, self._ignored = [], False, False
+        self._carrying = self._carrying and not self.is_idle
         if self.since_error == 1 and (raised := self.chain.members[-1]).printed.text.endswith(":"):
             raised.message = f"{raised.message} {text}".strip()
         return False

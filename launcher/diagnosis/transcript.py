@@ -22,6 +22,8 @@ SURVIVED = re.compile(
 )
 CUES = re.compile(r"File |Exception ignored|Error in |^│|above exception|Iteration$")
 MESSAGE_LINES = 8  # how far below its first line an exception's message may reach
+OPENING_LINES = 3  # a job script prints the same first lines each time that it runs
+NOT_LETTERS = re.compile(r"[\W\d_]+")
 STEPS_PER_BLOCK = 10  # a low guess for the progress in a block that was left out
 
 
@@ -81,6 +83,8 @@ class _TranscriptBuilder:
         self.latest: dict[str, _PendingChain] = {}
         self.chains: list[_PendingChain] = []
         self.order = 0
+        self.opening: set[str] = set()
+        self.stopped = False  # the scheduler has ended a job, and no other has begun since
 
     @property
     def here(self) -> Point:
@@ -107,11 +111,21 @@ class _TranscriptBuilder:
             self._matched(line, signatures, reader)
         elif Mark.PROGRESS in found:
             self.out.progress.take(line)
-        if Mark.START in found:
+        if Mark.START in found or (not found and self._opens_again(line)):
+            self.stopped = False
             self.out.starts.append(self.here)
             self.out.progress.restart()
         if Mark.FINISH in found:
             self.out.finishes.append(self.here)
+
+    def _opens_again(self, line: Printed) -> bool:
+        """Whether one of the log's first lines comes again after the scheduler has ended the job."""
+        if not self.stopped and self.order > OPENING_LINES:
+            return False
+        words = NOT_LETTERS.sub("", line.text[:200])
+        if not self.stopped and len(words) > 5:
+            self.opening.add(words)
+        return self.stopped and words in self.opening
 
     def _raised(self, line: Printed, chain: Chain) -> None:
         latest = self.latest.get(line.stream)
@@ -134,6 +148,7 @@ class _TranscriptBuilder:
                     finding.tier = Tier.HINT
                 elif signature.role == "cause" and reader.since_error <= MESSAGE_LINES:
                     self.latest[line.stream].continuations.append(finding)
+            self.stopped = self.stopped or signature.role == EXTERNAL
             self.out.findings.append(finding)
 
     def close(self) -> Transcript:

@@ -21,9 +21,7 @@ def test_errors_of_the_installed_torch(tmp_path):
 @pytest.mark.skipif(
     not SHARED.is_dir(), reason="the labelled logs belong to their authors and are not shipped"
 )
-@pytest.mark.parametrize(
-    "made", [False, pytest.param(True, marks=pytest.mark.xfail(reason="kinds that no signature knows yet"))]
-)
+@pytest.mark.parametrize("made", [False, True])
 def test_labelled_logs(made):
     with (SHARED / "labels.tsv").open() as table:
         rows = list(csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE))

@@ -3,7 +3,7 @@
 from typing import get_args
 
 import pytest
-from logs import OOM, SITE, diagnose, torchrun_report, traceback
+from logs import OOM, SITE, diagnose, of_rank, torchrun_report, traceback
 
 from launcher.diagnosis import catalogue
 from launcher.diagnosis.advice import advice
@@ -114,6 +114,51 @@ killed | srun: error: n1: task 0: Killed
 unknown | error: *** STEP 4.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TASK FAILURE ***
 unknown | error: *** STEP 4.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE to SIGNAL Killed ***
 unknown | error: *** STEP 4.0 ON n1 FAILED (non-zero exit code or other failure mode) ***
+cuda_oom | !RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "c10/cuda/CUDACachingAllocator.cpp":9
+nan_loss | c10d/NanCheck.cu:2: checkForNaN: block: [0,0,0], thread: [0,0,0] Assertion `!isnan(v)` failed.
+hang | !torch.distributed.DistBackendError: [Rank 1] Work WorkNCCL(SeqNum=2) timed out in blocking wait.
+hang | !OutOfMemoryError: Tried to allocate more than 1EB memory. | distributed_c10d.py all_gather_object
+cuda_error | !RuntimeError: !handles_.at(i) INTERNAL ASSERT FAILED at "c10/cuda/CUDACachingAllocator.cpp":3
+cuda_error | !torch.AcceleratorError: CUDA error: unspecified launch failure
+environment | !torch.AcceleratorError: CUDA error: CUDA-capable device(s) is/are busy or unavailable
+environment | !RuntimeError: CUDA error: all CUDA-capable devices are busy or unavailable
+environment | !RuntimeError: `fused=True` needs apex, which is not installed | trainer/optim.py build
+environment | !RuntimeError: Failed to import a.b because of this error: No module named 'c' | a/lazy.py get
+environment | !ValueError: To read audio, please install soundfile | audio/io.py read
+environment | !OSError: /env/lib/libcodec.so.2: file too short
+killed | !RuntimeError: DataLoader worker (pid 5) is killed by signal: Terminated.
+killed | !RuntimeError: DataLoader worker (pid 5) is killed by signal: User defined signal 2.
+cancelled | !RuntimeError: DataLoader worker (pid 5) is killed by signal: Interrupt.
+native_crash | !RuntimeError: DataLoader worker (pid 5) is killed by signal: Segmentation fault.
+native_crash | !RuntimeError: DataLoader worker (pid 5) is killed by signal: Aborted.
+network | !RuntimeError: [gloo/transport/tcp/device.cc:1] epoll_ctl: Bad file descriptor | torch/a.py wait
+network | !RuntimeError: [gloo/transport/tcp/pair.cc:1] getpeername: Transport endpoint is not connected
+attention_kernel | !RuntimeError: /te/common/fused_attn/f16.cu:4 in function run: cuDNN Error: No plans.
+attention_kernel | !RuntimeError: CUDA error at /src/flash-attention/hopper/launch.h:9: invalid argument
+cuda_error | Error invalid configuration argument at line 12 in file /src/csrc/ops.cu
+data_error | !RuntimeError: [01:02:03] /workspace/src/video/video_reader.cc:4: Error reading a.mp4
+io_error | !TimeoutError: [Errno 110] Connection timed out: '/mnt/shared/shard-1.tar'
+io_error | !BlockingIOError: [Errno 11] Resource temporarily unavailable: '/mnt/shared/shard-1.tar'
+io_error | !ConnectionAbortedError: [Errno 103] Software caused connection abort: '/mnt/bucket/a.npy'
+io_error | !OSError: [Errno 37] No locks available
+io_error | !OSError: [Errno 521] Unknown error 521: '/mnt/shared/last.pt'
+network | [1.0] [n1:4:0] ib_md.c:3 UCX  ERROR cannot register a region: Input/output error
+none | [1.0] [n1:4:0] ib_md.c:3 UCX  DEBUG cannot register a region: Input/output error
+data_error | !EOFError | torch/multiprocessing/reductions.py rebuild | multiprocessing/connection.py _recv
+unknown | !EOFError | multiprocessing/connection.py _recv
+user_error | !ValueError: Invalid learning rate: -1 | torch/optim/sgd.py __init__
+user_error | !AssertionError: the batch must be a multiple of the world size | engine/config.py check
+user_error | !omegaconf.errors.MissingMandatoryValue: Missing mandatory value: lr | omegaconf/base.py get
+user_error | !torch._dynamo.exc.Unsupported: Data-dependent branching | torch/_dynamo/exc.py unimplemented
+unknown | !RuntimeError: the pool is in a bad state | engine/pool.py get
+unknown | !engine.errors.LeaseLost: lease 4 | engine/pool.py get
+unknown | !OSError: [Errno 9] Bad file descriptor
+unknown | !TimeoutError: no answer | engine/pool.py get
+unknown | !AssertionError | engine/pool.py get
+unknown | !AssertionError: node has no users | torch/_inductor/scheduler.py fuse
+unknown | !ValueError: I/O operation on closed file.
+unknown | !FileExistsError: [Errno 17] File exists: 'out'
+unknown | !FileNotFoundError: [Errno 2] No such file or directory: 'tmp-step-5' -> 'step-5'
 none | !SystemExit: 0
 none | !AssertionError: can only test a child process | torch/utils/data/dataloader.py __del__
 none | CommandNotFoundError: Your shell has not been properly configured
@@ -142,6 +187,10 @@ USAGE = "invalid usage (run with NCCL_DEBUG=WARN for details)"
         ("hang", USAGE, "NET/IB : req 0/1 tag 0 peer 10.0.0.2<4000> collective mismatch error, local size 8"),
         ("hang", USAGE, "NET/Socket : peer 10.0.0.2<40> message truncated : receiving 8 bytes instead of 4"),
         ("user_error", USAGE, ""),
+        ("cuda_oom", SYSTEM, "Failed to CUDA calloc 6291456 bytes"),
+        ("host_oom", SYSTEM, "Failed to malloc 4096 bytes"),
+        ("environment", SYSTEM, "Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory"),
+        ("gpu_hardware", SYSTEM, "nvmlDeviceGetHandleByIndex(3) failed: Unknown Error"),
     ],
 )
 @pytest.mark.parametrize(
@@ -170,6 +219,60 @@ def test_nccls_results_in_the_words_of_both_backends(form, wanted, result, last)
 def test_an_abort_by_the_newer_nccl_backend_is_no_crash(wanted, reason):
     log = f"Aborting process on rank 0 due to {reason}\n" + torchrun_report(0, code=-6)
     assert diagnose(log).cls == wanted
+
+
+@pytest.mark.parametrize(
+    ("wanted", "warning"),
+    [
+        ("cuda_oom", "Cuda failure 2 'out of memory'"),
+        ("environment", "Call to ibv_create_cq failed with error Cannot allocate memory"),
+        ("gpu_hardware", "nvmlDeviceGetHandleByIndex(3) failed: Unknown Error"),
+    ],
+)
+def test_nccls_own_warning_explains_its_transport_error(wanted, warning):
+    log = f"n1:4:5 [0] alloc.h:1 NCCL WARN {warning}\n" + traceback(f"RuntimeError: NCCL Error 2: {SYSTEM}")
+    assert diagnose(log).cls == wanted
+
+
+@pytest.mark.parametrize(
+    ("error", "facts"),
+    [
+        ("RuntimeError: Timed out waiting 1000ms for recv operation", ["timed_out"]),
+        ("TimeoutError: The client socket has timed out after 60s", ["timed_out"]),
+        ("RuntimeError: DataLoader timed out after 60 seconds", []),
+        ("RuntimeError: Detected mismatch between collectives on ranks.", ["mismatch"]),
+        ("RuntimeError: No CUDA GPUs are available", ["no_device"]),
+        ("RuntimeError: CUDA unknown error - this may be due to the environment", ["no_device"]),
+        ("RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable", ["no_device"]),
+        ("RuntimeError: Unable to find a valid cuDNN algorithm to run convolution", ["cudnn"]),
+        ("ModuleNotFoundError: No module named 'cudnn'", []),
+    ],
+)
+def test_facts(error, facts):
+    assert diagnose(traceback(error)).facts == facts
+
+
+@pytest.mark.parametrize(
+    ("path", "error", "wanted"),
+    [
+        ("/code/model.py", "RuntimeError", "user_error"),
+        ("/code/model.py", "TimeoutError", "unknown"),
+        (f"{SITE}/engine/pool.py", "RuntimeError", "unknown"),
+    ],
+)
+def test_a_raise_is_evidence_only_in_the_users_code(path, error, wanted):
+    assert diagnose(traceback(f"{error}: odd", (path, "check", f'raise {error}("odd")'))).cls == wanted
+
+
+def test_an_unknown_exception_keeps_its_summary_rank_and_line():
+    answer = diagnose(of_rank(1, traceback("RuntimeError: odd")) + torchrun_report(0))
+    assert (answer.cls, answer.summary, answer.rank) == ("unknown", "RuntimeError: odd", 1)
+    assert answer.where == "train.py:11: step(batch)" and "Restart once" in answer.advice
+
+
+def test_the_advice_on_a_change_in_place_names_ddps_buffers():
+    answer = diagnose(traceback("RuntimeError: a variable has been modified by an inplace operation"))
+    assert answer.cls == "user_error" and "broadcast_buffers=False" in answer.advice
 
 
 def test_the_type_and_the_table_of_classes_agree():
@@ -211,6 +314,7 @@ def test_a_users_pattern_cannot_backtrack(tmp_path):
         ("- {name: a, class: hang, match: 'x*'}", "matches every line"),
         ("- {name: a, class: hang}", "needs one of"),
         ("- {name: a, match: x}", "needs a class"),
+        ("- {name: a, class: hang, match: x, facts: y}", "facts must be a list"),
         ("name: a", "not a list"),
     ],
 )

@@ -30,6 +30,20 @@ def wrapped(where, error, *inner):
     )
 
 
+def carried(carrier, error):
+    return traceback(carrier, (f"{SITE}/torch/_dynamo/output_graph.py", "compile", "raise e")) + error
+
+
+def timed_out(*ranks, number=7):
+    line = "[Rank {}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={}, OpType=BROADCAST)\n"
+    return "".join(line.format(rank, number) for rank in ranks)
+
+
+COMPILER = "torch._dynamo.exc.BackendCompilerFailed: backend='inductor' raised:"
+ODD = "RuntimeError: the pool is in a bad state"
+FULL = "OSError: [Errno 28] No space left on device"
+SPAWNED = 'Traceback (most recent call last):\n  File "<string>", line 1, in <module>\n'
+
 CASES = {
     "a cause long before the time-out": (traceback(OOM) + steps(0, 1800) + WATCHDOG, "cuda_oom"),
     "an echo before its cause": (of_rank(0, traceback(PEER)) + of_rank(1, traceback(BUG)), "user_error"),
@@ -99,6 +113,72 @@ CASES = {
     "NaN, then a bare assertion": ("NaN detected\n" + traceback("AssertionError"), "nan_loss"),
     "NaN, then a bare exit": (steps(0, 1, "nan") + torchrun_report(0), "nan_loss"),
     "NaN, then a bug": (steps(0, 1, "nan") + traceback(BUG), "user_error"),
+    "NaN, then an unknown error": (steps(0, 1, "nan") + traceback(ODD), "unknown"),
+    "an unknown error, then an echo": (traceback(ODD) + traceback(PEER) + torchrun_report(0), "unknown"),
+    "an unknown error while tearing down": (
+        traceback(BUG, caught=True) + DURING + traceback(ODD),
+        "user_error",
+    ),
+    "the compiler carries a cause": (carried(COMPILER, FULL), "disk_full"),
+    "the compiler carries a bug": (carried(COMPILER, BUG), "user_error"),
+    "the compiler carries an import": (carried(COMPILER, "ImportError: no triton_key"), "environment"),
+    "the compiler carries the unknown": (carried(COMPILER, ODD), "unknown"),
+    "carriers within carriers": (
+        traceback("torch._inductor.exc.InductorError: LoweringException: MemoryError: big"),
+        "host_oom",
+    ),
+    "a compile worker carries a cause": (
+        carried(
+            "torch._inductor.exc.InductorError: SubprocException: An exception occurred in a subprocess:",
+            "\nName=f\n" + traceback("ImportError: x", caught=True),
+        ),
+        "environment",
+    ),
+    "tracing meets a wrong shape": (
+        traceback("torch._dynamo.exc.TorchRuntimeError: Dynamo failed to run FX node with fake tensors: f"),
+        "user_error",
+    ),
+    "Ray carries a cause": (
+        carried(
+            "ray.exceptions.RayTaskError(ImportError): ray::fit()", '  File "a.py", line 1, in fit\n    f()\n'
+        )
+        + "ImportError: x\n"
+        + slurm("DUE TO TIME LIMIT "),
+        "environment",
+    ),
+    "a distributed save carries a cause": (
+        carried("torch.distributed.checkpoint.api.CheckpointException: ranks", traceback(FULL, caught=True)),
+        "disk_full",
+    ),
+    "a carrier whose load never comes": (
+        carried(COMPILER, "note\n" * 60) + traceback(FULL, caught=True),
+        "unknown",
+    ),
+    "garbage after a time-out": (WATCHDOG + of_rank(2, traceback("IndexError: list index")), "hang"),
+    "an OOM after a time-out": (WATCHDOG + traceback(OOM) + torchrun_report(2, -6), "hang"),
+    "a late cause from the absent rank": (WATCHDOG + of_rank(0, traceback(BUG)), "user_error"),
+    "a bug long after a time-out": (WATCHDOG + steps(0, 9) + traceback(BUG), "user_error"),
+    "a worker's SIGTERM from scancel": (
+        traceback("RuntimeError: DataLoader worker (pid 5) is killed by signal: Terminated.") + slurm(),
+        "cancelled",
+    ),
+    "a class's name in another rank's source": (
+        traceback("    from store import LockError\nImportError: x"),
+        "environment",
+    ),
+    "a spawned process dies, and the job waits": (SPAWNED + "ImportError: x\n" + TIME_LIMIT, "environment"),
+    "a tracker's thread": (
+        f'Thread Sender:\n  File "{SITE}/wandb/sdk/internal/a.py", line 1, in run\n    get()\nEOFError',
+        "none",
+    ),
+    "a later job that opens as the first did": (
+        "job 1 starts\n" + steps(0, 5) + slurm() + "job 2 starts\n" + steps(0, 5),
+        "none",
+    ),
+    "an epilogue that opens as the job did": (
+        "job 1 of user a\n" + slurm() + "job 1 of user a\n",
+        "cancelled",
+    ),
     "only a status": (steps(0, 5) + torchrun_report(0), "unknown"),
 }
 
@@ -130,6 +210,20 @@ def test_a_local_rank_becomes_global():
 
 def test_a_rank_that_times_out_is_not_blamed():
     assert diagnose(WATCHDOG + torchrun_report(2, -6)).rank is None
+
+
+@pytest.mark.parametrize(
+    ("log", "rank"),
+    [
+        (timed_out(0, 1, 3), 2),
+        ("world_size: 4\n" + timed_out(0, 1, 2), 3),
+        ("NCCL INFO comm 0x1 rank 1 nranks 8\n" + timed_out(0, 1, 3), None),
+        (timed_out(0, 1, 2, 3), None),
+        (timed_out(0, 1) + timed_out(3, number=8), None),
+    ],
+)
+def test_the_one_rank_that_did_not_wait_is_blamed(log, rank):
+    assert diagnose(log).rank == rank
 
 
 def test_a_rank_that_torchrun_killed_is_no_evidence():

@@ -69,11 +69,36 @@ def taken_port():
     dist.TCPStore("127.0.0.1", first.port, 1, True)
 
 
+def full_cache(graph, inputs):
+    Path("/dev/full").write_text("code")
+
+
 FAULTS = {
     "index_out_of_range-label": lambda: nn.functional.cross_entropy(torch.ones(1, 2), torch.tensor([5])),
     "index_out_of_range-token": lambda: nn.Embedding(2, 2)(torch.tensor([5])),
     "index_out_of_range-gather": lambda: torch.ones(2).gather(0, torch.tensor([5])),
     "user_error-shape": lambda: nn.Linear(2, 2)(torch.ones(3)),
+    "user_error-broadcast": lambda: torch.ones(2) + torch.ones(3),
+    "user_error-view": lambda: torch.ones(2).view(3),
+    "user_error-cat": lambda: torch.cat([torch.ones(2, 2), torch.ones(3, 3)]),
+    "user_error-channels": lambda: nn.Conv2d(3, 1, 1)(torch.ones(1, 1, 2, 2)),
+    "user_error-dimensions": lambda: nn.Conv2d(3, 1, 1)(torch.ones(2)),
+    "user_error-permute": lambda: torch.ones(2).permute(1, 0),
+    "user_error-norm": lambda: nn.LayerNorm(3)(torch.ones(2)),
+    "user_error-item": lambda: torch.ones(2).item(),
+    "user_error-dtype": lambda: nn.Linear(2, 2)(torch.ones(1, 2).double()),
+    "user_error-convolution": lambda: nn.Conv2d(1, 1, 1)(torch.ones(1, 1, 2, 2).double()),
+    "user_error-target": lambda: nn.functional.cross_entropy(torch.ones(1, 2), torch.ones(1)),
+    "user_error-indices": lambda: nn.Embedding(2, 2)(torch.ones(1)),
+    "user_error-mean": lambda: torch.arange(2).mean(),
+    "user_error-no_grad": lambda: torch.ones(1).backward(),
+    "user_error-scalar": lambda: torch.ones(2, requires_grad=True).backward(),
+    "user_error-numpy": lambda: torch.ones(2, requires_grad=True).numpy(),
+    "user_error-keys": lambda: nn.Linear(2, 2).load_state_dict({}),
+    "user_error-device": lambda: torch.device("gpu"),
+    "user_error-folder": lambda: torch.save({}, Path(sys.argv[1]) / "absent" / "last.pt"),
+    "user_error-traced": lambda: torch.compile(lambda x: x.view(3), backend="eager")(torch.ones(2)),
+    "disk_full-compiler": lambda: torch.compile(lambda x: x + 1, backend=full_cache)(torch.ones(2)),
     "host_oom-allocator": lambda: torch.empty(2**60, dtype=torch.uint8),
     "checkpoint_corrupt-empty": lambda: load_part(0),
     "checkpoint_corrupt-zip": lambda: load_part(0.5),
@@ -83,7 +108,9 @@ FAULTS = {
     "data_parallel-gather": gather_an_int,
     "nan_loss-anomaly": anomaly,
     "nan_loss-clip": clip,
-    "nan_loss-normal": lambda: torch.distributions.Normal(torch.tensor([float("nan")]), 1.0),
+    "nan_loss-normal": lambda: torch.distributions.Normal(
+        torch.tensor(float("nan")), 1.0, validate_args=True
+    ),
     "rendezvous-port": taken_port,
     "ddp_unused_parameters-head": lambda: train(one, one),
     "ddp_marked_twice-checkpoint": lambda: train(twice),

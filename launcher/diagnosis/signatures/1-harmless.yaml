@@ -21,7 +21,7 @@
 - name: tracker-thread
   library: wandb
   role: noise
-  within: 'threading\.py in _bootstrap(?s:.*)/(wandb|tqdm|comet_ml|mlflow|neptune)/'
+  within: '(threading\.py in (_bootstrap_inner|run):.*\n.*/(wandb/(sdk|filesync|vendor)|tqdm|comet_ml|mlflow|neptune)|^\n.*/wandb/sdk/internal)/'
 - name: shell-profile
   library: conda, environment modules
   role: noise
@@ -42,6 +42,10 @@
   library: torchvision, DeepSpeed
   role: noise
   match: 'Failed to load image Python extension|async_io.*(requires|please install)|compiler_compat/ld: '
+- name: ucx-diagnostics
+  library: UCX
+  role: noise
+  match: '\bUCX +(DIAG|INFO|DEBUG|TRACE|REQ|DATA|ASYNC|FUNC|POLL) '
 - name: ipv6-fallback
   library: torch.distributed
   role: noise

@@ -48,6 +48,7 @@
   class: cancelled
   role: verdict
   match: '(JOB|STEP) \S+ (ON \S+ )?CANCELLED AT [\dT:-]+ ?(DUE [tT][oO] SIGNAL (Terminated|Interrupt) ?)?\*\*\*|State: CANCELLED|TERM_OWNER'
+  explains: [worker-signalled]
   advice: The job was cancelled with scancel, or by srun after one of its tasks ended.
 - name: ctrl-c
   library: Python
@@ -77,4 +78,5 @@
   class: cancelled
   role: symptom
   match: 'Process \d+ got signal: \d+|Received \S+ death signal'
+  explains: [worker-signalled]
   advice: Something outside the run sent it a signal. If it ran on several nodes, read the other nodes' logs too.

@@ -7,7 +7,6 @@
   advice: >-
     A label is negative or not below the number of outputs. Compare the labels' minimum and maximum with the
     last layer's size, and check that this config trains a classifier on real labels, not on sample indices.
-    A retry cannot help.
 - name: token-out-of-range
   library: torch
   class: index_out_of_range
@@ -36,6 +35,11 @@
   library: launcher
   class: nan_loss
   match: '\[launch\] rank \d+ stops at step \d+: '
+- name: collective-nan-check
+  library: torch
+  class: nan_loss
+  match: '(NanCheck\.cu|c10d/Utils\.cu).*Assertion'
+  explains: [device_assert, cuda_error, native_crash, hang, network]
 - name: loss-scale-zero
   library: apex
   class: nan_loss
@@ -69,7 +73,7 @@
   class: nan_loss
   role: symptom
   match: '(?i)\bnans? (detected|encountered|found)|loss (is|became|become) (-?inf|nan|non-finite|not finite)|(nan|non-finite) loss (detected|encountered|at)|= (nan|inf) is not finite'
-  explains: [bare-assertion]
+  explains: [bare-assertion, library-assertion]
   advice: >-
     The trainer stopped itself on a non-finite loss. Resume from well before it, or from step 0 if no checkpoint
     is that old, with a lower learning rate or longer warm-up; if it trains in fp16, try bf16 or fp32. An (inf)
@@ -152,9 +156,13 @@
   advice: >-
     An xformers kernel does not support this GPU or shape; before 0.0.17 its backward pass fails on RTX 30-series
     cards for heads wider than 64. Upgrade xformers, or uninstall it so that the model falls back to plain
-    attention, which needs more memory. A plain retry cannot help.
+    attention, which needs more memory.
 - name: fused-attention-kernel
   library: flash-attn, torch
   class: attention_kernel
   match: 'CUDA error: (invalid (configuration )?argument|no kernel image|an illegal|misaligned)|Expected .* to be true, but got false|cuDNN Frontend error'
   raised_in: 'flash_attn/flash_attn_interface|scaled_dot_product_attention\('
+- name: attention-source
+  library: flash-attn, xformers, Transformer Engine, torch
+  class: attention_kernel
+  match: '(?i:(cuda|cudnn) error|assert).*(flash[-_]att\w+|xformers/csrc|fused_attn|transformers/cuda)/\S*\.(cu|h|cpp)|(flash[-_]att\w+|xformers/csrc|fused_attn)/\S*\.(cu|h|cpp)\b.*(?i:(cuda|cudnn) error)'

@@ -9,11 +9,22 @@
   class: environment
   match: 'Driver/library version mismatch|driver version is insufficient|NVIDIA driver on your system is too old|Found no NVIDIA driver|unsupported display driver|forward compatibility was attempted|system not yet initialized|CUDA (driver initialization failed|unknown error)|Unexpected error from cudaGetDeviceCount'
   explains: [network, cuda_error]
+  facts: [no_device]
   advice: The GPU driver is missing, too old for this torch, or was upgraded without a reboot. Check nvidia-smi.
+- name: busy-gpu
+  library: CUDA
+  class: environment
+  match: 'CUDA-capable device(s are|\(s\) is/are) busy or unavailable|cudaErrorDevicesUnavailable|CUDA_ERROR_DEVICE_UNAVAILABLE'
+  explains: [network, cuda_error]
+  facts: [no_device]
+  advice: >-
+    The GPU takes no new process: another one holds it in exclusive mode, or it needs a reset. Check nvidia-smi,
+    and that each rank uses only its own GPU.
 - name: missing-gpu
   library: torch, Lightning
   class: environment
-  match: 'invalid device ordinal|No (CUDA|HIP) GPUs are available|not compiled with CUDA enabled|no CUDA-capable device|devices? (is/are|are) busy or unavailable|only supported with GPUs, no GPUs found|deserialize object on (a )?CUDA device|Invalid device id|No supported gpu backend found|But your machine only has|doesn.t have NCCL built in|has no attribute ._cuda_setDevice|device >= 0 && device < num_gpus'
+  match: 'invalid device ordinal|No (CUDA|HIP) GPUs are available|not compiled with CUDA enabled|no CUDA-capable device|only supported with GPUs, no GPUs found|deserialize object on (a )?CUDA device|Invalid device id|No supported gpu backend found|But your machine only has|doesn.t have NCCL built in|has no attribute ._cuda_setDevice|device >= 0 && device < num_gpus'
+  facts: [no_device]
   advice: The run asks for a GPU that it cannot see. Compare the number of ranks with nvidia-smi and CUDA_VISIBLE_DEVICES.
 - name: shared-gpu
   library: NCCL
@@ -46,7 +57,7 @@
   library: Python, torch, NumPy, DeepSpeed
   class: environment
   type: '.'
-  match: 'Numpy is not available|numpy\.dtype size changed|undefined symbol: |cannot open shared object file|GLIBC(XX)?_[\d.]+. not found|Error building extension|Ninja is required|CUDA_HOME (does not exist|environment variable is not set)|CUDAMismatchException|compiled with different CUDA|operator torchvision::\w+ does not exist|Couldn.t load custom C\+\+ ops|cuDNN version incompatibility|CUDA Setup failed|[Nn]ot compiled with GPU support|MMCV==\S+ is used but incompatible|module .(torch|numpy|PIL|distutils)[\w.]*. has no attribute'
+  match: 'Numpy is not available|numpy\.dtype size changed|undefined symbol: |\.so[\d.]*: (file too short|invalid ELF header|version .\S+ not found)|cannot open shared object file|GLIBC(XX)?_[\d.]+. not found|Error building extension|Ninja is required|CUDA_HOME (does not exist|environment variable is not set)|CUDAMismatchException|compiled with different CUDA|operator torchvision::\w+ does not exist|Couldn.t load custom C\+\+ ops|cuDNN version incompatibility|CUDA Setup failed|[Nn]ot compiled with GPU support|MMCV==\S+ is used but incompatible|module .(torch|numpy|PIL|distutils)[\w.]*. has no attribute'
   advice: The installed packages do not fit together. Install versions built for one torch, CUDA and NumPy.
 - name: wrong-arguments
   library: argparse, Hydra, Python
@@ -113,7 +124,7 @@
   library: Pillow, OpenCV, NumPy, decord, soundfile, pyarrow, datasets
   class: data_error
   type: '.'
-  match: 'cannot identify image file|image file is truncated|broken (data stream|PNG file)|Truncated File Read|DecompressionBomb|!_?(src|ssize)\.empty\(\)|DECORDError|moov atom not found|Invalid data found when processing input|LibsndfileError|ArrowInvalid|DatasetGenerationError|Bad CRC-32|BadZipFile|tarfile\.ReadError|Compressed file ended before|Ran out of input|pickle data was truncated|invalid load key|Failed to interpret file|Unable to (synchronously )?open file \((truncated|file signature)'
+  match: 'cannot identify image file|image file is truncated|broken (data stream|PNG file)|Truncated File Read|DecompressionBomb|!_?(src|ssize)\.empty\(\)|DECORDError|/src/video/\w+\.cc|/modules/imgcodecs/|moov atom not found|Invalid data found when processing input|LibsndfileError|ArrowInvalid|DatasetGenerationError|Bad CRC-32|BadZipFile|tarfile\.ReadError|Compressed file ended before|Ran out of input|pickle data was truncated|invalid load key|Failed to interpret file|Unable to (synchronously )?open file \((truncated|file signature)'
 - name: uneven-samples
   library: torch
   class: data_error
