@@ -13,7 +13,7 @@ VALUES = {bool: "", float: "X", str: "A-B"}
 def remedy_rows():
     for name, remedy in CATALOGUE.items():
         value = VALUES[remedy.kind]
-        by = "a recipe only" if remedy.by == "recipe" else f"the {remedy.by}"
+        by = f"the {remedy.by}"
         spelling = f"{name}:{value}" if value else name
         yield f"`{spelling}`", remedy.meaning.format(value), by, "yes" if remedy.numerics else "no"
 

@@ -222,9 +222,5 @@ def _disk(plan: Plan) -> Iterator[str]:
 
 
 def _remedies(plan: Plan) -> Iterator[str]:
-    applied = remedies.parse(plan.apply)
-    for name, value in applied.items():
-        if remedies.CATALOGUE[name].by == "recipe" and not switches.find(plan, name, value):
-            yield f"apply: {name} needs a recipe that maps it to the trainer's arguments."
-    if obstacle := switches.obstacle(plan, applied):
+    if obstacle := switches.obstacle(plan, remedies.parse(plan.apply)):
         yield f"apply: {obstacle}."

@@ -27,9 +27,12 @@ def report(probe: Probe) -> None:
         unsupported["nan_watch"] = "the optimizer's parameters cannot be read"
     if all(group.get("lr") is None for group in probe.weights.groups()):
         unsupported["lr_scale"] = "the optimizer has no learning rate"
-    if any(str(p.dtype) in ("torch.float16", "torch.bfloat16") for p in probe.weights.parameters()):
+    types = {str(parameter.dtype) for parameter in probe.weights.parameters()}
+    if types & {"torch.float16", "torch.bfloat16"}:
         probe.fact("half_precision")
         unsupported.setdefault("fp32", "the model itself is cast to half precision")
+    if "torch.float16" in types:
+        unsupported.setdefault("bf16", "the model itself is cast to fp16")
     probe.emit(
         Abilities(available=[name for name in _NAMES if name not in unsupported], unavailable=unsupported)
     )

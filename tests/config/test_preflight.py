@@ -53,7 +53,6 @@ def test_nothing_is_missing(shell, line):
         ("hook=absent -- train.py", "hook: there is no program"),
         ("signatures=absent.yaml -- train.py", "signatures: there is no file"),
         ("notify=me@example.org -- train.py", "notify takes URLs"),
-        ("apply=[micro_batch:0.5] -- train.py", "needs a recipe"),
         ("+recipe=yolo_nas vars.batch=3 apply=[micro_batch:0.5]", "not a whole number"),
         ("+recipe=odise vars.checkout=.", "holds no tools/train_net.py"),
         ("+recipe=dinov2_vitl recipe.needs.disk=900P", "free"),

@@ -13,7 +13,7 @@ def test_overflows_is_rolled_back_and_learns(launch):
 
     assert launch.classes() == ["nan_loss", None]
     failed, rescued = launch.run().attempts
-    assert rescued.began.remedies == {"fp32": True}
+    assert rescued.began.remedies == {"bf16": True}
     assert 0 < rescued.began.checkpoint.step <= failed.finished.step
     assert f"at step {rescued.began.checkpoint.step}\n" in result.out
     scores = json.loads((launch.run_dir / "out" / "results.json").read_text())

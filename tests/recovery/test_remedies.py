@@ -29,7 +29,7 @@ def assert_trained(launch, classes, remedies):
     [
         ([*DIVERGING, "--raise-on-nan"], ["nan_loss"], {"lr_scale": 0.5}),
         (DIVERGING, ["nan_loss"], {"lr_scale": 0.5}),
-        (["--half", "--lr", "0.5"], ["nan_loss"], {"fp32": True}),
+        (["--half", "--lr", "0.5"], ["nan_loss"], {"bf16": True}),
         (
             [*DIVERGING, "--starve"],
             ["ddp_unused_parameters"],

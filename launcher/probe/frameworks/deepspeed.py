@@ -7,10 +7,14 @@ from typing import Any
 
 from ..core import Probe
 from ..model import fingerprints
+from ..remedies.precision import rule_out_bf16
 
 _ENGINE = "deepspeed.runtime.engine", "DeepSpeedEngine"
 _HALF_SECTIONS = ("fp16", "bf16", "bfloat16", "torch_autocast", "amp")
 _OWN_FORMAT = "without ZeRO's optimizer, DeepSpeed cannot load a half-precision checkpoint in fp32"
+_FP16_ENGINE = (
+    "DeepSpeed's fp16 has its own loss scaling and checkpoints, and scripts cast their inputs to it"
+)
 
 
 def install(torch: Any, probe: Probe) -> None:
@@ -20,6 +24,8 @@ def install(torch: Any, probe: Probe) -> None:
         with probe.guard("setting DeepSpeed's precision"):
             if sections := [name for name in _HALF_SECTIONS if (settings.get(name) or {}).get("enabled")]:
                 probe.fact("half_precision")
+                if "fp16" in sections or "amp" in sections:
+                    rule_out_bf16(probe, _FP16_ENGINE)
                 if probe.remedies.get("fp32"):
                     for name in (*sections, "data_types", "communication_data_type"):
                         settings.pop(name, None)  # this is DeepSpeed's own copy of the settings
@@ -78,6 +84,7 @@ def _inner(engine: Any) -> Any:
 
 def _adopt(engine: Any, probe: Probe) -> None:
     probe.unsupported["autosave"] = "DeepSpeed's engine cannot be run dry"
+    probe.unsupported["drop_bad_updates"] = "DeepSpeed's engine updates its parts one by one"
     probe.replicas.are_shards |= bool(engine.zero_optimization())
     if shards := getattr(engine.optimizer, "fp32_partitioned_groups_flat", None):  # ZeRO-3
         fingerprints.swapped_in[_inner(engine)] = shards

@@ -11,6 +11,7 @@ import weakref
 from typing import Any
 
 from ..core import Probe
+from ..remedies.precision import rule_out_bf16, swaps_fp16
 
 _TYPES = ("param_dtype", "reduce_dtype", "buffer_dtype")
 
@@ -23,7 +24,7 @@ def install(torch: Any, probe: Probe) -> None:
         with probe.guard("setting FSDP's precision"):
             call = inspect.signature(original).bind_partial(*args, **kwargs)
             if policy := call.arguments.get("mixed_precision"):
-                call.arguments["mixed_precision"] = full_precision(torch, probe, policy, _TYPES)
+                call.arguments["mixed_precision"] = remedied(torch, probe, policy, _TYPES)
                 args, kwargs = call.args, call.kwargs
         original(*args, **kwargs)
         modules.add(args[0])
@@ -44,8 +45,8 @@ def install(torch: Any, probe: Probe) -> None:
     probe.patch_method(*scaler, "scale", probe.steps.scale)
 
 
-def full_precision(torch: Any, probe: Probe, policy: Any, types: tuple[str, ...]) -> Any:
-    """The mixed-precision policy to use, with float32 for its half types under the remedy `fp32`.
+def remedied(torch: Any, probe: Probe, policy: Any, types: tuple[str, ...]) -> Any:
+    """The mixed-precision policy to use, with other half types under the remedies `fp32` and `bf16`.
 
     Naming float32, rather than no type, also casts the inputs that the script has made half precision.
     """
@@ -53,7 +54,16 @@ def full_precision(torch: Any, probe: Probe, policy: Any, types: tuple[str, ...]
     if not halves:
         return policy
     probe.fact("half_precision")
-    if not probe.remedies.get("fp32"):
-        return policy
-    probe.applied("fp32")
-    return dataclasses.replace(policy, **dict.fromkeys(halves, torch.float32))
+    if probe.remedies.get("fp32"):
+        probe.applied("fp32")
+        return dataclasses.replace(policy, **dict.fromkeys(halves, torch.float32))
+    narrow = [name for name in halves if getattr(policy, name) is torch.float16]
+    if narrow and getattr(policy, "keep_low_precision_grads", False):
+        rule_out_bf16(probe, "FSDP keeps its gradients in half precision, and no scaler can unscale bf16")
+    if narrow and swaps_fp16(probe, "cuda" if torch.cuda.is_initialized() or _uses_nccl(torch) else "cpu"):
+        return dataclasses.replace(policy, **dict.fromkeys(narrow, torch.bfloat16))
+    return policy
+
+
+def _uses_nccl(torch: Any) -> bool:
+    return torch.distributed.is_initialized() and "nccl" in str(torch.distributed.get_backend())

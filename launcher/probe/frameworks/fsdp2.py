@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core import Probe
 from ..patching import around
-from .fsdp import full_precision
+from .fsdp import remedied
 
 _TYPES = ("param_dtype", "reduce_dtype", "output_dtype")
 
@@ -18,7 +18,7 @@ def install(torch: Any, probe: Probe) -> None:
     def fully_shard(original: Any, *args: Any, **kwargs: Any) -> Any:
         if "mp_policy" in kwargs:
             with probe.guard("setting FSDP2's precision"):
-                kwargs["mp_policy"] = full_precision(torch, probe, kwargs["mp_policy"], _TYPES)
+                kwargs["mp_policy"] = remedied(torch, probe, kwargs["mp_policy"], _TYPES)
         sharded = original(*args, **kwargs)
         modules.update(sharded if isinstance(sharded, list) else filter(is_sharded, [sharded]))
         return sharded

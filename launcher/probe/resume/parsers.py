@@ -1,7 +1,8 @@
 """Notes the options of the script's parser that may be about resuming, and adds the one that is guessed.
 
 The option goes straight to the parser that has it, and `sys.argv` stays as it is. So it gets past a shell
-script, a subcommand and a positional that takes all the rest.
+script, a subcommand and a positional that takes all the rest. What argparse has parsed is also shown to
+`batch_options`.
 
 A script may parse before it imports torch, so any process with a parser loads this file: keep it cheap.
 """
@@ -194,9 +195,21 @@ def _argparse(original: Any, parser: Any, words: list[str], *args: Any, **kwargs
     with _Quietly():
         every = [(action.option_strings, action) for action in parser._actions]
         options = [each for each in every if any(map(_is_candidate, each[0])) and _is_command_line(words)]
-    if not options:
-        return original(parser, words, *args, **kwargs)
-    return _parse("argparse", words, options, lambda new: original(parser, new, *args, **kwargs), describe)
+
+    def parse(new: list[str]) -> Any:
+        return original(parser, new, *args, **kwargs)
+
+    result = _parse("argparse", words, options, parse, describe) if options else parse(words)
+    with _Quietly():
+        if _is_command_line(words) and any(map(_may_accumulate, vars(result[0]))):
+            from .. import batch_options
+
+            batch_options.adjust(result[0], "parser")
+    return result
+
+
+def _may_accumulate(name: str) -> bool:
+    return "acc" in name.lower() or name == "update_freq"
 
 
 def _click(original: Any, command: Any, ctx: Any, args: list[str]) -> Any:
