@@ -159,6 +159,11 @@ unknown | !AssertionError: node has no users | torch/_inductor/scheduler.py fuse
 unknown | !ValueError: I/O operation on closed file.
 unknown | !FileExistsError: [Errno 17] File exists: 'out'
 unknown | !FileNotFoundError: [Errno 2] No such file or directory: 'tmp-step-5' -> 'step-5'
+cuda_error | !RuntimeError: CUDA error: hardware stack error
+cuda_error | HW Exception by GPU node-1 (Agent handle: 0x1) reason :GPU Hang
+host_oom | slurmstepd: error: StepId=1.0 exceeded virtual memory limit (9 > 8), being killed
+environment | Unable to load any of {libcudnn_ops.so.9, libcudnn_ops.so}
+index_out_of_range | !IndexError: out of range: tried to access index 8 on a tensor of 6 elements.
 none | !SystemExit: 0
 none | !AssertionError: can only test a child process | torch/utils/data/dataloader.py __del__
 none | CommandNotFoundError: Your shell has not been properly configured

@@ -34,7 +34,7 @@
   library: SLURM
   class: host_oom
   role: verdict
-  match: 'Detected \d+ oom[-_]kill event|task \d+: Out Of Memory|[Ee]xceeded (job |step )?memory limit|State: OUT_OF_MEMORY'
+  match: 'Detected \d+ oom[-_]kill event|task \d+: Out Of Memory|[Ee]xceeded (job |step |virtual )?memory limit|State: OUT_OF_MEMORY'
   explains: [killed, cancelled, hang, network]
   advice: The job went over its memory allocation. Ask for more (--mem), or use fewer DataLoader workers.
 - name: kernel-oom

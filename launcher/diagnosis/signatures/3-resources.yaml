@@ -2,7 +2,7 @@
 - name: gpu-fault
   library: CUDA, ROCm, Linux
   class: gpu_hardware
-  match: 'uncorrectable (ECC|NVLink) error|CUDA_ERROR_(ECC|NVLINK)_UNCORRECTABLE|fallen off the bus|GPU is lost|Unable to determine the device handle for GPU|NVRM: Xid \S+ (48|6[1-4]|7[49]|9[245]|119|120|140),|Invalid access of peer GPU memory over nvlink or a hardware error|HW Exception by GPU|GPU requires reset|CUDA error: hardware stack error|nvmlDeviceGetHandleByIndex\S* failed'
+  match: 'uncorrectable (ECC|NVLink) error|CUDA_ERROR_(ECC|NVLINK)_UNCORRECTABLE|fallen off the bus|GPU is lost|Unable to determine the device handle for GPU|NVRM: Xid \S+ (48|6[1-4]|7[49]|9[245]|119|120|140),|Invalid access of peer GPU memory over nvlink or a hardware error|HW Exception by GPU.*ECC|GPU requires reset|nvmlDeviceGetHandleByIndex\S* failed'
   explains: [cuda_error, hang, network, native_crash, driver]
 - name: shm-full
   library: torch, NCCL

@@ -10,7 +10,7 @@
 - name: token-out-of-range
   library: torch
   class: index_out_of_range
-  match: 'index out of range in self|index out of range: Tried to access index|srcIndex < srcSelectDimSize|Index \d+ of input takes value -?\d+ which is not in the valid range|Expected idx >= 0 && idx < num_embeddings'
+  match: 'index out of range in self|index out of range: Tried to access index \d+ out of table|srcIndex < srcSelectDimSize|Index \d+ of input takes value -?\d+ which is not in the valid range|Expected idx >= 0 && idx < num_embeddings'
   explains: [device_assert, cuda_error, native_crash, hang, network]
   advice: >-
     An id is outside an embedding table. Compare the largest token id with the vocabulary (resize the
@@ -23,7 +23,7 @@
 - name: gather-index
   library: torch
   class: index_out_of_range
-  match: 'RuntimeError: index -?\d+ is out of bounds for dimension'
+  match: 'RuntimeError: index -?\d+ is out of bounds for dimension|Error: out of range: tried to access index'
 - name: loss-scale-floor
   library: DeepSpeed, fairseq
   class: nan_loss

@@ -25,7 +25,7 @@
 - name: cuda
   library: CUDA, ROCm, cuBLAS, Triton
   class: cuda_error
-  match: '(CUDA|HIP|CUDA driver|cuFFT|cusolver) error: |(CU|HIP)(BLAS|SPARSE|SOLVER)_STATUS_[A-Z_]+|(cuda|cublas) runtime error|Triton Error \[(CUDA|HIP)\]|illegal memory access was encountered|Cuda failure|Memory access fault by GPU|HSA_STATUS_ERROR'
+  match: '(CUDA|HIP|CUDA driver|cuFFT|cusolver) error: |(CU|HIP)(BLAS|SPARSE|SOLVER)_STATUS_[A-Z_]+|(cuda|cublas) runtime error|Triton Error \[(CUDA|HIP)\]|illegal memory access was encountered|Cuda failure|(Memory access fault|HW Exception) by GPU|HSA_STATUS_ERROR'
 - name: kernel-source
   library: bitsandbytes, apex, other CUDA extensions
   class: cuda_error
