@@ -14,6 +14,7 @@ from launcher.diagnosis.transcript import Transcript
 # or from other ranks, so an error that looks fatal needs more.
 OUTLIVES_LIKELY = 3
 OUTLIVES_FATAL = 20
+FINAL_REPORTS = ("failure-status", "launcher-subprocess", "launcher-command")
 JOB = re.compile(r"\*\*\* (?:JOB|STEP) (\d{1,20})")
 
 
@@ -43,8 +44,8 @@ def ending(transcript: Transcript) -> Ending:
         if not any(finding.is_exit and finding.tier == Tier.SYMPTOM for finding in standing):
             standing = [f for f in run if f.tier == Tier.CAUSE or f not in outlived]
     elif not finished and all(finding.tier == Tier.HINT for finding in standing):
-        # A job goes on for a while after the scheduler's notice.
-        standing = [f for f in run if f.tier == Tier.EXTERNAL or f not in outlived]
+        # A job goes on for a while after the scheduler's notice, but not after a traceback of Ctrl-C.
+        standing = [f for f in run if (f.tier == Tier.EXTERNAL and not f.raised) or f not in outlived]
 
     for finding in standing:
         if finding.tier == Tier.LIKELY and finding.is_routine and finding.step == 0 and finding.raised:
@@ -60,7 +61,10 @@ def _after_last_banner(transcript: Transcript) -> list[Finding]:
     """The findings since the last start banner, ignoring a run that has neither trained nor failed yet."""
     for start in reversed(transcript.starts):
         later = [finding for finding in transcript.findings if finding.order > start.order]
-        failed = any(f.tier <= Tier.SYMPTOM and not (f.is_routine and f.tier == Tier.LIKELY) for f in later)
+        failed = any(
+            (f.tier <= Tier.SYMPTOM and not (f.is_routine and f.tier == Tier.LIKELY)) or f.cls == "killed"
+            for f in later
+        )
         if failed or transcript.progress.steps - start.step >= OUTLIVES_LIKELY:
             return later
     return transcript.findings
@@ -88,7 +92,7 @@ def _after_last_end(findings: list[Finding]) -> list[Finding]:
         on_its_own = at > last_report and finding.rank is None and causes and finding.text not in causes
         if (fatal and reported) or ((fatal or interrupted) and on_its_own):
             begin, reported, causes = at, False, set()
-        reported = reported or finding.signature.name == "failure-status"
+        reported = reported or finding.signature.name in FINAL_REPORTS
         if finding.tier == Tier.CAUSE:
             causes.add(finding.text)
     return findings[begin:]

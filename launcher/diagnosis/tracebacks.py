@@ -23,6 +23,8 @@ PREFIXED_ERROR = re.compile(
     rf"(?:(?<=[\]|:])|(?<=[\]|:>-] )|(?<=ERROR )|(?<=\s)(?<!raise )(?<!except )(?={_ERROR}: ))"
     rf"(?P<type>{_ERROR})(?::(?P<message> .*)|$)"
 )
+# Python writes a type and its message apart, so ranks that fail together print "KeyErrorKeyError: : 1".
+GLUED_TYPES = re.compile(r"^\w{1,130}Error(?=[A-Z]\w{1,60}Error$)")
 LIBRARY = re.compile(
     r"(?:site|dist)-packages/|/lib/python\d|/Lib/\w{1,40}\.py|/bin/[\w-]{1,60}$|^<|/launcher/(?:probe|warm)/"
 )
@@ -143,7 +145,8 @@ class Reader:
             if "❱" in text and self._frames:
                 self._frames[-1].source = text.strip("│❱ 0123456789")
         elif error := self._error(text):
-            self._finish(Raised(error["type"], (error["message"] or "").strip(), line, self._frames))
+            kind, message = GLUED_TYPES.sub("", error["type"]), (error["message"] or "").lstrip(": ")
+            self._finish(Raised(kind, message.strip(), line, self._frames))
         else:
             return self._other(text)
         return True

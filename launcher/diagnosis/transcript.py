@@ -83,8 +83,8 @@ class _TranscriptBuilder:
         self.latest: dict[str, _PendingChain] = {}
         self.chains: list[_PendingChain] = []
         self.order = 0
-        self.opening: set[str] = set()
-        self.stopped = False  # the scheduler has ended a job, and no other has begun since
+        self.opening: dict[str, bool] = {}  # false for a line that several ranks print
+        self.stopped = False  # the scheduler or the launcher has ended a job, and no other has begun since
 
     @property
     def here(self) -> Point:
@@ -101,7 +101,8 @@ class _TranscriptBuilder:
         if Mark.REPORT in found:
             self.out.reports.take(line)
         may_belong = not reader.is_idle or Mark.TRACEBACK in found or Mark.EXCEPTION in found
-        if (may_belong or CUES.search(line.text)) and reader.take(line):
+        in_traceback = (may_belong or CUES.search(line.text)) and reader.take(line)
+        if in_traceback:
             if reader.since_error == 0:
                 self._raised(line, reader.chain)
             # What follows a frame is source code, unless another process got in between.
@@ -111,7 +112,7 @@ class _TranscriptBuilder:
             self._matched(line, signatures, reader)
         elif Mark.PROGRESS in found:
             self.out.progress.take(line)
-        if Mark.START in found or (not found and self._opens_again(line)):
+        if Mark.START in found or (not (found or in_traceback) and self._opens_again(line)):
             self.stopped = False
             self.out.starts.append(self.here)
             self.out.progress.restart()
@@ -119,13 +120,13 @@ class _TranscriptBuilder:
             self.out.finishes.append(self.here)
 
     def _opens_again(self, line: Printed) -> bool:
-        """Whether one of the log's first lines comes again after the scheduler has ended the job."""
-        if not self.stopped and self.order > OPENING_LINES:
-            return False
+        """Whether one of the log's first lines comes again after the job has ended."""
         words = NOT_LETTERS.sub("", line.text[:200])
-        if not self.stopped and len(words) > 5:
-            self.opening.add(words)
-        return self.stopped and words in self.opening
+        if self.stopped:
+            return self.opening.get(words, False)
+        if words in self.opening or (self.order <= OPENING_LINES and len(words) > 5):
+            self.opening[words] = words not in self.opening
+        return False
 
     def _raised(self, line: Printed, chain: Chain) -> None:
         latest = self.latest.get(line.stream)
@@ -133,7 +134,10 @@ class _TranscriptBuilder:
             relayed, rank = self.out.reports.claim_exception()
             latest = _PendingChain(chain, self.here, rank if rank is not None else line.rank, relayed)
             self.latest[line.stream] = latest
+            self.stopped = self.stopped or (relayed and rank is not None)
             self.chains.append(latest)
+            if chain.is_uncaught and line.rank is None:
+                self.out.progress.restart()  # the next run in this file will count the same steps again
 
     def _matched(self, line: Printed, signatures: list[Signature], reader: Reader) -> None:
         if signatures[0].role == "noise" or self.out.reports.is_about_a_bystander(line):
@@ -148,7 +152,7 @@ class _TranscriptBuilder:
                     finding.tier = Tier.HINT
                 elif signature.role == "cause" and reader.since_error <= MESSAGE_LINES:
                     self.latest[line.stream].continuations.append(finding)
-            self.stopped = self.stopped or signature.role == EXTERNAL
+            self.stopped = self.stopped or signature.role == EXTERNAL or signature.name == "failure-status"
             self.out.findings.append(finding)
 
     def close(self) -> Transcript:

@@ -164,6 +164,7 @@ cuda_error | HW Exception by GPU node-1 (Agent handle: 0x1) reason :GPU Hang
 host_oom | slurmstepd: error: StepId=1.0 exceeded virtual memory limit (9 > 8), being killed
 environment | Unable to load any of {libcudnn_ops.so.9, libcudnn_ops.so}
 index_out_of_range | !IndexError: out of range: tried to access index 8 on a tensor of 6 elements.
+unknown | !_pickle.UnpicklingError: pickle data was truncated | multiprocessing/spawn.py _main
 none | !SystemExit: 0
 none | !AssertionError: can only test a child process | torch/utils/data/dataloader.py __del__
 none | CommandNotFoundError: Your shell has not been properly configured
@@ -289,7 +290,7 @@ def test_built_in_signatures_are_whole():
     signatures = catalogue.load().signatures
     names = [signature.name for signature in signatures]
     assert len(set(names)) == len(names)
-    assert {signature.cls for signature in signatures} == set(CLASSES) - {"collapse"}  # which no log shows
+    assert {signature.cls for signature in signatures} == set(CLASSES) - {"collapse", "desync"}  # live only
     for signature in signatures:
         assert signature.library and (signature.advice or advice(signature.cls))
         assert set(signature.explains) <= {*CLASSES, *names}

@@ -179,6 +179,28 @@ CASES = {
         "job 1 of user a\n" + slurm() + "job 1 of user a\n",
         "cancelled",
     ),
+    "a later run that opens as the first did": (
+        "reading the options\n" + traceback(OOM) + torchrun_report(0) + "reading the options\nTerminated\n",
+        "killed",
+    ),
+    "another node opens late": (
+        "reading the options\n" * 2
+        + traceback(OOM)
+        + torchrun_report(0)
+        + "reading the options\n"
+        + WATCHDOG,
+        "cuda_oom",
+    ),
+    "a later trial of a sweep": (
+        traceback(OOM)
+        + traceback("CalledProcessError: Command '['python', 'a.py']' failed")
+        + traceback(BUG),
+        "user_error",
+    ),
+    "a later run after Ctrl-C": (steps(0, 50) + traceback("KeyboardInterrupt") + steps(0, 50), "none"),
+    "a Ctrl-C that the trainer handles": (traceback(PEER) + "Caught a keyboard interrupt\n", "cancelled"),
+    "the shell reports scancel's signal": ("Terminated\n" + slurm(), "cancelled"),
+    "two ranks' types in one line": (traceback("NameErrorNameError: : name 'x'name 'x'"), "user_error"),
     "only a status": (steps(0, 5) + torchrun_report(0), "unknown"),
 }
 

@@ -48,7 +48,7 @@
   class: cancelled
   role: verdict
   match: '(JOB|STEP) \S+ (ON \S+ )?CANCELLED AT [\dT:-]+ ?(DUE [tT][oO] SIGNAL (Terminated|Interrupt) ?)?\*\*\*|State: CANCELLED|TERM_OWNER'
-  explains: [worker-signalled]
+  explains: [worker-signalled, shell-terminated]
   advice: The job was cancelled with scancel, or by srun after one of its tasks ended.
 - name: ctrl-c
   library: Python
@@ -61,6 +61,12 @@
   class: cancelled
   role: verdict
   match: 'Detected KeyboardInterrupt, attempting graceful shutdown'
+- name: handled-ctrl-c
+  library: any trainer
+  class: cancelled
+  role: symptom
+  match: '(?i)keyboard ?interrupt(ion|ed)?[.,!]? +(exit|stop|sav|received|detected|caught)|(caught|received|detected|got) (a )?keyboard ?interrupt|training (was )?interrupted by (the )?user'
+  advice: The run was interrupted with Ctrl-C (SIGINT).
 - name: hang-up
   library: torchrun
   class: cancelled
@@ -78,5 +84,5 @@
   class: cancelled
   role: symptom
   match: 'Process \d+ got signal: \d+|Received \S+ death signal'
-  explains: [worker-signalled]
+  explains: [worker-signalled, shell-terminated]
   advice: Something outside the run sent it a signal. If it ran on several nodes, read the other nodes' logs too.

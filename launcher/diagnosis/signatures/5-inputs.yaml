@@ -120,6 +120,13 @@
   class: hang
   match: 'DataLoader timed out after'
   advice: A DataLoader worker stopped delivering batches. Check the storage that it reads.
+- name: spawn-pipe
+  library: Python
+  class: unknown
+  role: echo
+  type: '(EOF|Unpickling)Error$'
+  raised_in: 'multiprocessing/spawn\.py in _main'
+  advice: A new process lost its parent while it started. Look for the parent's own error, or for a kill.
 - name: bad-sample
   library: Pillow, OpenCV, NumPy, decord, soundfile, pyarrow, datasets
   class: data_error

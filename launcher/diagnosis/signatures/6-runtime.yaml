@@ -77,7 +77,7 @@
   library: NCCL, gloo, torch.distributed
   class: hang
   role: symptom
-  match: 'Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation|timed out in blocking wait|watchdog detected operation timeout|collective operation timed out|NCCL (operation timed out|timeout in: )|RuntimeError: Operation timed out!|(failed to pass|timed out in) monitoredBarrier|Socket Timeout|(wait|barrier) timeout after \d+ms|Application timeout caused pair closure'
+  match: 'Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation|timed out in blocking wait|watchdog detected operation timeout|collective operation timed out|NCCL (operation timed out|timeout in: )|Error: Operation timed out(!| after \d+ ?ms)|(failed to pass|timed out in) monitoredBarrier|Socket Timeout|(wait|barrier) timeout after \d+ms|Application timeout caused pair closure'
   facts: [timed_out]
 # Any rank may print these, the one at fault too.
 - name: timeout-notice
@@ -180,6 +180,12 @@
   class: killed
   role: symptom
   match: '(exitcode *:|return code =|exit code|terminated with code|exit status) (-9|137)\b|(with signal |with <Signals\.)SIGKILL|(?m:^Killed\s*$|[\]:] ?Killed\s*$)|: +\d+ Killed  |KILLED AT \S+ WITH SIGNAL 9'
+- name: shell-terminated
+  library: the shell
+  class: killed
+  role: echo
+  match: '(?m:^Terminated\s*$)|: +\d+ Terminated  +.*(python|torchrun|deepspeed|accelerate)'
+  advice: Something outside the run sent it SIGTERM, such as kill or a scheduler. Resume it if that was not meant.
 - name: abort-status
   library: torchrun, mp.spawn, DeepSpeed, C++
   class: native_crash
