@@ -19,9 +19,10 @@ NO_OPTIONS = "the script has no options for both the batch size and the gradient
 # The words that an option's name may have besides the one that marks it.
 _OF_BATCH = {"size", "train", "training", "per", "device", "gpu", "micro", "mini", "local"}
 _OF_ACCUMULATION = {"grad", "grads", "gradient", "gradients", "step", "steps", "iter", "iters", "freq", "num"}
+_OF_LENGTH = ("step", "iter", "update", "batches")
 
 found: list[int] = []  # the batch size and the accumulation that the script was last given, once it has both
-numbers: dict[str, int] = {}  # its other options' whole numbers, one of which may say how long it trains
+lengths: dict[str, int] = {}  # its other options that may say how long it trains
 
 
 def is_batch(name: str) -> bool:
@@ -48,7 +49,7 @@ def adjust(options: Any, via: str) -> None:
     if made and (given == made[1:] or via != made[0]):  # these values come from the changed ones
         return
     found[:] = given
-    numbers.update(values)
+    lengths.update((name, value) for name, value in values.items() if any(map(name.count, _OF_LENGTH)))
     factor = _factor()
     if factor and not obstacle(factor):
         batch, accumulation = round(given[0] * factor), round(given[1] / factor)

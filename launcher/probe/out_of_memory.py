@@ -30,8 +30,8 @@ def report(probe: Probe, error: BaseException) -> None:
     if is_evaluating:
         return
     learning_rates.Record.now(probe).write(probe)
-    if models and "recompute" not in probe.remedies and not any(map(blocks.find, models)):
-        probe.unavailable("recompute", blocks.why_none(models))
+    if models and "recompute" not in probe.remedies and (reason := blocks.obstacle(models)):
+        probe.unavailable("recompute", reason)
     spawner = sys.modules.get("multiprocessing")
     may_be_parents = not batch_options.found and spawner and spawner.parent_process()
     # Once the remedy is in force, to call it unavailable would deny the effect that it has had.

@@ -42,7 +42,7 @@ def script(**parts):
 
 @pytest.mark.parametrize(
     "parts",
-    [{}, {"stop": "index + 1 == args.max_steps * count"}, {"loss": "model(x).square().sum() * 0.1**0"}],
+    [{}, {"stop": "index + 1 == args.max_steps * count"}, {"loss": "model(x).square().sum()"}],
 )
 def test_it_is_the_same_experiment(probed, parts):
     plain, halved = probed(script(**parts)), probed(script(**parts), micro_batch=0.5)
@@ -61,6 +61,12 @@ def test_it_is_the_same_experiment(probed, parts):
 def test_options_that_mean_something_else_end_the_rank(probed, parts, seen):
     attempt = probed(script(**parts), code=1, micro_batch=0.5)
     assert seen in attempt.events("unavailable")[0]["reason"] and not attempt.names("applied")
+
+
+@pytest.mark.parametrize("parts", [{"every": 1}, {"size": "args.batch_size // count"}])
+def test_a_mistake_is_not_taken_for_a_share_of_the_ranks(probed, parts):
+    attempt = probed(script(**parts), world=2, code=1, micro_batch=0.5)
+    assert (attempt.names("applied"), attempt.names("unavailable")) == (set(), {"micro_batch"})
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Any
 
 NO_BLOCKS = "the model has no repeated blocks"
+CHECKPOINTED = "its blocks are checkpointed already"
 COMPILED = "the model is compiled, and a recomputation would change its kernels and so its results"
 
 
@@ -26,9 +27,18 @@ def find(model: Any) -> list[Any]:
     return found
 
 
-def why_none(models: list[Any]) -> str:
-    parts = (part for model in models for part in sys.modules["torch"].nn.Module.modules(model))
-    return COMPILED if any(map(is_compiled, parts)) else NO_BLOCKS
+def obstacle(models: list[Any]) -> str | None:
+    """Why none of these models has a block that could be recomputed. Some may be parts of others."""
+    modules = sys.modules["torch"].nn.Module.modules
+    wrappers = (part for model in models for part in modules(model) if is_compiled(part))
+    compiled = {id(part) for wrapper in wrappers for part in modules(wrapper)}
+    inner = {id(part) for model in models for part in modules(model) if part is not model}
+    found = [block for model in models if id(model) not in inner for block in find(model)]
+    found = [block for block in found if id(block) not in compiled]
+    if not found:
+        return COMPILED if compiled else NO_BLOCKS
+    # transformers' mark
+    return CHECKPOINTED if all(vars(block).get("gradient_checkpointing") for block in found) else None
 
 
 def is_compiled(module: Any) -> bool:

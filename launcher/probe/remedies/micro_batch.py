@@ -11,7 +11,7 @@ import weakref
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from .. import batch_options
+from .. import batch_options, call_stack
 from ..core import Probe
 from ..model import learning_rates
 from ..model.tensors import Reading
@@ -54,12 +54,7 @@ def install(torch: Any, probe: Probe) -> None:
         original(scheduler, *args, **kwargs)
         check.schedulers[scheduler] = None
 
-    def trainer_state(original: Any, state: Any) -> None:
-        original(state)
-        if batch_options.change():
-            state.train_batch_size = None  # transformers 4 would go back to its checkpoint's
-
-    probe.patch_method("transformers.trainer_callback", "TrainerState", "__post_init__", trainer_state)
+    _keep_over_trainers_checkpoint(probe)
     schedulers = torch.optim.lr_scheduler
     check.patches.add(torch.nn.Module, "__call__", call)
     around(getattr(schedulers, "LRScheduler", schedulers._LRScheduler), "__init__", schedule)
@@ -68,6 +63,23 @@ def install(torch: Any, probe: Probe) -> None:
     around(probe.steps, "after_step", after_step)
     probe.on("compile", lambda: torch._dynamo.eval_frame.skip_code(call.__code__))
     probe.on("end", check.judge_length)
+
+
+def _keep_over_trainers_checkpoint(probe: Probe) -> None:
+    """The Trainer of transformers 4 goes back to the batch size that its checkpoint names."""
+    sizes: list[int] = []
+
+    def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        sizes[:] = [trainer.args.train_batch_size] if batch_options.change() else []
+        return original(trainer, *args, **kwargs)
+
+    def load_state(original: Any, state: Any) -> None:
+        original(state)
+        if sizes and getattr(state, "train_batch_size", None):
+            state.train_batch_size = min(state.train_batch_size, *sizes)
+
+    probe.patch_method("transformers.trainer", "Trainer", "train", train)
+    probe.patch_method("transformers.trainer_callback", "TrainerState", "__post_init__", load_state)
 
 
 class Check:
@@ -87,6 +99,7 @@ class Check:
         self._is_shared = True  # each loss so far was that batch's share of the step's
         self._steps = 0
         self._passes = 0  # in each step, once that is confirmed
+        self._integers: dict[str, int] = {}  # the script's variables at the step before
         self._before = learning_rates.read_earlier(probe)
         self._rates_then: list[list[float]] = []  # the rates around the step at which the memory ran out
 
@@ -128,6 +141,7 @@ class Check:
         self._judge_rates()
         if self._steps <= _PATIENCE + 2:
             self._judge_schedulers()
+            self._judge_counters()
         if not self._passes:
             self._judge_batches()
 
@@ -137,9 +151,9 @@ class Check:
         # Either option may be meant for all ranks together. But a script that divides its batch by the
         # accumulation looks the same where that equals the number of ranks.
         sizes = {size, size / world} if count != world else {size}
-        if len(batches) in (count, count / world) and sum(bool(sizes & each) for each in batches) >= max(
-            1, len(batches) - 1
-        ):
+        counts = {count, count / world} if round(count * self.factor) % world == 0 else {count}
+        full = sum(bool(sizes & each) for each in batches)
+        if len(batches) in counts and full >= max(1, len(batches) - 1):
             self._passes = len(batches)
             self.patches.undo()
             self.probe.applied("micro_batch")
@@ -185,9 +199,21 @@ class Check:
                     "the learning rate's schedule advances with each micro-batch, and so may run faster"
                 )
 
+    def _judge_counters(self) -> None:
+        """A count of micro-batches that comes from a checkpoint is in the old ones."""
+        stage, before, self._integers = self.probe.stages.current, self._integers, call_stack.integers()
+        if not (stage and stage.start.step and self._passes):
+            return
+        loaded = stage.start.step * self._passes * self.factor
+        for name, value in self._integers.items():
+            is_old = loaded - (value - self._steps * self._passes) in (0, 1) and stage.start.step > 2
+            if is_old and value - before.get(name, value) == self._passes:
+                variable = name.partition(":")[2]
+                self._doubt(f"the script's {variable} goes on from a count of the larger ones")
+
     def judge_length(self) -> None:
         """A loop that counts micro-batches up to a fixed number now makes fewer updates."""
-        probe, numbers = self.probe, batch_options.numbers
+        probe, numbers = self.probe, batch_options.lengths
         if not self._passes or probe.beat.total or probe.signalled:
             return
         if any(probe.step - number in (0, 1) for number in numbers.values()):

@@ -63,7 +63,7 @@ class Recomputer:
         if id(module) not in self._seen:
             with self.probe.guard("looking for repeated blocks"):
                 self._search(module)
-        if id(module) not in self._blocks or self.probe.steps.dry or self._is_checkpointed():
+        if id(module) not in self._blocks or self._is_special() or self._is_checkpointed():
             return original(module, *args, **kwargs)
         # By way of the instance, so that the block's own hooks and FSDP's stay outside of what is repeated.
         own = vars(module).get("forward")
@@ -101,6 +101,13 @@ class Recomputer:
             for block in blocks.find(model):
                 self._blocks.setdefault(id(block), 0)
 
+    def _is_special(self) -> bool:
+        """A dry step has no backward pass, a trace would record ours, and `torch.func` forbids our hooks."""
+        native = self.torch._C
+        return bool(
+            self.probe.steps.dry or native._get_tracing_state() or native._are_functorch_transforms_active()
+        )
+
     def _is_checkpointed(self) -> bool:
         """Whether the call is part of a recomputation, or of what the script itself will recompute."""
         hooks = getattr(self.torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(True)
@@ -109,7 +116,7 @@ class Recomputer:
         while frame and not frame.f_code.co_filename.endswith(_CHECKPOINT):
             frame = frame.f_back
         if is_hooked or frame:
-            self.obstacle = self.obstacle or "its blocks are checkpointed already"
+            self.obstacle = self.obstacle or blocks.CHECKPOINTED
         return bool(is_hooked or frame) or self.torch._C._current_graph_task_id() != -1
 
     def _forward(self, block: Any, args: Any, kwargs: Any) -> Any:

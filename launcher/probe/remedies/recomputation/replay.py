@@ -37,6 +37,8 @@ class Call:
         self._block, self._sharded, self._refuse = block, sharded, refuse
         self._snapshot = Snapshot(block, args, kwargs)
         self._devices = {tensor.device.type for tensor in self._snapshot.originals}
+        if not self._devices <= {"cpu", "cuda"}:
+            raise Unrepeatable("the random state of this kind of device cannot be rewound")
         self.has_gradients = any(tensor.requires_grad for tensor in self._snapshot.originals)
         self._settings, self._context = Settings(self._devices), contextvars.copy_context()
         self._saved: list[weakref.ref[_Saved]] = []

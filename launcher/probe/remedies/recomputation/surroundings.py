@@ -84,7 +84,7 @@ class Settings:
     def __init__(self, devices: set[str]) -> None:
         self._torch = sys.modules["torch"]
         self._values = [(slot, slot.get()) for slot in self._slots()]
-        self._autocasts = {device: self._autocast(device) for device in devices & {"cuda"} | {"cpu"}}
+        self._autocasts = {device: self._autocast(device) for device in devices | {"cpu"}}
 
     def enter(self, stack: ExitStack) -> None:
         for slot, value in self._values:
