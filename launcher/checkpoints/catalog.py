@@ -31,6 +31,7 @@ class Version:
     writers: dict[int, bool] = field(default_factory=dict)
     ended_by: Generation | None = None  # the generation that overwrote or deleted it
     copy: str | None = None
+    serialized: bool | None = None  # as in `journal.Wrote`
 
     def is_at(self, path: str | None) -> bool:
         """Whether the file at `path` has this content."""
@@ -257,6 +258,8 @@ class Catalog:
     def _wrote(self, wrote: journal.Wrote, generation: Generation, rank: int) -> None:
         version = self._version(generation, wrote.path)
         version.holds, version.call_site = wrote.holds, wrote.call_site or version.call_site
+        if wrote.serialized is not None:
+            version.serialized = wrote.serialized
         if wrote.holds:
             self._compare_with_first(generation, wrote.holds)
         if rank < 0:
@@ -294,6 +297,7 @@ class Catalog:
             if moved.to:
                 new = self._version(generation, moved.to + path[len(moved.path) :])
                 new.holds, new.stamps, new.writers = old.holds, old.stamps, old.writers
+                new.serialized = old.serialized
         for folder in [folder for folder in generation.folders if is_under(folder, moved.path)]:
             generation.folders.remove(folder)
             generation.folders |= {moved.to + folder[len(moved.path) :]} if moved.to else set()

@@ -88,6 +88,7 @@ class Wrote(NamedTuple):
     stamp: Stamp | None = None  # None: it has only been opened so far
     busy: bool = False  # a call that saves state is writing it
     call_site: int = 0  # as in `Holds`; 0 if the file was there before, or is not beside the weights
+    serialized: bool | None = None  # its content is from a saving call of the script's; None: not known
 
 
 class Made(NamedTuple):

@@ -15,7 +15,4 @@ def is_own_checkpoint(catalog: Catalog, path: str) -> bool:
     version = catalog.at(path)
     if version is None:
         return False
-    generation = version.generation
-    return bool(version.holds) or (
-        generation.is_checkpoint and generation.step > generation.segment.start.step
-    )
+    return bool(version.holds) if version.serialized is None else version.serialized

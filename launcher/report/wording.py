@@ -178,9 +178,7 @@ def differences(run: Run) -> tuple[list[str], list[str]]:
     for record in run.records:
         if isinstance(record, Opened):
             asked |= record.remedies
-    described = [
-        (remedies.CATALOGUE[change.name].numerics, _change(change, asked)) for change in changes(run)
-    ]
+    described = [(remedies.lookup(change.name).numerics, _change(change, asked)) for change in changes(run)]
     numerical = [text for numerics, text in described if numerics] + _omissions(run)
     return numerical, [text for numerics, text in described if not numerics]
 

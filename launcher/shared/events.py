@@ -320,6 +320,16 @@ class NonFinite(Event):
 
 
 @dataclass
+class NanClue(Event):
+    """Evidence on what has made a stage's model non-finite."""
+
+    kind = "nan_clue"
+    stage: int
+    # `loss` or `gradient`: a batch's was not finite. `model`: dropping an update would not have helped.
+    source: str
+
+
+@dataclass
 class ModelDiverged(Event):
     """A model is not finite, but the script was left to go on, as it may be one trial of several."""
 

@@ -245,11 +245,12 @@ class Checkpoints:
         self.log.write(Resumed(attempt.number, start.stage, start.how, start.step, path))
         if start.how == saves.RESUMED:
             self.guesser.announce(self.catalog)
+        has_same_units = "micro_batch" not in attempt.began.remedies  # which makes more batches of a step
         if loaded and start.how == saves.WEIGHTS_ONLY:
             text = f"has loaded only the weights of step {loaded.step:,}, and starts its schedule again"
         elif loaded and loaded.undone:
             text = f"has resumed from a copy of step {loaded.step:,}, which was rolled back"
-        elif believed := verify.counter_ahead(start, self._inventory):
+        elif believed := has_same_units and verify.counter_ahead(start, self._inventory):
             text = f"counts on from step {believed:,}, though its weights are those of step {start.step:,}"
         elif chosen and is_awaited and start.how == saves.FRESH and not self._autosaved(0):
             hint = "" if self.plan.tells_to_resume else HINT

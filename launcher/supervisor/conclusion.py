@@ -49,7 +49,7 @@ def conclude(
         return finished
 
     diagnosis = data_faults.with_sample(diagnosis, finished, events)
-    facts = {*diagnosis.facts, *(event.name for event in of_type(events, Fact))} - {"bad_batch"}
+    facts = {*diagnosis.facts, *(event.name for event in of_type(events, Fact))}
     if "fp32" in plan.recipe.remedies:  # a trainer with an fp32 switch trains in half precision
         facts.add("half_precision")
     if _date_divergence(finished, diagnosis, seen, events, losses):

@@ -10,8 +10,8 @@ from launcher.run.records import Finished
 from launcher.shared.events import (
     Event,
     ExceptionRaised,
-    Fact,
     JoinedGroup,
+    NanClue,
     NonFinite,
     SampleSkipped,
     SampleUnreadable,
@@ -46,15 +46,14 @@ def is_bad_batch(
     diagnosis: Diagnosis, events: list[Event], losses: list[tuple[int, float]], is_sudden: bool, origin: int
 ) -> bool:
     """Whether the model went from sound to non-finite in one update, which dropping it would have cured."""
-    facts = of_type(events, Fact)
-    names = {fact.name for fact in facts}
-    stops = of_type(events, NonFinite)
-    if "model_at_fault" in names or any(stop.since is not None for stop in stops):
+    every, stops = of_type(events, NanClue), of_type(events, NonFinite)
+    clues = [clue for clue in every if clue.stage == every[-1].stage]
+    if any(clue.source == "model" for clue in clues) or any(stop.since is not None for stop in stops):
         return False
     if stops or "nan_loss" in diagnosis.related:
-        is_curable = bool(names & {"bad_batch", "bad_gradient"})
+        is_curable = bool(clues)
     else:  # the script has ended over a loss, and would again if that was the bad batch's own
-        is_curable = any(f.name == "bad_gradient" and diagnosis.rank in (None, f.rank) for f in facts)
+        is_curable = any(clue.source == "gradient" and diagnosis.rank in (None, clue.rank) for clue in clues)
     finite = [loss for _, loss in losses if math.isfinite(loss)][-RECENT:]
     if len(finite) < 2:
         return is_curable and bool(finite or (origin and losses))

@@ -14,8 +14,9 @@ from launcher.cli.main import main
 from launcher.diagnosis.result import Diagnosis
 from launcher.report import screen
 from launcher.run import recent
-from launcher.run.records import Began, Detached, Finished, Opened, Progress, Started, Submitted
+from launcher.run.records import AnyRecord, Began, Detached, Finished, Opened, Progress, Started, Submitted
 from launcher.run.status_check import survey_under
+from launcher.shared.omissions import DroppedUpdate, Sample
 
 HERE = socket.gethostname()
 ME = (os.getpid(), psutil.Process().create_time())
@@ -188,3 +189,32 @@ def test_status_needs_neither_the_plan_nor_heavy_libraries(tmp_path):
     words = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True).split()
     assert "succeeded" in words
     assert not {"hydra", "omegaconf", "torch", "jinja2", "pygal", "submitit"} & set(words)
+
+
+def test_a_remedy_of_another_release_is_shown_by_its_name(run, tmp_path):
+    stored = msgspec.json.encode(recovered()).replace(b"lr_scale", b"newer")
+    write(tmp_path / "run", msgspec.json.decode(stored, type=list[AnyRecord]))
+    line = json.loads(run("status", "--json", "run"))
+    assert (line["remedies"], line["numerics_changed"]) == (["newer:0.5"], True)
+    assert "newer:0.5, from step 60 on" in run("status", "run")
+
+
+def test_the_ranks_positions_stand_in_for_the_line(run, tmp_path):
+    records, positions = failed("hang"), ["rank 0 waits in backward", "rank 1 reads a batch"]
+    records[3].diagnosis.positions = positions
+    folder = write(tmp_path / "run", records)
+    assert json.loads(run("status", "--json", "run"))["attempts"][0]["positions"] == positions
+    run("report", "run")
+    for text in (run("status", "run"), folder.report.read_text()):
+        assert all(line in text for line in positions) and "train.py:3" not in text
+
+
+def test_only_what_is_behind_the_result_counts_as_left_out(run, tmp_path):
+    records = recovered()
+    records[3].dropped = [DroppedUpdate(1, 60), DroppedUpdate(1, 61)]
+    records[3].skipped = [Sample("Images", 4, step=9), Sample("Images", 5, step=70)]
+    records[6].stage, records[6].origin, records[6].skipped = 1, 60, [Sample("Images", 4, step=90)]
+    write(tmp_path / "run", records)
+    line = json.loads(run("status", "--json", "run"))
+    assert line["dropped_updates"] == [{"stage": 1, "step": 60}]
+    assert [(each["index"], each["step"]) for each in line["skipped_samples"]] == [(4, 9)]

@@ -72,7 +72,9 @@ class Job:
             raise NameError("a typo")
         if self._blow > 1 or self.due("climb"):
             self._blow *= 2
-        factor = float("nan") if self.due("nan") or self._blow > 2**30 else self._blow * self.weight
+        if explodes := self.due("nan"):  # from sound weights it would be a bad batch, and only be dropped
+            self.model.weight.data.fill_(1e30)
+        factor = float("nan") if explodes or self._blow > 2**30 else self._blow * self.weight
         self.optimizer.zero_grad()
         ((self.model(torch.ones(4)) - 30).square().sum() * factor).backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)

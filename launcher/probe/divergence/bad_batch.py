@@ -1,6 +1,6 @@
 """Gathers the evidence on whether one batch has made the model non-finite, or the weights were bad before.
 
-It reports the facts `bad_batch` and `model_at_fault`. The supervisor adds what the loss curve shows.
+The supervisor adds what the loss curve shows, and concludes whether the fact `bad_batch` holds.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from ...shared.events import NanClue
 from ..model import fingerprints
 from ..model.tensors import are_finite, ranges
 
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from ..core import Probe
 
 EXPLODED = 1e6  # no weight in a sound training is as large
+
+
+def blame(probe: Probe, source: str) -> None:
+    if stage := probe.stages.current:
+        probe.emit(NanClue(stage.start.stage, source))
 
 
 def have_exploded(probe: Probe) -> bool:
@@ -25,7 +31,7 @@ def have_exploded(probe: Probe) -> bool:
 def examine_weights(probe: Probe) -> None:
     """Called at a non-finite loss that is known at once, before its update has hidden what came first."""
     if have_exploded(probe) or (probe.weights_finite() is False and _has_finite_state(probe)):
-        probe.fact("model_at_fault")
+        blame(probe, "model")
 
 
 def _has_finite_state(probe: Probe) -> bool:
@@ -41,11 +47,11 @@ def report_at_stop(probe: Probe, what: str) -> None:
     with probe.guard("looking for a bad batch"):
         if probe.weights.finite() is not False:
             if probe.losses.were_nonfinite and ("running_mean" in what or "running_var" in what):
-                probe.fact("bad_batch")
+                blame(probe, "loss")
         elif _has_finite_state(probe):
-            probe.fact("model_at_fault")
+            blame(probe, "model")
         elif not _has_scaler(probe):
-            probe.fact("bad_batch")
+            blame(probe, "loss")
 
 
 def report_at_exception(probe: Probe) -> None:
@@ -56,7 +62,7 @@ def report_at_exception(probe: Probe) -> None:
             return
     except RuntimeError:  # after a CUDA error, every later call raises it again
         return
-    probe.fact("bad_batch" if probe.losses.were_nonfinite else "bad_gradient")
+    blame(probe, "loss" if probe.losses.were_nonfinite else "gradient")
 
 
 def _has_scaler(probe: Probe) -> bool:

@@ -41,8 +41,9 @@ class Losses:
             self._parts.append((Reading(plain), weight))
             if self.tap is not None:
                 self.tap.append(self._parts[-1][0])
-            if getattr(plain, "is_cpu", False):  # past the autosave's tape, which a method's lookup would ask
-                was_finite, self._is_finite = self._is_finite, math.isfinite(type(plain).item(plain).real)
+            if getattr(plain, "is_cpu", False):  # there is no device to wait for
+                value = super(type(plain), plain).item()  # past the autosave's tape, which is slower
+                was_finite, self._is_finite = self._is_finite, math.isfinite(value.real)
                 self.has_just_failed = was_finite and not self._is_finite
 
     def under_way(self) -> list[float]:

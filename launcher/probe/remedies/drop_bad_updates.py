@@ -12,7 +12,7 @@ from ...shared import omissions
 from ...shared.events import ProbeWarning, UpdateDropped
 from ...shared.omissions import DroppedUpdate
 from ..core import Probe
-from ..divergence.bad_batch import have_exploded
+from ..divergence.bad_batch import blame, have_exploded
 from ..model import fingerprints
 from ..model.gradients import Shards, gradients, have_finite_values
 from ..model.statistics import RunningStatistics
@@ -128,7 +128,7 @@ class Dropper:
     def _may_drop(self, number: int) -> bool:
         probe, now = self.probe, self._at(number)
         if probe.weights.finite() is False or have_exploded(probe):
-            probe.fact("model_at_fault")
+            blame(probe, "model")
             return False
         count = sum(each.stage == now.stage and each != now for each in self._dropped)
         if self._row(number - 1) >= omissions.MOST_IN_A_ROW:
@@ -137,7 +137,7 @@ class Dropper:
             cap = f"{count} in all"
         else:
             return True
-        probe.fact("model_at_fault")
+        blame(probe, "model")
         probe.emit(ProbeWarning(f"The update of step {number:,} is not dropped: {cap} is the cap."))
         return False
 

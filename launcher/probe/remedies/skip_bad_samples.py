@@ -52,7 +52,7 @@ class BadSamples:
         probe, stage = self.probe, self.probe.stages.current
         when = {"stage": stage.start.stage if stage else 1, "step": probe.step + 1}
         samples = [replace(sample, **when) for sample in found.samples]  # type: ignore[arg-type]
-        is_known = probe.epochs._training and probe.epochs._training() is iterator
+        is_known = probe.epochs.feeds_training(iterator)
         is_possible = has_trained or iterator._num_yielded <= _AHEAD
         is_on, obstacle, is_final = NAME in probe.remedies, None, False
         if not sys.modules["torch"].is_grad_enabled() or not (is_known or is_possible):

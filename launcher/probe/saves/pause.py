@@ -31,6 +31,9 @@ class Pause:
         self.waiting: dict[str, int] = {}  # the other files, with the call site that wrote each
         self.counts: Counter[int] = Counter()  # the number of files without state, by call site
         self.unsealed: set[str] = set()
+        self.serialized: set[str] = (
+            set()
+        )  # written by a call such as `torch.save`, or copied from such a file
         self.busy: set[str] = set()  # being written by a call that saves state, or left torn by one
         self.folders: list[str] = []  # the folders that it has created
         self.state_folders: set[str] = set()  # where it has saved training state
@@ -65,5 +68,6 @@ class Pause:
 
         self.files = {moved(path): holds for path, holds in self.files.items()}
         self.unsealed = set(map(moved, self.unsealed))
+        self.serialized = set(map(moved, self.serialized))
         self.state_folders = set(map(moved, self.state_folders))
         self.folders = [*map(moved, self.folders), target]

@@ -221,7 +221,12 @@ class Recorder:
         """
         self.probe.note_written(path)
         pause, within = self.folders.get(os.path.dirname(path), (pause or self.pause(), None))
-        holds = holds or within or pause.files.get(path) or self._presume(pause, path)
+        holds = holds or within or (None if pause.files.get(path) else self._presume(pause, path))
+        if holds:
+            pause.serialized.add(path)
+        elif not (path in pause.unsealed or pause.buffered):  # a copy is announced, and then opens its target
+            pause.serialized.discard(path)
+        holds = holds or pause.files.get(path)
         tracked, is_origin = self.keeper.tracked.get(path), self.keeper.is_origin(path)
         if path not in pause.files and change is not None and (tracked or is_origin):
             self.keeper.keep(pause, path, change)
@@ -248,7 +253,8 @@ class Recorder:
         call_site = pause.waiting.pop(path, 0) * pause.is_beside(path)
         pause.unsealed.add(path)
         self.unsettle(pause)
-        self.stages.record(journal.Wrote(pause.id, path, holds, None, path in pause.busy, call_site))
+        is_busy, is_serialized = path in pause.busy, path in pause.serialized
+        self.stages.record(journal.Wrote(pause.id, path, holds, None, is_busy, call_site, is_serialized))
         is_member = holds or pause.takes(path)
         self.keeper.tracked[path] = Tracked(pause.step, [] if is_member else None, pause.id)
         if holds and pause.stage and os.path.dirname(path) not in pause.state_folders:
@@ -275,7 +281,9 @@ class Recorder:
             return self.drop(pause, path)
         if stamp.size < pause.presumed.pop(path, 0) / 4:  # so the buffer went elsewhere
             pause.files[path] = None
-        self.stages.record(journal.Wrote(pause.id, path, pause.files[path], stamp))
+            pause.serialized.discard(path)
+        is_serialized = path in pause.serialized
+        self.stages.record(journal.Wrote(pause.id, path, pause.files[path], stamp, serialized=is_serialized))
         if (
             (tracked := self.keeper.tracked.get(path))
             and tracked.stamps is not None

@@ -96,6 +96,8 @@ def _save(
             holds = recorder.observe(pause, holds, contents, path) if holds and path else holds
         if path and is_path and not holds:  # torch and safetensors open it in native code
             recorder.opening(path, TRUNCATED)
+        if pause and path and (path in pause.files or path in pause.waiting):
+            pause.serialized.add(path)
     if not (pause and holds):
         return write()
     if path is None:  # a save to memory, which Lightning then writes to a file
@@ -204,6 +206,7 @@ def _load(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> An
         return original(*args, **kwargs)
     except Exception:
         with recorder.working("noting a failed load"):
+            recorder.seal_if_open(os.path.realpath(name))
             recorder.stages.record(journal.Read(os.path.realpath(name), failed=True))
         raise
     finally:
