@@ -18,6 +18,7 @@ PREFIX = re.compile(
       | [A-Za-z][\w.-]{0,60}[-_]\d{1,4}\ {1,30}\|)                   # docker compose
     | \[?(?:\d{4}[-/]\d\d[-/]\d\d[T\ ]|[A-Z][a-z]{2}\ [\ \d]\d\ )?\d\d:\d\d:\d\d(?:[.,]\d{1,9})?
       (?:Z|[+-]\d\d:?\d\d)?\]?(?:\ std(?:out|err)\ [FP])?(?=\s|$)    # timestamps
+    | \|(?=\ |$)                                                     # inside an exception group
     | >(?=\ |$)                                                      # quoted in a mail or an issue
     )""",
     re.VERBOSE,

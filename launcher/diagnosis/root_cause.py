@@ -15,7 +15,7 @@ from launcher.diagnosis.result import Diagnosis, Line, Tier
 WIDTH = 400
 NAN_STEPS = 3  # steps with a NaN loss, and none without, at the end of a log that shows no error
 # Classes and signatures that name no cause. If the loss was NaN just before, the NaN is the cause.
-AFTER_NAN = {"bare-assertion", "library-assertion", "loss-keys-differ", "device_assert"}
+AFTER_NAN = {"bare-assertion", "library-assertion", "loss-keys-differ", "probability-range", "device_assert"}
 # The same, but only where the probe saw the NaN: a NaN in a log may be a term that the script leaves out.
 AFTER_SEEN_NAN = {"own-check", "exception"}
 # A rank that reports one of these is waiting for the one at fault, unless its own transport broke.

@@ -11,7 +11,7 @@ FRAMES = [
     re.compile(r"^│ (?P<path>\S{1,300}):(?P<line>\d{1,7}) in (?P<name>[\w<>]{0,99})"),  # rich
     re.compile(r"^File (?P<path>\S{1,300}):(?P<line>\d{1,7})(?:, in (?P<name>[\w<>.]{0,99}))?"),  # IPython
 ]
-_ERROR = r"(?:[A-Za-z_][\w.]{0,120})?(?:Error|Exception|Interrupt|SystemExit|StopIteration)"
+_ERROR = r"(?:[A-Za-z_][\w.]{0,120})?(?:Error|Exception|Interrupt|SystemExit|StopIteration|ExceptionGroup)"
 ERROR = re.compile(rf"(?P<type>{_ERROR}(?:\(\w{{1,60}}\))?)(?::(?P<message>.*)|$)")
 # Straight after frames we accept more as an exception: any class name, or an error behind an unknown prefix.
 ANY_CLASS = re.compile(
@@ -38,9 +38,12 @@ WRAPPER = re.compile(r"Caught \w{1,80} in (?:DataLoader worker|replica|pin memor
 # Exceptions that only carry another, which they print in their message or on the lines below it.
 CARRIER = re.compile(
     r"[\w.]{0,120}(?:BackendCompilerFailed|InductorError|LoweringException|SubprocException"
-    r"|InternalTorchDynamoError|CheckpointException|RayTaskError"
+    r"|InternalTorchDynamoError|CheckpointException|RayTaskError|ExceptionGroup"
     r"|(?:ActorDied|RayActor)Error(?=.{0,99} raised in))"
 )
+# Hydra prints the error of an object that it builds as a repr, below this line and with no traceback.
+INSTANTIATING = "Error in call to target '"
+REPR = re.compile(rf"(?P<type>{_ERROR})\((?P<message>.*)\)$")
 CARRIED = re.compile(rf"(?:^|(?<=raised: )|(?<=raised ))(?P<type>{_ERROR})(?:: (?P<message>.*)|$)")
 PATIENCE = 25  # other lines that may come between two lines of one traceback
 
@@ -121,12 +124,12 @@ class Reader:
         self.since_error = PATIENCE
         self._frames: list[Frame] = []
         self._since_frame = PATIENCE
-        self._headed = self._linked = self._ignored = self._carrying = False
+        self._headed = self._linked = self._ignored = self._carrying = self._instantiating = False
         self._wrapper: Raised | None = None
 
     @property
     def is_idle(self) -> bool:
-        return min(self._since_frame, self.since_error) >= PATIENCE
+        return min(self._since_frame, self.since_error) >= PATIENCE and not self._instantiating
 
     def take(self, line: Printed) -> bool:
         """Read the next line, and return whether it is part of a traceback."""
@@ -153,6 +156,8 @@ class Reader:
 
     def _error(self, text: str) -> re.Match[str] | None:
         if found := ERROR.match(text):
+            return found
+        if self._instantiating and (found := REPR.match(text)):
             return found
         if self._frames and self._since_frame <= 3:
             return ANY_CLASS.match(text) or PREFIXED_ERROR.search(text[:2000])
@@ -183,6 +188,7 @@ class Reader:
 
     def _other(self, text: str) -> bool:
         self._since_frame += 1
+        self._instantiating = text.startswith(INSTANTIATING)
         if self._since_frame == 1 and self._frames and not self._frames[-1].source:
             self._frames[-1].source = cut(text, SOURCE_WIDTH)
             return True

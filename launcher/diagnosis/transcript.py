@@ -20,7 +20,7 @@ SURVIVED = re.compile(
     r"(?i:warn|retrying|skipp|ignoring|fall(?:ing|s)? ?back|recover(?:ed|ing)|trying again|reducing|halving)"
     r"|\[W\d{0,4} |^W\d{4} |NCCL INFO|[Cc]aught (?!\w{1,80} in |collective)"
 )
-CUES = re.compile(r"File |Exception ignored|Error in |^│|above exception|Iteration$")
+CUES = re.compile(r"File |Exception ignored|Error in |^│|above exception|Iteration$|Group: ")
 MESSAGE_LINES = 8  # how far below its first line an exception's message may reach
 OPENING_LINES = 3  # a job script prints the same first lines each time that it runs
 NOT_LETTERS = re.compile(r"[\W\d_]+")

@@ -165,6 +165,8 @@ host_oom | slurmstepd: error: StepId=1.0 exceeded virtual memory limit (9 > 8), 
 environment | Unable to load any of {libcudnn_ops.so.9, libcudnn_ops.so}
 index_out_of_range | !IndexError: out of range: tried to access index 8 on a tensor of 6 elements.
 unknown | !_pickle.UnpicklingError: pickle data was truncated | multiprocessing/spawn.py _main
+environment | !RuntimeError: Not compiled with CUDA support | torch/_ops.py __call__
+unknown | !RuntimeError: ok INTERNAL ASSERT FAILED at "a.cpp":1, please report a bug. The tensor must be held
 none | !SystemExit: 0
 none | !AssertionError: can only test a child process | torch/utils/data/dataloader.py __del__
 none | CommandNotFoundError: Your shell has not been properly configured

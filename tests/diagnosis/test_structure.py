@@ -10,6 +10,7 @@ from logs import (
     WATCHDOG,
     diagnose,
     of_rank,
+    prefixed,
     slurm,
     steps,
     torchrun_report,
@@ -201,6 +202,20 @@ CASES = {
     "a Ctrl-C that the trainer handles": (traceback(PEER) + "Caught a keyboard interrupt\n", "cancelled"),
     "the shell reports scancel's signal": ("Terminated\n" + slurm(), "cancelled"),
     "two ranks' types in one line": (traceback("NameErrorNameError: : name 'x'name 'x'"), "user_error"),
+    "NaN, then a probability out of range": (
+        steps(0, 1, "nan") + traceback("RuntimeError: all elements of input should be between 0 and 1"),
+        "nan_loss",
+    ),
+    "a group carries a cause": (
+        prefixed("  | ", traceback("ExceptionGroup: errors (1 sub-exception)"))
+        + "  +-+---- 1 ----\n"
+        + prefixed("    | ", traceback("ImportError: x", caught=True)),
+        "environment",
+    ),
+    "Hydra carries a cause": (
+        "Error executing job with overrides: []\nError in call to target 'a.Net':\nTypeError('no width')\n",
+        "user_error",
+    ),
     "only a status": (steps(0, 5) + torchrun_report(0), "unknown"),
 }
 

@@ -57,7 +57,7 @@
   library: Python, torch, NumPy, DeepSpeed
   class: environment
   type: '.'
-  match: 'Numpy is not available|numpy\.dtype size changed|undefined symbol: |\.so[\d.]*: (file too short|invalid ELF header|version .\S+ not found)|cannot open shared object file|GLIBC(XX)?_[\d.]+. not found|Error building extension|Ninja is required|CUDA_HOME (does not exist|environment variable is not set)|CUDAMismatchException|compiled with different CUDA|operator torchvision::\w+ does not exist|Couldn.t load custom C\+\+ ops|cuDNN version incompatibility|CUDA Setup failed|[Nn]ot compiled with GPU support|(?i:mmcv)==\S+ is used but incompatible|module .(torch|numpy|PIL|distutils)[\w.]*. has no attribute'
+  match: 'Numpy is not available|numpy\.dtype size changed|undefined symbol: |\.so[\d.]*: (file too short|invalid ELF header|version .\S+ not found)|cannot open shared object file|GLIBC(XX)?_[\d.]+. not found|Error building extension|Ninja is required|CUDA_HOME (does not exist|environment variable is not set)|CUDAMismatchException|compiled with different CUDA|operator torchvision::\w+ does not exist|Couldn.t load custom C\+\+ ops|cuDNN version incompatibility|CUDA Setup failed|[Nn]ot compiled with (GPU|CUDA) support|(?i:mmcv)==\S+ is used but incompatible|module .(torch|numpy|PIL|distutils)[\w.]*. has no attribute'
   advice: The installed packages do not fit together. Install versions built for one torch, CUDA and NumPy.
 - name: wrong-arguments
   library: argparse, Hydra, Python

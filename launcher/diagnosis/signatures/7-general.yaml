@@ -31,6 +31,18 @@
     A tensor that backward needs was changed in place; torch.autograd.set_detect_anomaly(True) shows which.
     If it happens only under DDP, with BatchNorm and two forward passes before one backward, pass
     broadcast_buffers=False or convert the model to SyncBatchNorm.
+- name: internal-assert
+  library: torch
+  class: unknown
+  type: '.'
+  match: 'INTERNAL ASSERT FAILED'
+  advice: One of torch's internal checks failed. Restart once; if it repeats, try another version of torch.
+- name: probability-range
+  library: torch
+  class: user_error
+  type: '.'
+  match: 'all elements of (input|target) should be between 0 and 1'
+  advice: Binary cross-entropy got a NaN or a value outside [0, 1]. For logits, use BCEWithLogitsLoss.
 - name: tensor-shape
   library: torch
   class: user_error
@@ -81,11 +93,12 @@
   class: user_error
   type: '^AssertionError$'
   match: '^AssertionError$'
-# From here on, only the type and the frames are known, so further lines of the message may overrule them.
+  advice: &own The script's own check failed. Put right what the line shown tests for.
+# Further lines of an exception's message may overrule a signature for Python that has no `match`.
 - name: programming-error
   library: Python
   class: user_error
-  type: '(^|\.)(Name|UnboundLocal|Attribute|Type|Key|Lookup|Index|Axis|Syntax|Indentation|Tab|ZeroDivision|NotImplemented|Recursion|Pickling|UnicodeEncode)Error$'
+  type: '(^|\.)(Name|UnboundLocal|Attribute|Type|Key|Lookup|Index|Axis|Syntax|Indentation|Tab|ZeroDivision|NotImplemented|Recursion|Pickling|UnicodeEncode|_UFunc\w+)Error$|^(StopIteration|re\.(error|PatternError))$'
 - name: passing-fault
   library: Python
   class: unknown
@@ -95,6 +108,14 @@
   library: Python
   class: user_error
   own_line: '(^|: )(assert|raise)\b'
+  advice: *own
+# torch has thousands of checks on arguments. Nearly all name a part of a tensor, and what it has to be.
+- name: argument-check
+  library: torch
+  class: user_error
+  type: '^RuntimeError$'
+  match: '(?i)\b(tensors?|dim(ension)?s?|shapes?|dtype|(in|out)put|target|\w*mask|index|indices|padding|lengths?)\b.*\b(expect(s|ed)|must|should|has to|can only|can require|can be inferred|exceeds|not supported|but (got|size is|found))\b|\b(expect(s|ed)|inconsistent|only (supports?|applicable)|only change)\b.*\b(tensors?|dim(ension)?s?|shapes?|dtype|(in|out)put|target|index|indices|requires_grad)\b'
+  advice: An operation rejected its arguments. Compare their shapes and dtypes with what the error asks for.
 - name: torch-internal
   library: torch
   class: unknown
@@ -105,6 +126,7 @@
   library: Python
   class: user_error
   type: '(^|\.)(Value|Assertion)Error$'
+  advice: A value was rejected. Correct the code, the setting or the data that the error names.
 - name: exception
   library: Python
   class: unknown
