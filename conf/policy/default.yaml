@@ -41,10 +41,12 @@ ladders:
     - {remedies: ["loader_workers:0.5"]}
     - {remedies: ["loader_workers:0"]}
   attention_kernel:
+    - {remedies: [fp32], when: [under_bf16]}
     - {remedies: [plain_attention]}
   device_assert:
     - {remedies: [launch_blocking]}
   cuda_error:
+    - {remedies: [fp32], when: [under_bf16]}
     - {}
     - {remedies: [cudnn_off], when: [cudnn]}
     - {remedies: [launch_blocking]}
@@ -56,17 +58,25 @@ ladders:
     - {action: requeue, times: 3, when: [scheduler]}
     - {unless: [scheduler]}
   hang:
-    - {}
-    - {remedies: [find_unused_parameters], when: [in_backward]}
-    - {remedies: [nccl_p2p_off], when: [before_first_step]}
-    - {remedies: ["timeout_scale:3"]}
-    - {action: exclude_node}
+    - {remedies: ["loader_workers:0"], adds: true, when: [worker_stuck]}
+    - {remedies: ["timeout_scale:3"], adds: true, when: [timed_out, late_rank_works], times: 2}
+    - {adds: true}
+    # One long call into native code looks like a rank that spins, so a restart comes first.
+    - {remedies: ["timeout_scale:3"], adds: true, when: [timed_out, late_rank_busy], unless: [late_rank_works]}
+    - {remedies: [nccl_p2p_off], when: [nccl, before_first_step], unless: [culprit]}
+    - {action: exclude_node, adds: true}
+    - {adds: true, times: 2}
+  desync:
+    - {remedies: [even_loaders], when: [uneven_loaders]}
+    - {remedies: [find_unused_parameters], when: [skipped_reduction], unless: [find_unused_parameters]}
+    - {unless: [uneven_loaders, skipped_reduction]}
   network:
     - {action: exclude_node, when: [same_host]}
     - {times: 5}
   rendezvous:
-    - {action: exclude_node, when: [same_host]}
-    - {times: 5}
+    - {remedies: ["timeout_scale:3"], adds: true, when: [timed_out, late_rank_works], times: 2}
+    - {action: exclude_node, adds: true, when: [same_host]}
+    - {adds: true, times: 5}
   io_error:
     - {action: exclude_node, when: [same_host]}
     - {times: 5}
@@ -89,10 +99,13 @@ ladders:
     - {remedies: [skip_bad_samples], when: [bad_sample]}
     - {adds: true}
   unknown:
+    - {remedies: [fp32], when: [under_bf16]}
     - {}
   index_out_of_range: []
   user_error:
+    - {remedies: [fp32], when: [under_bf16]}
     - {remedies: [trust_own_checkpoints], when: [own_checkpoint]}
     - {adds: true, when: [race]}
-  environment: []
+  environment:
+    - {remedies: [fp32], when: [under_bf16]}
   cancelled: []

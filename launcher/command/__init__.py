@@ -6,7 +6,7 @@ This runs at every restart, so it must not import Hydra.
 from launcher.command.description import banner, describe
 from launcher.command.invocation import Invocation, for_probe, render, resume_words
 from launcher.command.probe_copy import copy_probe, package
-from launcher.command.shell import wrap_in_shell
+from launcher.command.shell import is_in_setup, wrap_in_shell
 
 __all__ = [
     "Invocation",
@@ -15,6 +15,7 @@ __all__ = [
     "describe",
     "wrap_in_shell",
     "for_probe",
+    "is_in_setup",
     "package",
     "render",
     "resume_words",

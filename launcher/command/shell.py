@@ -39,5 +39,10 @@ def wrap_in_shell(plan: Plan, invocation: Invocation) -> tuple[list[str], dict[s
     return argv, dict(os.environ)
 
 
+def is_in_setup(argv: list[str]) -> bool:
+    """Whether a process is the shell that runs the `setup` lines. It becomes the trainer after the last."""
+    return argv[:2] == ["bash", "-c"] and "launch: setup line 1 failed" in "".join(argv[2:3])
+
+
 def _search_path(*folders: str | None) -> str:
     return os.pathsep.join(filter(None, folders))

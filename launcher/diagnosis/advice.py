@@ -47,6 +47,10 @@ _ADVICE: dict[FailureClass, str] = {
         "Look for work that only one rank does, or for uneven numbers of batches. If that work is only "
         "slow, raise the process group's timeout."
     ),
+    "desync": (
+        "All ranks must issue the same collectives in the same order. Look for uneven batches, a batch that "
+        "one rank skips, or a collective under a condition that differs by rank."
+    ),
     "network": "Restart from the last checkpoint. If one node keeps appearing, exclude it.",
     "rendezvous": "Check the master address, the port and the number of ranks, then start again.",
     "io_error": "Restart from the last checkpoint; such errors usually pass.",

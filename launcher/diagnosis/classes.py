@@ -18,6 +18,7 @@ FailureClass = Literal[
     "gpu_hardware",
     "node_failure",
     "hang",
+    "desync",
     "network",
     "rendezvous",
     "io_error",
@@ -52,6 +53,7 @@ CLASSES: dict[FailureClass, str] = {
     "gpu_hardware": "a faulty or lost GPU",
     "node_failure": "a node failed",
     "hang": "the run stopped making progress",
+    "desync": "the ranks did different things",
     "network": "the connection between ranks failed",
     "rendezvous": "the ranks could not meet",
     "io_error": "a transient storage or download error",
@@ -72,3 +74,4 @@ CLASSES: dict[FailureClass, str] = {
 
 DIVERGENCES: tuple[FailureClass, ...] = ("nan_loss", "collapse")
 SCHEDULER_CLASSES: tuple[FailureClass, ...] = ("preempted", "time_limit")
+STALLS: tuple[FailureClass, ...] = ("hang", "desync")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from launcher.diagnosis import log_files, transcript
+from launcher.diagnosis import device_memory, log_files, transcript
 from launcher.diagnosis.advice import BEHIND_NAN, advice
 from launcher.diagnosis.catalogue import Catalogue, Signature, load
 from launcher.diagnosis.excerpt import Passage
@@ -15,13 +15,12 @@ from launcher.diagnosis.last_run import Ending, ending
 from launcher.diagnosis.lines import Printed
 from launcher.diagnosis.result import Diagnosis, Tier
 from launcher.diagnosis.root_cause import find_root_cause
-from launcher.diagnosis.stacks import blame
 from launcher.diagnosis.text import NotText
 from launcher.diagnosis.transcript import Transcript
 from launcher.shared.events import Event, ExceptionRaised, Fact, NonFinite, RankExited, RankStarted, of_type
 from launcher.util.errors import UsageError
 
-__all__ = ["NodeEvidence", "advice", "blame", "combine", "examine"]
+__all__ = ["NodeEvidence", "advice", "combine", "examine"]
 
 
 NON_FINITE = Signature("probe-non-finite", "launcher", "nan_loss")
@@ -64,6 +63,8 @@ def examine(node: NodeEvidence) -> Diagnosis:
         answer.rank = next((rank for rank in first if rank is not None), None)
     answer.host = node.host if answer.cls != "none" else None
     answer.facts = list(dict.fromkeys([*answer.facts, *facts]))
+    if answer.cls == "cuda_oom":
+        device_memory.heed_probe(answer)
     return answer
 
 

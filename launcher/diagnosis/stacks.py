@@ -1,65 +1,77 @@
-"""Finds, in the stacks of a hung run, the rank that the others wait for."""
+"""Reads a rank's stack: which line of the user's it stands at, and whether it waits for other ranks."""
 
 import linecache
 import re
-from collections import Counter
 
 from launcher.diagnosis import lines
-from launcher.diagnosis.advice import advice
-from launcher.diagnosis.result import Diagnosis, Line
-from launcher.diagnosis.tracebacks import Frame, parse_frame
+from launcher.diagnosis.tracebacks import LIBRARY, parse_frame
+from launcher.shared.positions import Call
 
 THREAD = re.compile(r"^(?:Current thread|Thread|Stack) .{0,200}most recent call first\):", re.MULTILINE)
+OURS = re.compile(r"/_?launcher/(?:probe|warm)/")
 BACKWARD = re.compile(r"torch/autograd/")
-WAITING = re.compile(r"torch/(?:autograd/|distributed/|nn/parallel/distributed|nn/modules/_functions|cuda/)")
-OURS = re.compile(r"/launcher/probe/")
+COMMUNICATES = re.compile(
+    r"torch/(?:distributed/(?:distributed_c10d|rendezvous|utils|elastic/)|nn/parallel/distributed)"
+)
+# Under NCCL a rank waits wherever it next reads from the device.
+MAY_WAIT = re.compile(r"torch/(?:autograd/|distributed/|nn/modules/_functions|cuda/)")
+READS_DEVICE = re.compile(r"\.(?:item|cpu|tolist|synchronize|wait|is_completed|query)\(")
+WAITS_FOR_WORKER = ("_try_get_data", "_get_data", "_shutdown_workers")
 
 
-def blame(stacks: dict[int, str]) -> Diagnosis:
-    """Diagnose a hang from each rank's faulthandler dump. A rank with an empty one is stopped or stuck."""
-    frames = {rank: _main_thread(text) for rank, text in sorted(stacks.items())}
-    waiting = [rank for rank, stack in frames.items() if stack and WAITING.search(stack[0].path)]
-    busy = [rank for rank in frames if rank not in waiting]
-    culprit = busy[0] if len(busy) == 1 and waiting else _odd_one({r: frames[r] for r in busy or waiting})
-
-    answer = Diagnosis("hang", "No rank is making progress.", advice=advice("hang"))
-    if any(BACKWARD.search(frames[rank][0].path) for rank in waiting):
-        answer.facts.append("in_backward")
-    places = {rank: _place(stack) for rank, stack in frames.items()}
-    if culprit is not None:
-        answer.rank, answer.where = culprit, places[culprit]
-        answer.summary = f"The other ranks wait for rank {culprit}."
-        answer.advice = (
-            f"Rank {culprit} never reached the collective that the others are in. See what holds it up."
-        )
-        answer.facts.append("culprit")
-    elif len(set(places.values())) == 1:
-        answer.where = next(iter(places.values()))
-        answer.rank = next(iter(places)) if len(places) == 1 else None
-    for place in list(dict.fromkeys([answer.where, *places.values()]))[:6]:
-        if ranks := [str(rank) for rank in places if places[rank] == place]:
-            who = ", ".join(ranks[:8]) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
-            answer.evidence.append(Line(f"rank {who}: {place or 'gave no stack'}"))
-    return answer
+def main_thread(dump: str) -> list[Call]:
+    """The main thread's frames in a dump by faulthandler, which prints that thread last."""
+    threads = THREAD.split(dump)[1:]
+    frames = map(parse_frame, lines.split(threads[-1].partition("\n\n")[0] if threads else ""))
+    return [(frame.path, frame.line, frame.name) for frame in frames if frame]
 
 
-def _main_thread(text: str) -> list[Frame]:
-    """The main thread's frames, innermost first. faulthandler prints that thread last."""
-    frames = (parse_frame(line) for line in lines.split(THREAD.split(text)[-1]))
-    return [frame for frame in frames if frame and not OURS.search(frame.path)]
+def without_ours(stack: list[Call]) -> list[Call]:
+    return [call for call in stack if not OURS.search(call[0])]
 
 
-def _odd_one(frames: dict[int, list[Frame]]) -> int | None:
-    """The one rank that is somewhere else, when all the others are in the same place."""
-    places = {rank: tuple((frame.path, frame.line) for frame in stack) for rank, stack in frames.items()}
-    counts = Counter(places.values())
-    alone = [rank for rank, place in places.items() if counts[place] == 1]
-    return alone[0] if len(counts) == 2 and len(alone) == 1 else None
+def in_backward(stack: list[Call]) -> bool:
+    return any(BACKWARD.search(path) for path, _, _ in without_ours(stack)[:1])
 
 
-def _place(stack: list[Frame]) -> str | None:
-    frame = next((frame for frame in stack if frame.is_users), stack[0] if stack else None)
-    if frame is None:
-        return None
-    frame.source = linecache.getline(frame.path, frame.line).strip()
-    return frame.place
+def communicates(stack: list[Call]) -> bool:
+    return any(COMMUNICATES.search(path) for path, _, _ in without_ours(stack)[:1])
+
+
+def may_wait(stack: list[Call]) -> bool:
+    """Whether a rank that waits for a collective could stand here. For when torch records none."""
+    return any(
+        MAY_WAIT.search(path) or READS_DEVICE.search(linecache.getline(path, line))
+        for path, line, _ in without_ours(stack)[:1]
+    )
+
+
+def waits_for_worker(stack: list[Call]) -> bool:
+    return any(name in WAITS_FOR_WORKER and path.endswith("dataloader.py") for path, _, name in stack)
+
+
+def own_work(stack: list[Call]) -> list[Call]:
+    """The frames of what a loader's worker is doing. Empty if it waits for its next index."""
+    names = [name for _, _, name in stack]
+    own = stack[: names.index("_worker_loop")] if "_worker_loop" in names else []
+    return [] if any(path.endswith("multiprocessing/queues.py") for path, _, _ in own[-1:]) else own
+
+
+def place(stack: list[Call]) -> str | None:
+    """The innermost line of the user's or, if there is none, of all: `train.py:84: loss.backward()`."""
+    for path, line, name in (_users(stack) or without_ours(stack))[:1]:
+        if not line:  # a command, and no frame
+            return f"{path}: {lines.cut(name, 300)}"
+        source = lines.cut(linecache.getline(path, line).strip(), 300)
+        return f"{path.rpartition('/')[2]}:{line}: {source or 'in ' + name}"
+    return None
+
+
+def functions(stack: list[Call]) -> str:
+    """The user's innermost functions, as ` in evaluate() > score()`. Empty at a script's top level."""
+    names = [f"{name}()" for _, line, name in _users(stack) if line and not name.startswith("<")]
+    return f" in {' > '.join(reversed(names[:3]))}" if names else ""
+
+
+def _users(stack: list[Call]) -> list[Call]:
+    return [call for call in without_ours(stack) if not LIBRARY.search(call[0])]

@@ -35,7 +35,9 @@ CATALOGUE = {
         "no update from a batch whose gradients are not finite", "probe", numerics=True, on_demand=True
     ),
     "skip_bad_samples": Remedy("unreadable training samples skipped", "probe", numerics=True, on_demand=True),
-    "trust_own_checkpoints": Remedy("this run's own checkpoints loaded without weights_only", "probe"),
+    "trust_own_checkpoints": Remedy(
+        "this run's own checkpoints loaded without weights_only", "probe", on_demand=True
+    ),
     "even_loaders": Remedy("every rank's training loader cut to the shortest", "probe", numerics=True),
     "skip_batches": Remedy("no updates from the batches of steps {}", "probe", True, str, staged=True),
     "find_unused_parameters": Remedy(
@@ -65,6 +67,11 @@ CATALOGUE = {
     "nccl_p2p_off": Remedy("NCCL's peer-to-peer transport off", "environment", env={"NCCL_P2P_DISABLE": "1"}),
     "timeout_scale": Remedy("time-out of collectives and the store ×{}", "probe", kind=float),
 }
+
+
+def lookup(name: str) -> Remedy:
+    """A ledger of another release may name a remedy that this one lacks."""
+    return CATALOGUE.get(name) or Remedy(name + ":{}", "probe", numerics=True, opposite=f"{name}:false")
 
 
 def check_name(name: str) -> None:
@@ -116,18 +123,18 @@ def spell(remedies: Remedies) -> list[str]:
 
 def describe(remedies: Remedies) -> list[str]:
     return [
-        CATALOGUE[name].opposite if value is False else CATALOGUE[name].meaning.format(_text(value))
+        lookup(name).opposite if value is False else lookup(name).meaning.format(_text(value))
         for name, value in remedies.items()
     ]
 
 
 def numerical(remedies: Remedies) -> Remedies:
     """The remedies that change the numerics, so that the result differs from the plain command's."""
-    return {name: value for name, value in remedies.items() if CATALOGUE[name].numerics}
+    return {name: value for name, value in remedies.items() if lookup(name).numerics}
 
 
 def staged(remedies: Remedies) -> Remedies:
-    return {name: value for name, value in remedies.items() if CATALOGUE[name].staged}
+    return {name: value for name, value in remedies.items() if lookup(name).staged}
 
 
 def combine(base: Remedies, added: Remedies) -> Remedies:

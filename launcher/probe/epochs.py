@@ -13,6 +13,7 @@ class EpochTracker:
     def __init__(self) -> None:
         self._latest: Callable[[], Any] | None = None
         self._training: Callable[[], Any] | None = None  # the iterator that fed the latest backward pass
+        self.backward_passes = 0  # in this process
         self._backwards = 0
         self._saves: dict[int, tuple[int, int]] = {}  # by call site: the epoch and step of its last save
         self._mid_epoch_call_sites: set[int] = set()
@@ -28,6 +29,11 @@ class EpochTracker:
         if self._latest:
             self._training, self._latest = self._latest, None
         self._backwards += 1
+        self.backward_passes += 1
+
+    def feeds_training(self, iterator: Any) -> bool:
+        """Whether this iterator fed the latest backward pass."""
+        return self._training is not None and self._training() is iterator
 
     def is_mid_epoch(self, call_site: int, epoch: int, step: int) -> bool:
         """Whether a save from this call site is in the middle of an epoch.

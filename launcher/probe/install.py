@@ -29,6 +29,7 @@ _OBSERVERS = (
     "steps",
     "remedies.precision",
     "remedies.ddp_options",
+    "remedies.process_groups",
     "remedies.loaders",
     "device_memory",
     "background",
@@ -68,6 +69,7 @@ def activate() -> None:
         _endings.install()
         signals.install(probe)
     prepare()
+    probe.after_import("torch", lambda torch: ranks.offer_stack(probe))
     probe.after_import("torch", lambda torch: remedies.install(torch, probe))
     with probe.guard("preparing for autosaves"):
         if probe.folder.autosave_orders.exists():

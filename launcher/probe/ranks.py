@@ -44,9 +44,15 @@ def claim_at_start(probe: Probe) -> None:
     """Claim the rank that the environment names, if it names one."""
     os.environ.setdefault(SCRIPT_VARIABLE, str(os.getpid()))
     named = _named()
-    probe.rank, probe.world = named or (_node(), 1)
+    probe.rank, probe.world = named or (node(), 1)
     if named:
         _claim(probe, NAMED, *named, own_streams=True)
+
+
+def offer_stack(probe: Probe) -> None:
+    """Let a process that has imported torch, and is no rank yet, show where a start that hangs stands."""
+    if probe.active and OWNER_VARIABLE not in os.environ:
+        faulthandler.register(STACK_SIGNAL, _open(probe.folder.node(node(), "stack")), all_threads=True)
 
 
 def claim_to_train(probe: Probe) -> None:
@@ -58,7 +64,7 @@ def claim_to_train(probe: Probe) -> None:
         if joined and (distributed.get_world_size() > 1 or not named):
             _claim(probe, JOINED, distributed.get_rank(), distributed.get_world_size(), own_streams=True)
         else:
-            _claim(probe, JOINED if joined else TRAINING, *(named or (_node(), 1)), own_streams=False)
+            _claim(probe, JOINED if joined else TRAINING, *(named or (node(), 1)), own_streams=False)
 
 
 def claim_if_vacant(probe: Probe) -> None:
@@ -98,7 +104,7 @@ def _named() -> tuple[int, int] | None:
     return None
 
 
-def _node() -> int:
+def node() -> int:
     return int(os.environ.get(NODE_VARIABLE, "0"))
 
 
@@ -135,7 +141,7 @@ def _redirect(probe: Probe, rank: int) -> None:
     """
     for descriptor, kind, stream in ((1, "out", sys.stdout), (2, "err", sys.stderr)):
         try:
-            shared = os.path.samestat(os.fstat(descriptor), os.stat(probe.folder.node(_node(), kind)))
+            shared = os.path.samestat(os.fstat(descriptor), os.stat(probe.folder.node(node(), kind)))
         except OSError:
             continue
         if shared:

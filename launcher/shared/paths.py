@@ -79,11 +79,11 @@ class AttemptFolder:
         return self.last_losses if not self.losses.exists() and self.last_losses.exists() else self.losses
 
     def rank(self, rank: int, kind: str) -> Path:
-        """One of a rank's files. `kind` is out, err, events, beat or stack."""
+        """One of a rank's files. `kind` is out, err, events, beat, stack or position."""
         return self.path / f"rank-{rank}.{kind}"
 
     def node(self, node: int, kind: str) -> Path:
-        """One of a node's files: out and err for what is printed outside the ranks, or request."""
+        """A node's file: out and err for what is printed outside the ranks, request, asks or stack."""
         return self.path / f"node-{node}.{kind}"
 
 

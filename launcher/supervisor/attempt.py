@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from launcher.command.attempt_spec import AttemptSpec
-from launcher.diagnosis.live import advice, blame
+from launcher.diagnosis.advice import advice
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy.verdict import overwriting
 from launcher.run import quota
@@ -17,17 +17,17 @@ from launcher.supervisor import cross_rank
 from launcher.supervisor.autosave_watch import AutosaveWatch
 from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.collapse_watch import CollapseWatch
-from launcher.supervisor.hang_detector import HangDetector
 from launcher.supervisor.interruptions import Interruptions
 from launcher.supervisor.live_progress import LiveProgress
 from launcher.supervisor.node.interface import Node, NodeState, Outcome
 from launcher.supervisor.run_log import RunLog
 from launcher.supervisor.scheduler import Interruption
+from launcher.supervisor.stall_watch import StallWatch
 
 POLL_INTERVAL = 0.5  # seconds
 SETTLE = 0.5  # seconds for the other nodes to report a failure of their own, which may be the cause
 LAST_SAVE_STEPS, LAST_SAVE_MARGIN = 4, 3.0  # steps, and further seconds, in which the ranks must get to it
-HOUSEKEEPING = 30.0  # seconds between checks of the logs' size, and between stack dumps in a stall
+HOUSEKEEPING = 30.0  # seconds between checks of the logs' size
 
 
 @dataclass
@@ -39,10 +39,10 @@ class AttemptRunner:
     interruptions: Interruptions
     log: RunLog
     live_progress: LiveProgress
-    hang_detector: HangDetector
     checkpoints: Checkpoints
     collapse_watch: CollapseWatch
     autosave_watch: AutosaveWatch
+    stall_watch: StallWatch
     _last_housekeeping: float = field(default_factory=time.monotonic)
 
     def attempt(self, spec: AttemptSpec) -> tuple[list[Outcome], Diagnosis | None]:
@@ -57,9 +57,8 @@ class AttemptRunner:
         return [node.outcome() for node in self.nodes], reason
 
     def _watch(self, number: int) -> Diagnosis | None:
-        self.hang_detector.reset(time.monotonic())
+        self.stall_watch.begin(number)
         self.autosave_watch.begin()
-        next_look = 0.0
         while True:
             states, now = self._poll(), time.monotonic()
             with self.log.warn_on_error("showing the progress"):
@@ -78,15 +77,6 @@ class AttemptRunner:
                 return None
             if reason := self._reason_to_stop(states):
                 return reason
-
-            self.hang_detector.observe(now, states)
-            if self.hang_detector.worried:
-                step = max(rank.step for state in states for rank in state.ranks)
-                self.log.note(f"attempt {number} has made no progress for a while, at step {step}", True)
-            if self.hang_detector.overdue and now > next_look:
-                if hang := self._hang():
-                    return hang
-                next_look = now + HOUSEKEEPING
             if now - self._last_housekeeping > HOUSEKEEPING:
                 self._last_housekeeping = now
                 with self.log.warn_on_error("cutting the logs"):
@@ -98,7 +88,10 @@ class AttemptRunner:
         return [node.poll() for node in self.nodes]
 
     def _reason_to_stop(self, states: list[NodeState]) -> Diagnosis | None:
-        """Why to end an attempt whose ranks have not failed: a shared file, a wrong start or a collapse."""
+        """Why to end an attempt whose ranks have not failed: a hang, a wrong start or a collapse."""
+        with self.log.warn_on_error("watching for a hang"):
+            if hang := self.stall_watch.look(states):
+                return hang
         with self.log.warn_on_error("following the checkpoints"):
             file = cross_rank.shared_file([event for state in states for event in state.lone_saves])
             if file and file.weights_differ:
@@ -108,22 +101,6 @@ class AttemptRunner:
         with self.log.warn_on_error("reading the loss curve"):
             return self.collapse_watch.look()
         return None
-
-    def _hang(self) -> Diagnosis | None:
-        """Take every rank's stack, and return a diagnosis if they confirm a hang."""
-        for node in self.nodes:
-            node.dump()
-        stacks = [node.stacks() for node in self.nodes]
-        hang = Diagnosis("hang", "No rank makes progress.", advice=advice("hang"))
-        with self.log.warn_on_error("reading the stacks"):
-            hang = blame({rank: stack for some in stacks for rank, stack in some.items()})
-        self.hang_detector.observe(time.monotonic(), self._poll())
-        if not (self.hang_detector.overdue and self.hang_detector.confirms(hang.rank)):
-            return None
-        hang.host = next(
-            (n.host for n, some in zip(self.nodes, stacks, strict=True) if hang.rank in some), None
-        )
-        return hang
 
     def _stop_gracefully(self, interruption: Interruption) -> Diagnosis:
         """Autosave, then ask the trainer to save and end. Ctrl-C reaches it as Ctrl-C."""

@@ -126,9 +126,15 @@ class Autosaves:
         targets = [
             self._target(each, run.attempts[each.name.attempt - 1], began, is_only_stage)
             for each in sorted(newest.values(), key=lambda each: each.name, reverse=True)
+            if self._has_same_batches(run.attempts[each.name.attempt - 1].began, began)
         ]
         orders = Orders(quota.checkpoint_bytes(self.plan), self.plan.autosave.steps or 0, targets)
         write_atomically(self.plan.folder.attempt(began.number).autosave_orders, json.dumps(orders).encode())
+
+    def _has_same_batches(self, then: Began, now: Began) -> bool:
+        """A landing would put back the micro-batch that the probe has changed, and no counter would match."""
+        old, new = (began.remedies.get("micro_batch") for began in (then, now))
+        return old == new or "micro_batch" in self.plan.recipe.remedies
 
     def _target(self, stored: Stored, then: Attempt, now: Began, is_only_stage: bool) -> Target:
         old, new = (began.remedies_in(stored.name.stage) for began in (then.began, now))

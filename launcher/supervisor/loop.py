@@ -39,6 +39,7 @@ from launcher.supervisor.node.rank_monitor import outcome_on_disk
 from launcher.supervisor.review import Reviewer
 from launcher.supervisor.run_log import RunLog
 from launcher.supervisor.scheduler import Interruption, Scheduler
+from launcher.supervisor.stall_watch import StallWatch
 from launcher.supervisor.wakeup import Wakeup
 from launcher.util.errors import GiveUp
 from launcher.util.terminal import say
@@ -100,20 +101,10 @@ class Supervisor:
         self.local_node = LocalNode(plan, 0, scheduler.host, wakeup, live_progress.echo)
         nodes = [self.local_node, *scheduler.followers(wakeup)]
         autosave_watch = AutosaveWatch(plan, log, checkpoints.autosaves, nodes)
-        self.reviewer = Reviewer(
-            plan, log, checkpoints, self.space, interruptions, live_progress, collapse_watch, autosave_watch
-        )
-        self.runner = AttemptRunner(
-            plan,
-            nodes,
-            interruptions,
-            log,
-            live_progress,
-            HangDetector(plan.hang),
-            checkpoints,
-            collapse_watch,
-            autosave_watch,
-        )
+        stall_watch = StallWatch(HangDetector(plan.hang), nodes, log)
+        watches = collapse_watch, autosave_watch, stall_watch
+        self.reviewer = Reviewer(plan, log, checkpoints, self.space, interruptions, live_progress, *watches)
+        self.runner = AttemptRunner(plan, nodes, interruptions, log, live_progress, checkpoints, *watches)
 
     def lead(self) -> Ended | Requeued:
         """Run attempts until the run ends or goes back to the queue."""

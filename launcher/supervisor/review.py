@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from launcher.diagnosis.advice import advice
-from launcher.diagnosis.classes import DIVERGENCES, SCHEDULER_CLASSES
+from launcher.diagnosis.classes import DIVERGENCES, SCHEDULER_CLASSES, STALLS
 from launcher.diagnosis.live import TERMINATED
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy import remedies
@@ -23,6 +23,7 @@ from launcher.supervisor.interruptions import Interruptions
 from launcher.supervisor.live_progress import LiveProgress
 from launcher.supervisor.node.interface import Outcome
 from launcher.supervisor.run_log import RunLog
+from launcher.supervisor.stall_watch import StallWatch
 from launcher.util.errors import GiveUp
 
 CURVE = 2000  # steps of the loss curve in which the onset of a divergence is looked for
@@ -42,6 +43,7 @@ class Reviewer:
     live_progress: LiveProgress
     collapse_watch: CollapseWatch
     autosave_watch: AutosaveWatch
+    stall_watch: StallWatch
 
     def close(self, began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> None:
         """`reason` is why the supervisor ended the attempt, if it did."""
@@ -55,9 +57,9 @@ class Reviewer:
             if own and own.cls in DIVERGENCES and (own.cls == "collapse" or _exited_0(outcomes)):
                 self.checkpoints.reopen()
         blamed = finished.diagnosis
-        if reason is None or reason.cls not in ("cancelled", "hang", *SCHEDULER_CLASSES):
+        if reason is None or reason.cls not in ("cancelled", *STALLS, *SCHEDULER_CLASSES):
             self._blame_interruption(finished)
-        elif reason.cls != "hang":
+        elif reason.cls not in STALLS:
             finished.diagnosis = own
         if finished.guess in ("wrong", "skips") and finished.diagnosis is not blamed:
             finished.guess = "open"  # the interruption may be what ended it
@@ -83,6 +85,10 @@ class Reviewer:
         losses = last_stage(read_losses(path, slice(-CURVE, None)))
         seen = evidence.gather(self.plan, run, outcomes, losses)
         seen.stopped_for = reason
+        # A rank that a signal has ended did not leave by the script's own logic.
+        if not (seen.exited_0 or seen.signalled):
+            with self.log.warn_on_error("comparing the ranks' positions"):
+                seen.logs = self.stall_watch.explain(seen.logs, outcomes)
         seen.position = seen.position or self.live_progress.printed_position()
         with self.log.warn_on_error("reading the loss curve"):
             collapse = self.collapse_watch.at_end()

@@ -10,8 +10,8 @@ imported, and only if NAME is in force. It should:
 
 Such files are installed in the order of their names, but those that set `INSTALL_LAST` come after the rest.
 
-`precision`, `ddp_options`, `loaders` and `rates` are not named after a remedy. They are part of every run,
-because their patches also observe the trainer, and they look up their remedies whenever they are called.
+`precision`, `ddp_options`, `process_groups`, `loaders` and `rates` are not named after a remedy. They are in
+every run, as their patches also observe the trainer, and look up their remedies whenever they are called.
 """
 
 from __future__ import annotations

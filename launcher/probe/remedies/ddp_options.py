@@ -1,6 +1,6 @@
 """Observes how the script uses DDP and activation checkpointing, and applies the remedies that change it.
 
-These are `find_unused_parameters`, `static_graph`, `non_reentrant` and `timeout_scale`.
+These are `find_unused_parameters`, `static_graph` and `non_reentrant`.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ def install(torch: Any, probe: Probe) -> None:
     probe.after_import("torch.utils.checkpoint", lambda module: _checkpointing(module, probe))
     if torch.distributed.is_available():
         _flags(torch.nn.parallel.DistributedDataParallel, probe)
-        _timeouts(torch.distributed.distributed_c10d, probe)
 
 
 def _flags(ddp: Any, probe: Probe) -> None:
@@ -73,17 +72,3 @@ def _checkpointing(module: Any, probe: Probe) -> None:
         return super(function, cls).apply(*args)
 
     function.apply = classmethod(apply)
-
-
-def _timeouts(c10d: Any, probe: Probe) -> None:
-    def new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
-        # By this call torch has filled in the backend's default time-out, for every group.
-        scaled = "timeout_scale" in probe.remedies and kwargs.get("timeout") is not None
-        if scaled:
-            kwargs["timeout"] *= probe.remedies["timeout_scale"]
-        group = original(*args, **kwargs)
-        if scaled:
-            probe.applied("timeout_scale")
-        return group
-
-    around(c10d, "_new_process_group_helper", new_group)

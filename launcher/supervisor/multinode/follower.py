@@ -5,10 +5,9 @@ from queue import SimpleQueue
 
 from launcher.supervisor.multinode.link import Link
 from launcher.supervisor.multinode.protocol import (
+    AskPositions,
     Autosave,
     Dismiss,
-    Dump,
-    Dumped,
     End,
     Ended,
     Message,
@@ -46,9 +45,8 @@ def follow(link: Link, node: Node, wakeup: Wakeup) -> bool:
                     node.signal(number)
                 case Autosave(request):
                     node.request_autosave(request)
-                case Dump():
-                    node.dump()
-                    link.send(Dumped(node.stacks()))
+                case AskPositions(number, is_urgent):
+                    node.ask_positions(number, is_urgent)
                 case End():
                     node.end()
                     link.send(Ended(node.outcome()))

@@ -40,8 +40,9 @@ class Autosave(_Message):
     request: Request
 
 
-class Dump(_Message):
-    pass
+class AskPositions(_Message):
+    request: int
+    is_urgent: bool
 
 
 class End(_Message):
@@ -56,20 +57,19 @@ class Polled(_Message):
     state: NodeState
 
 
-class Dumped(_Message):
-    stacks: dict[int, str]
-
-
 class Ended(_Message):
     outcome: Outcome
 
 
-Message = Hello | Alive | Start | Signal | Autosave | Dump | End | Dismiss | Polled | Dumped | Ended
+Message = Hello | Alive | Start | Signal | Autosave | AskPositions | End | Dismiss | Polled | Ended
 
 
 def urgent_part(state: NodeState) -> tuple[int | None, bool, bool, list[int]]:
     """The part of a node's state whose change the leader must hear of at once."""
-    answers = [rank.autosave.request for rank in state.ranks]
+    answers = [
+        state.answers.request if state.answers else 0,
+        *(rank.autosave.request for rank in state.ranks),
+    ]
     return state.exit_code, state.failing, any(rank.saving for rank in state.ranks), answers
 
 

@@ -8,10 +8,9 @@ from launcher.checkpoints.autosaves import Request
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.supervisor.multinode.link import Link
 from launcher.supervisor.multinode.protocol import (
+    AskPositions,
     Autosave,
     Dismiss,
-    Dump,
-    Dumped,
     End,
     Ended,
     Message,
@@ -37,7 +36,6 @@ class RemoteNode:
         self._changed = threading.Condition()
         self._lost = link is None
         self._state = NodeState()
-        self._stacks: dict[int, str] | None = None
         self._outcome: Outcome | None = Outcome()
         self._ending = True
         self._asked = 0.0
@@ -58,13 +56,8 @@ class RemoteNode:
     def request_autosave(self, request: Request) -> None:
         self._send(Autosave(request))
 
-    def dump(self) -> None:
-        self._stacks = None
-        self._send(Dump())
-
-    def stacks(self) -> dict[int, str]:
-        self._wait(lambda: self._stacks is not None, REPLY_TIMEOUT)
-        return self._stacks or {}
+    def ask_positions(self, request: int, is_urgent: bool) -> None:
+        self._send(AskPositions(request, is_urgent))
 
     def end(self) -> None:
         if not self._ending:
@@ -102,8 +95,6 @@ class RemoteNode:
                     before, self._state = self._state, state
                     if urgent_part(state) == urgent_part(before):
                         return
-                case Dumped(stacks):
-                    self._stacks = stacks
                 case Ended(outcome):
                     self._outcome = outcome
                 case Signal(number):

@@ -7,6 +7,7 @@ from launcher.checkpoints.autosaves import Request
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.diagnosis.result import Diagnosis
 from launcher.shared.events import Event
+from launcher.shared.positions import Position
 
 
 @dataclass
@@ -39,6 +40,14 @@ class RankState:
 
 
 @dataclass
+class Answers:
+    """The positions of a node's ranks, in answer to one request."""
+
+    request: int
+    positions: list[Position]
+
+
+@dataclass
 class NodeState:
     """A node at one moment of an attempt."""
 
@@ -48,10 +57,15 @@ class NodeState:
     stopped: bool = False  # a process is suspended, by SIGSTOP for one
     checkpoint_time: float | None = None
     checkpoint_events: int = 0  # how many stages its ranks have begun, and files they have saved
-    notices: list[Event] = field(default_factory=list)  # the first rank's abilities and warnings
+    notices: list[Event] = field(default_factory=list)  # the first rank's abilities, and all warnings
     # Saves made outside a process group, and the starts of the processes that made them.
     lone_saves: list[Event] = field(default_factory=list)
     ranks: list[RankState] = field(default_factory=list)
+    timeout: float | None = None  # the shortest one of its ranks' process groups, in seconds
+    answers: Answers | None = None
+    # Until it has a rank: whether a `setup` line or the probe runs, and the work of all its processes.
+    is_watched: bool = False
+    work: float = 0.0
 
 
 @dataclass
@@ -64,10 +78,11 @@ class Outcome:
     step: int | None = None
     first_step_time: float | None = None
     why_cold: str | None = None  # None: it started warm
+    positions: list[Position] = field(default_factory=list)  # of the ranks that left, raised or aborted
 
 
 class Node(Protocol):
-    """A machine that runs its part of an attempt. Only `stacks` and `outcome` wait for it to answer."""
+    """A machine that runs its part of an attempt. Only `outcome` waits for it to answer."""
 
     host: str
 
@@ -80,10 +95,8 @@ class Node(Protocol):
 
     def request_autosave(self, request: Request) -> None: ...
 
-    def dump(self) -> None:
-        """Have every rank write down its stack."""
-
-    def stacks(self) -> dict[int, str]: ...
+    def ask_positions(self, request: int, is_urgent: bool) -> None:
+        """Ask every rank where it stands. A later `poll` has the answers."""
 
     def end(self) -> None:
         """End whatever is left of the attempt."""

@@ -18,14 +18,16 @@ from launcher.diagnosis.classes import FailureClass
 from launcher.diagnosis.live import NodeEvidence, advice, examine
 from launcher.diagnosis.result import Diagnosis
 from launcher.run.plan import Plan
-from launcher.shared.events import Event, LoneSave, ProbeSettings, of_type
+from launcher.shared.events import Event, LoneSave, ProbeSettings, ProbeWarning, of_type
 from launcher.shared.fileio import write_atomically
-from launcher.shared.variables import BEATS_VARIABLE, STACK_SIGNAL
+from launcher.shared.positions import Call
+from launcher.shared.variables import BEATS_VARIABLE
 from launcher.supervisor.node import process_tree
 from launcher.supervisor.node.interface import NodeState, Outcome
 from launcher.supervisor.node.oom import OomWatch
 from launcher.supervisor.node.output import Echo, OutputRelay, Stream
-from launcher.supervisor.node.rank_monitor import RankMonitor, gather_beats, ranks_in
+from launcher.supervisor.node.position_reader import PositionReader
+from launcher.supervisor.node.rank_monitor import RankMonitor, gather_beats, ranks_in, work_of
 from launcher.supervisor.node.warm_start import WarmStart
 from launcher.supervisor.wakeup import Wakeup
 from launcher.util.disk import FULL, has_room, is_on_nfs
@@ -46,6 +48,7 @@ class LocalNode:
         self.tree: process_tree.ProcessTree | None = None
         self.relay: OutputRelay | None = None
         self.beats: str | None = None
+        self.setup_line: Call | None = None  # while one runs
 
     def start(self, spec: AttemptSpec) -> None:
         self.folder = self.plan.folder.attempt(spec.number)
@@ -60,6 +63,8 @@ class LocalNode:
                 os.listdir(folder)
         self.memory = OomWatch()
         self.ranks: dict[int, RankMonitor] = {}
+        self.positions = PositionReader(self.folder, self.node, self.host, self._processes)
+        self.work, self.setup_line = 0.0, None
         self.tree, self.relay = None, OutputRelay(self.echo)
         self.exit_code: int | None = None
         self.start_failure: Diagnosis | None = None
@@ -108,17 +113,23 @@ class LocalNode:
         if now - self.sampled > STILL:
             self.sampled = now
             self._sample(still=all(now - rank.moved > STILL for rank in ranks))
+            self._sample_start_up(has_begun=bool(ranks))
+        others = [each for rank in ranks[1:] for each in of_type(rank.notices, ProbeWarning)]
         return NodeState(
             exit_code=self.exit_code,
             failing=bool(self.exit_code) or any(map(self._is_deadlocked, ranks)),
             stopped=self.stopped,
             checkpoint_time=max((rank.checkpoint_time or 0.0 for rank in ranks), default=0.0) or None,
             checkpoint_events=sum(rank.checkpoint_events for rank in self.ranks.values()),
-            notices=list(ranks[0].notices) if ranks else [],
+            notices=[*ranks[0].notices, *(each for each in others if not each.traceback)] if ranks else [],
             lone_saves=[
                 event for rank in ranks if of_type(rank.lone_saves, LoneSave) for event in rank.lone_saves
             ],
             ranks=[rank.poll() for rank in ranks],
+            timeout=min(filter(None, (rank.timeout for rank in ranks)), default=None),
+            answers=self.positions.answers(ranks, self.setup_line),
+            is_watched=not ranks and bool(self.setup_line or self.folder.node(self.node, "stack").exists()),
+            work=self.work,
         )
 
     def _refresh(self) -> None:
@@ -146,6 +157,15 @@ class LocalNode:
                 rank.measure(processes)
             with suppress(psutil.Error):
                 self.stopped = any(process.status() == psutil.STATUS_STOPPED for process in processes)
+
+    def _sample_start_up(self, has_begun: bool) -> None:
+        processes, self.setup_line = [] if has_begun else self._processes(), None
+        with suppress(OSError, psutil.Error):
+            if processes and command.is_in_setup(processes[0].cmdline()):
+                self.setup_line = "setup", 0, " ".join(processes[-1].cmdline()) if processes[1:] else "a line"
+            # Whatever it prints may be the progress of a trainer that we cannot see.
+            printed = (self.folder.node(self.node, kind).stat().st_size for kind in KINDS if processes)
+            self.work = work_of(processes) + sum(printed)
 
     def _is_deadlocked(self, rank: RankMonitor) -> bool:
         """A rank that has failed can hang for ever in its process group's destructor."""
@@ -179,27 +199,8 @@ class LocalNode:
             with open(descriptor, "wb", buffering=0) as file:
                 file.write(REQUEST.pack(*request))
 
-    def dump(self) -> None:
-        for number in self.ranks:
-            with suppress(OSError), self.folder.rank(number, "stack").open("r+b") as file:
-                file.truncate()
-        process_tree.send(self._processes(), STACK_SIGNAL)
-
-    def stacks(self) -> dict[int, str]:
-        """Empty for a rank that does not answer, as a suspended one cannot."""
-        stacks: dict[int, str] = {}
-        for _ in range(20):
-            time.sleep(0.1)
-            previous, stacks = stacks, {n: self._stack(n) for n, rank in self.ranks.items() if rank.beat}
-            if stacks == previous and all(stacks.values()):
-                break
-        return stacks
-
-    def _stack(self, rank: int) -> str:
-        try:
-            return self.folder.rank(rank, "stack").read_text(errors="replace").strip("\0")
-        except OSError:
-            return ""
+    def ask_positions(self, request: int, is_urgent: bool) -> None:
+        self.positions.ask(request, is_urgent)
 
     def end(self) -> None:
         if self.tree:
@@ -240,6 +241,7 @@ class LocalNode:
             step=max((beat.step for beat in beats if beat.first_step_time), default=None),
             first_step_time=min((b.first_step_time for b in beats if b.first_step_time), default=None),
             why_cold=self.why_cold,
+            positions=self.positions.final(list(self.ranks.values())) if self.exit_code != 0 else [],
         )
 
     def _examine(self, events: list[Event]) -> Diagnosis | None:

@@ -25,6 +25,7 @@ from launcher.shared.events import (
     Event,
     ExceptionRaised,
     FastForwardBegan,
+    GroupMade,
     LandingVerified,
     LoneSave,
     NonFinite,
@@ -63,6 +64,7 @@ class RankMonitor:
     notices: list[Event] = field(default_factory=list)
     lone_saves: deque[Event] = field(default_factory=lambda: deque(maxlen=100))  # and their writers' starts
     work: float = 0.0
+    timeout: float | None = None  # the shortest one of its process groups
     checkpoint_events: int = 0
     autosave: AutosaveState = field(default_factory=AutosaveState)
     _beat_file: BinaryIO | None = None  # held open, as a cluster may clear /dev/shm at logout
@@ -96,6 +98,8 @@ class RankMonitor:
                 self.lone_saves.append(event)
             case CheckpointSaved():
                 self.checkpoint_events, self.checkpoint_time = self.checkpoint_events + 1, event.time
+            case GroupMade():
+                self.timeout = event.seconds
             case StageBegan():
                 self.checkpoint_events += 1
             case Abilities() | ProbeWarning() | RemedyUnavailable() | Doubt() | AutosaveHindered():
@@ -122,7 +126,7 @@ class RankMonitor:
         """Add up the CPU time and I/O of the rank and its children, or of all `among` if it is not found."""
         process = self.process(among)
         family = [process, *descendants(process)] if process else among
-        self.work = sum(map(_work, family))
+        self.work = work_of(family)
 
     def poll(self) -> RankState:
         beat = self.beat or Beat()
@@ -159,13 +163,18 @@ def _autosave_after(event: Event, state: AutosaveState) -> AutosaveState:
     return state
 
 
+def work_of(processes: list[psutil.Process]) -> float:
+    """Seconds of CPU time, with I/O counted as such."""
+    return sum(map(_work, processes))
+
+
 def _work(process: psutil.Process) -> float:
     try:
-        times, traffic = process.cpu_times(), process.io_counters()
+        times, traffic = process.cpu_times(), process.io_counters()  # with the children that have ended
     except (psutil.Error, AttributeError):  # macOS has no I/O counters
         return 0.0
     moved = traffic.read_chars + traffic.write_chars
-    return float(times.user + times.system + moved / BYTES_PER_SECOND_OF_WORK)
+    return float(sum(times[:4]) + moved / BYTES_PER_SECOND_OF_WORK)
 
 
 def gather_beats(folder: AttemptFolder, ranks: Iterable[int]) -> None:
