@@ -8,7 +8,7 @@ import sys
 import traceback
 from contextlib import suppress
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Any
 
 from ..shared.evaluation import names_evaluation
 from . import batch_options, call_stack
@@ -23,15 +23,14 @@ _NEXT_FACTOR = 0.5  # as in the default ladder
 
 def report(probe: Probe, error: BaseException) -> None:
     lines = list(traceback.walk_tb(error.__traceback__))
-    models = list({id(model): model for model in _models([frame for frame, _ in lines])}.values())
+    models = models_in([frame for frame, _ in lines])
     is_evaluating = _is_evaluating(probe, lines, models)
     if is_evaluating is not None:
         probe.fact("in_evaluation" if is_evaluating else "in_training")
     if is_evaluating:
         return
     learning_rates.Record.now(probe).write(probe)
-    if models and "recompute" not in probe.remedies and (reason := blocks.obstacle(models)):
-        probe.unavailable("recompute", reason)
+    rule_out_recompute(probe, models)
     spawner = sys.modules.get("multiprocessing")
     may_be_parents = not batch_options.found and spawner and spawner.parent_process()
     # Once the remedy is in force, to call it unavailable would deny the effect that it has had.
@@ -39,12 +38,19 @@ def report(probe: Probe, error: BaseException) -> None:
         probe.unavailable("micro_batch", reason)
 
 
-def _models(frames: list[FrameType]) -> Iterator[Any]:
+def rule_out_recompute(probe: Probe, models: list[Any]) -> None:
+    if models and "recompute" not in probe.remedies and (reason := blocks.obstacle(models)):
+        probe.unavailable("recompute", reason)
+
+
+def models_in(frames: list[FrameType]) -> list[Any]:
+    """The modules that these frames hold, and those that the script's live variables do."""
     module = sys.modules["torch"].nn.Module
+    values = [each for _, _, each in reachable.holders()]
     for _, value in (variable for frame in frames for variable in call_stack.variables(frame)):
         members = () if issubclass(type(value), module) else reachable.members_of(value)
-        yield from (each for each in (value, *dict(members).values()) if issubclass(type(each), module))
-    yield from (each for _, _, each in reachable.holders() if issubclass(type(each), module))
+        values += [value, *dict(members).values()]
+    return list({id(each): each for each in values if issubclass(type(each), module)}.values())
 
 
 def _is_evaluating(probe: Probe, lines: list[tuple[FrameType, int]], models: list[Any]) -> bool | None:

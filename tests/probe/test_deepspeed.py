@@ -46,6 +46,7 @@ def test_steps_losses_skipped_updates_and_the_cut(probed, stage):
     assert (attempt.answer, steps, attempt.beat().step) == (1, (1, 2, 3, 4, 5, 6), 6)
     assert losses[:2] + losses[3:] == pytest.approx([3, 2.875, 2.75, 2.625, 2.5], abs=0.01)
     assert attempt.events("abilities")[0]["available"] == ["nan_watch", "lr_scale", "fp32"]
+    assert "bf16_possible" not in attempt.names("fact")
     assert attempt.names("applied") == {"lr_scale"} and "half_precision" in attempt.names("fact")
 
 

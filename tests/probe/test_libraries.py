@@ -106,6 +106,37 @@ def test_transformers_trainer_on_accelerate(probed):
     assert attempt.beat().total == 50
 
 
+@needs_our_environment
+def test_transformers_trainer_makes_the_same_update_with_less_memory(probed):
+    attempt = probed(
+        """
+        from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+        rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_embd=4, n_layer=2, n_head=1, **rates))
+        rows = torch.randint(8, (4, 6))
+        labels = rows.index_fill(1, torch.tensor(0), -100)  # nothing predicts the first token
+        start = {name: each.clone() for name, each in model.named_parameters()}
+        # `torch.func` gets no recomputation.
+        loss = lambda weights: torch.func.functional_call(model, weights, rows, {"labels": labels}).loss
+        gradients, sizes = torch.func.grad(loss)(start), []
+        model.lm_head.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+        arguments = TrainingArguments(
+            "out", max_steps=1, optim="sgd", learning_rate=1.0, per_device_train_batch_size=4,
+            max_grad_norm=0, use_cpu=True, save_strategy="no", use_cache=True,
+        )
+        samples = [{"input_ids": row, "labels": label} for row, label in zip(rows, labels)]
+        Trainer(model, arguments, train_dataset=samples).train()
+        errors = [start[name] - gradients[name] - each for name, each in model.named_parameters()]
+        answer([sizes, max(each.abs().max().item() for each in errors)])
+        """,
+        recompute=True,
+        micro_batch=0.5,
+    )
+    assert attempt.answer == [[2, 2], pytest.approx(0, abs=1e-5)]
+    assert (attempt.names("applied"), attempt.events("doubt")) == ({"recompute", "micro_batch"}, [])
+
+
 def ended_at(attempt):
     """The last step and the total, as the verdict gets them. A total of 0 is none to fall short of."""
     (event,) = attempt.events("exit")

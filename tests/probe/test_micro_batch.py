@@ -66,7 +66,7 @@ def test_options_that_mean_something_else_end_the_rank(probed, parts, seen):
 @pytest.mark.parametrize("parts", [{"every": 1}, {"size": "args.batch_size // count"}])
 def test_a_mistake_is_not_taken_for_a_share_of_the_ranks(probed, parts):
     attempt = probed(script(**parts), world=2, code=1, micro_batch=0.5)
-    assert (attempt.names("applied"), attempt.names("unavailable")) == (set(), {"micro_batch"})
+    assert "micro_batch" in attempt.names("unavailable") and not attempt.names("applied")
 
 
 @pytest.mark.parametrize(

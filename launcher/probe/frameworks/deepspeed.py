@@ -24,7 +24,7 @@ def install(torch: Any, probe: Probe) -> None:
         with probe.guard("setting DeepSpeed's precision"):
             if sections := [name for name in _HALF_SECTIONS if (settings.get(name) or {}).get("enabled")]:
                 probe.fact("half_precision")
-                if "fp16" in sections or "amp" in sections:
+                if not any("bf" in f"{name} {settings[name].get('dtype')}" for name in sections):
                     rule_out_bf16(probe, _FP16_ENGINE)
                 if probe.remedies.get("fp32"):
                     for name in (*sections, "data_types", "communication_data_type"):

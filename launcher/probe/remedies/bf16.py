@@ -9,6 +9,7 @@ from typing import Any
 
 from ..core import Probe
 from ..patching import around
+from .precision import has_swapped
 
 
 def install(torch: Any, probe: Probe) -> None:
@@ -18,7 +19,7 @@ def install(torch: Any, probe: Probe) -> None:
 
     def on_exception() -> None:
         # Any error may be ours, such as a kernel or an assertion that insists on fp16. fp32 will tell.
-        if isinstance(probe.error, Exception) and "bf16" not in probe.unsupported:
+        if isinstance(probe.error, Exception) and has_swapped(probe):
             probe.fact("under_bf16")
 
     around(torch.Tensor, "numpy", to_numpy)  # `np.asarray(tensor)` calls it too

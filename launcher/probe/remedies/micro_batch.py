@@ -11,7 +11,7 @@ import weakref
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from .. import batch_options, call_stack
+from .. import batch_options, call_stack, out_of_memory
 from ..core import Probe
 from ..model import learning_rates
 from ..model.tensors import Reading
@@ -230,6 +230,8 @@ class Check:
 
     def _refuse(self, reason: str) -> NoReturn:
         self.probe.unavailable("micro_batch", reason)
+        with self.probe.guard("looking for repeated blocks"):  # the ladder is searched anew
+            out_of_memory.rule_out_recompute(self.probe, out_of_memory.models_in([]))
         self.probe.halt(f"smaller micro-batches would change the experiment: {reason}")
 
 

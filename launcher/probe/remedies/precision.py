@@ -55,6 +55,10 @@ def swaps_fp16(probe: Probe, device: str) -> bool:
     return True
 
 
+def has_swapped(probe: Probe) -> bool:
+    return bool(_fp16_devices and probe.remedies.get("bf16")) and "bf16" not in probe.unsupported
+
+
 def rule_out_bf16(probe: Probe, reason: str) -> None:
     probe.unsupported.setdefault("bf16", reason)
     if probe.remedies.get("bf16"):
