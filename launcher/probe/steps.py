@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable
 from . import abilities, ranks
 from .divergence import bad_batch
 from .model import fingerprints
+from .pace import Pace
 from .patching import around, around_everywhere, around_users_method
 from .remedies.rates import Rates
 
@@ -71,6 +72,7 @@ class Steps:
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self.rates = Rates(probe)
+        self.pace = Pace(probe)
         self.in_backward = False
         self.in_step = False
         self.count = 0  # in this process, of all stages
@@ -133,6 +135,8 @@ class Steps:
                 self._start()
                 probe.announce("backward")
             probe.epochs.trained()
+            if probe.joined:
+                self.pace.before_backward()
             scaling, self._scaling = self._scaling, None
             self._backwards += 1
             if self._backwards == 2:
@@ -221,7 +225,10 @@ class Steps:
         if probe.claimed and self._number > probe.beat.step:
             self._count_step()
         if self.autosaver and probe.claimed:
+            was_dry = self.dry
             self.autosaver.after_update(turn=len(self._round))
+            if was_dry and self.dropper and not self.dry:  # a landing has put other statistics in place
+                self.dropper.after_update(self._number, optimizer)
 
     def _count_step(self) -> None:
         probe = self.probe
@@ -235,6 +242,8 @@ class Steps:
             probe.beat.tick()
             if not self.are_replayed:
                 probe.losses.close_step(self._number)
+                if probe.joined:
+                    self.pace.after_step(self.count)
             if first:
                 abilities.report(probe)
                 probe.caught.watch_output()

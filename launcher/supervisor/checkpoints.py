@@ -316,6 +316,8 @@ class Checkpoints:
             diagnosis.path = failed[-1]
             if is_own_checkpoint(self.catalog, failed[-1]):
                 diagnosis.facts = sorted({*diagnosis.facts, "own_checkpoint"})
+                # The journal shows that the probe was there, even if it has sent no event.
+                finished.unavailable.pop("trust_own_checkpoints", None)
 
     def _blame_error(self, finished: Finished) -> blame.Fault | None:
         """Find out whether a checkpoint caused the failure. A bad sample can raise the very same error."""

@@ -54,7 +54,7 @@ def conclude(
         facts.add("half_precision")
     if _date_divergence(finished, diagnosis, seen, events, losses):
         facts.add("sudden")
-    if data_faults.is_bad_batch(diagnosis, events, losses, "sudden" in facts, seen.origin):
+    if data_faults.is_bad_batch(diagnosis, seen, events, losses, "sudden" in facts):
         facts.add("bad_batch")
     errors = (each.traceback for each in of_type(events, ExceptionRaised) if each.fatal)
     if diagnosis.cls == "user_error" and any(REFUSAL in text for text in (diagnosis.summary, *errors)):

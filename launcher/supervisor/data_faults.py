@@ -6,6 +6,7 @@ from statistics import median
 
 from launcher.diagnosis.advice import advice
 from launcher.diagnosis.result import Diagnosis
+from launcher.policy.verdict import Evidence
 from launcher.run.records import Finished
 from launcher.shared.events import (
     Event,
@@ -43,7 +44,11 @@ def uneven_drops(events: list[Event]) -> list[str]:
 
 
 def is_bad_batch(
-    diagnosis: Diagnosis, events: list[Event], losses: list[tuple[int, float]], is_sudden: bool, origin: int
+    diagnosis: Diagnosis,
+    seen: Evidence,
+    events: list[Event],
+    losses: list[tuple[int, float]],
+    is_sudden: bool,
 ) -> bool:
     """Whether the model went from sound to non-finite in one update, which dropping it would have cured."""
     every, stops = of_type(events, NanClue), of_type(events, NonFinite)
@@ -56,10 +61,14 @@ def is_bad_batch(
         is_curable = any(clue.source == "gradient" and diagnosis.rank in (None, clue.rank) for clue in clues)
     finite = [loss for _, loss in losses if math.isfinite(loss)][-RECENT:]
     if len(finite) < 2:
-        return is_curable and bool(finite or (origin and losses))
+        return is_curable and bool(finite or (seen.origin and losses))
     usual = median(finite[:-1])
     size = max(abs(usual), median(abs(loss - usual) for loss in finite[:-1]))
-    return is_curable and is_sudden and finite[-1] - usual <= HIGH * size
+    # A GAN's loss, or a curriculum's, may lie far above its best by design.
+    is_level = (
+        len(finite) == RECENT and not seen.collapse and median(finite[-5:]) <= max(finite[: RECENT // 2])
+    )
+    return is_curable and (is_sudden or is_level) and finite[-1] - usual <= HIGH * size
 
 
 def with_sample(diagnosis: Diagnosis, finished: Finished, events: list[Event]) -> Diagnosis:

@@ -2,6 +2,11 @@
 
 import pytest
 
+from launcher.diagnosis.result import Diagnosis
+from launcher.policy.verdict import Evidence
+from launcher.shared.events import NanClue, NonFinite
+from launcher.supervisor.data_faults import is_bad_batch
+
 SCRIPT = """
 job = Job().resume("out/last.pt")
 model, optimizer = job.model, job.optimizer
@@ -44,7 +49,7 @@ def test_a_bad_batch_that_never_returns_changes_nothing(project):
 
 
 @pytest.mark.parametrize(
-    ("fault", "is_bad_batch"),
+    ("fault", "is_bad"),
     [
         (BAD_GRADIENT, True),
         (BAD_GRADIENT + OWN_CHECK, True),
@@ -55,7 +60,22 @@ def test_a_bad_batch_that_never_returns_changes_nothing(project):
     ],
     ids=["gradient", "gradient, then its own check", "its own check", "weights", "explosion", "climb"],
 )
-def test_the_fact_needs_evidence(project, fault, is_bad_batch):
+def test_the_fact_needs_evidence(project, fault, is_bad):
     project.go(SCRIPT.format(fault=fault), "policy=observe", check=1)
     diagnosis = project.run().last.diagnosis
-    assert (diagnosis.cls, "bad_batch" in diagnosis.facts) == ("nan_loss", is_bad_batch)
+    assert (diagnosis.cls, "bad_batch" in diagnosis.facts) == ("nan_loss", is_bad)
+
+
+@pytest.mark.parametrize(("rise", "is_bad"), [(0.0, True), (0.02, False)], ids=["level", "climbing"])
+def test_a_loss_may_lie_above_its_best_by_design(rise, is_bad):
+    losses = [(step, 0.1 if step < 20 else 2 + rise * step + 0.1 * (step % 3)) for step in range(200)]
+    events = [NanClue(1, "loss"), NonFinite(203, "the weights are not finite")]
+    assert is_bad_batch(Diagnosis("nan_loss"), Evidence(), events, losses, is_sudden=False) == is_bad
+
+
+def test_a_fast_forward_past_a_dropped_update_lands_exactly(project):
+    source = SCRIPT.format(fault=BAD_LOSS).replace("job.step % 10 == 0", "False")
+    project.go(source, "apply=[drop_bad_updates]", "autosave.every=8", faults="kill@36")
+    status = project.status()
+    assert status["attempts"][1]["autosave"] == {"step": 32, "exact": True, "difference": None}
+    assert [each["step"] for each in status["dropped_updates"]] == [25, 44]
