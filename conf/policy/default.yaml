@@ -47,6 +47,7 @@ ladders:
     - {remedies: [launch_blocking]}
   cuda_error:
     - {remedies: [fp32], when: [under_bf16]}
+    - {action: exclude_node, when: [only_this_host]}
     - {}
     - {remedies: [cudnn_off], when: [cudnn]}
     - {remedies: [launch_blocking]}

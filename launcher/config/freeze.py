@@ -93,10 +93,14 @@ def freeze(settings: Settings, extra: list[str], run_dir: str, launched_in: str,
 def _run_options(settings: Settings, launched_in: str) -> dict[str, Any]:
     """The fields of `RunOptions`, with paths made absolute and the signal's name spelt in full."""
     options = {field.name: getattr(settings, field.name) for field in dataclasses.fields(RunOptions)}
-    program = [absolute(word, launched_in) if "/" in word else word for word in settings.hook[:1]]
+
+    def anchored(words: list[str]) -> list[str]:
+        return [absolute(word, launched_in) if "/" in word else word for word in words[:1]] + words[1:]
+
     return options | {
         "stop_signal": _signal(settings.stop_signal),
-        "hook": program + settings.hook[1:],
+        "hook": anchored(settings.hook),
+        "node_check": anchored(settings.node_check),
         "signatures": [absolute(path, launched_in) for path in settings.signatures],
     }
 

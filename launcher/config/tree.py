@@ -18,7 +18,15 @@ from launcher.util.yamlfile import Text, error_at
 
 Tree = dict[str, Any]
 
-_COMMANDS = {"command", "prefix", "hook", "resume_args", "args", "srun"}  # one string is split into words
+_COMMANDS = {
+    "command",
+    "prefix",
+    "hook",
+    "node_check",
+    "resume_args",
+    "args",
+    "srun",
+}  # one string is split into words
 _SECONDS = {"timeout", "startup", "warn", "patience", "grace", "backoff", "max_backoff", "space_wait"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}

@@ -13,7 +13,7 @@ _ADVICE: dict[FailureClass, str] = {
     ),
     "ddp_unused_parameters": (
         "Some parameters got no gradient in a step. Pass find_unused_parameters=True to "
-        "DistributedDataParallel, or freeze or remove them. TORCH_DISTRIBUTED_DEBUG=DETAIL prints their "
+        "DistributedDataParallel. Or freeze or remove them: TORCH_DISTRIBUTED_DEBUG=DETAIL prints their "
         "names."
     ),
     "ddp_marked_twice": (
@@ -24,15 +24,15 @@ _ADVICE: dict[FailureClass, str] = {
         "The graph differs between steps. Pass static_graph=False and find_unused_parameters=True to "
         "DistributedDataParallel."
     ),
-    "data_parallel": "Switch from nn.DataParallel to DistributedDataParallel, or use one device.",
+    "data_parallel": "Switch from nn.DataParallel to DistributedDataParallel. Or use one device.",
     "cuda_oom": (
         "Halve the batch per GPU and double the accumulation. If much memory is reserved but unallocated, "
         "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. Check that no other process holds the GPU."
     ),
-    "host_oom": "Use fewer DataLoader workers, keep less data in memory, or ask for more.",
-    "shared_memory": "Use fewer DataLoader workers, or enlarge /dev/shm.",
+    "host_oom": "Use fewer DataLoader workers. Keep less data in memory, or ask for more.",
+    "shared_memory": "Enlarge /dev/shm. Or use fewer DataLoader workers.",
     "attention_kernel": (
-        "The fused kernel does not support this GPU, dtype or shape. Upgrade its library, or use plain "
+        "The fused kernel does not support this GPU, dtype or shape. Upgrade its library. Or use plain "
         "attention, which needs more memory."
     ),
     "device_assert": (
@@ -53,7 +53,7 @@ _ADVICE: dict[FailureClass, str] = {
     ),
     "network": "Restart from the last checkpoint. If one node keeps appearing, exclude it.",
     "rendezvous": "Check the master address, the port and the number of ranks, then start again.",
-    "io_error": "Restart from the last checkpoint; such errors usually pass.",
+    "io_error": "Restart from the last checkpoint; such errors usually pass. Check the storage or server.",
     "native_crash": (
         "Restart once. If it repeats, PYTHONFAULTHANDLER=1 prints the line; check that compiled extensions "
         "were built for this torch."
@@ -73,11 +73,10 @@ _ADVICE: dict[FailureClass, str] = {
         "The run failed, but this text does not say why. Look for its stderr, or the other ranks' logs."
     ),
     "index_out_of_range": (
-        "An index is outside its tensor. Check the labels and token ids against the model's sizes. A retry "
-        "cannot help."
+        "An index is outside its tensor. Check the labels and token ids against the model's sizes."
     ),
-    "user_error": "Fix the code or the setting that the error names. A retry cannot help.",
-    "environment": "Install or repair what the error names. A retry cannot help.",
+    "user_error": "Fix the code or the setting that the error names.",
+    "environment": "Install or repair what the error names.",
     "cancelled": "Nothing failed. Resume the run if the stop was not meant.",
     "none": "Nothing to do. If the job did end early, its stderr may be in another file.",
 }

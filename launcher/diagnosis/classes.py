@@ -75,3 +75,4 @@ CLASSES: dict[FailureClass, str] = {
 DIVERGENCES: tuple[FailureClass, ...] = ("nan_loss", "collapse")
 SCHEDULER_CLASSES: tuple[FailureClass, ...] = ("preempted", "time_limit")
 STALLS: tuple[FailureClass, ...] = ("hang", "desync")
+NEED_A_FIX: tuple[FailureClass, ...] = ("user_error", "index_out_of_range", "environment")

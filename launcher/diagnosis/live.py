@@ -72,7 +72,11 @@ def combine(diagnoses: list[Diagnosis]) -> Diagnosis:
     """Merge the nodes' diagnoses. The one nearest to a cause wins, and among equals the earliest."""
     failures = sorted(
         (diagnosis for diagnosis in diagnoses if diagnosis.cls != "none"),
-        key=lambda d: (d.cls == "unknown", d.tier, math.inf if d.time is None else d.time),
+        key=lambda d: (
+            d.cls == "unknown" and d.tier >= Tier.STATUS,
+            d.tier,
+            math.inf if d.time is None else d.time,
+        ),
     )
     best, *others = failures or [find_root_cause([])]
     related = [*best.related, *(d.cls for d in others if d.tier <= Tier.LIKELY and d.cls != "unknown")]

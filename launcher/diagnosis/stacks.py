@@ -34,6 +34,10 @@ def in_backward(stack: list[Call]) -> bool:
     return any(BACKWARD.search(path) for path, _, _ in without_ours(stack)[:1])
 
 
+def in_ddp_forward(stack: list[Call]) -> bool:
+    return any(name == "forward" and path.endswith("nn/parallel/distributed.py") for path, _, name in stack)
+
+
 def communicates(stack: list[Call]) -> bool:
     return any(COMMUNICATES.search(path) for path, _, _ in without_ours(stack)[:1])
 

@@ -15,7 +15,7 @@ DEFAULT_GROUP = "0"
 
 LATE = "{} never reached the collective that the others are in. See what holds it up."
 SLOW = (
-    "{} was still working while the others waited. Raise the process group's timeout, or share that work "
+    "{} was still working while the others waited. Raise the process group's timeout. Or share that work "
     "among the ranks."
 )
 WORKER = (
@@ -125,11 +125,14 @@ def _minority(positions: list[Position], key: Callable[[Position], object]) -> l
 
 def _mismatch(positions: list[Position]) -> bool:
     """Whether two ranks have issued different collectives as the same one of a group."""
-    seen: dict[tuple[str, int], object] = {}
-    for each in (c for position in positions for c in position.collectives if not c.is_pairwise):
-        kind = each.name, each.sizes if each.name in SAME_SIZES else None
-        if seen.setdefault((each.group, each.number), kind) != kind:
-            return True
+    seen: dict[tuple[str, str, int], object] = {}
+    for position in positions:
+        # A number can recur, in coalesced collectives and in a group that was made anew.
+        latest = {(c.backend, c.group, c.number): c for c in position.collectives if not c.is_pairwise}
+        for key, each in latest.items():
+            kind = each.name, each.sizes if each.name in SAME_SIZES else None
+            if seen.setdefault(key, kind) != kind:
+                return True
     return False
 
 
@@ -149,11 +152,15 @@ def _reduces(position: Position) -> bool:
     return stacks.in_backward(position.stack) or bool(position.pending and position.pending.of_backward)
 
 
+def _trains(position: Position) -> bool:
+    return _reduces(position) or (stacks.in_ddp_forward(position.stack) and not position.evaluates)
+
+
 def _desync(positions: list[Position], has_mismatch: bool = False) -> Diagnosis | None:
     staying = [each for each in positions if not each.has_left]
     all_wait = len(positions) > 1 and all(map(_waits, positions)) and bool(_waiting(positions))
-    # Without a recorder, only a rank that reduces gradients beside one that does not is evidence.
-    is_apart = all_wait and not any(each.collectives for each in positions) and _some(positions, _reduces)
+    # Without a recorder, only a rank within a step beside one that is not is evidence.
+    is_apart = all_wait and not any(each.collectives for each in positions) and _some(positions, _trains)
     has_left = _left_behind(positions) and all(_waits(each) or each.has_raised for each in staying)
     if not (has_mismatch or _mismatch(positions) or is_apart or has_left):
         return None
@@ -166,13 +173,14 @@ def _desync(positions: list[Position], has_mismatch: bool = False) -> Diagnosis 
         or _minority(positions, lambda each: (each.has_left, each.step, stacks.place(each.stack)))
         or _some(positions, lambda each: each.has_left)
         or short
-        or _some(positions, lambda each: not _reduces(each))
-        or (positions if len(positions) == 1 else [])
+        or _some(positions, lambda each: not _trains(each))
+        or [each for each in positions if len(positions) == 1 and not _trains(each)]
     )
     answer = Diagnosis("desync", "The ranks issued different collectives.", advice=advice("desync"))
     rest = [each for each in positions if each not in odd]
-    if odd and rest:
-        answer.summary = f"{_who(odd).capitalize()} {_doing(odd[0])}, while {_who(rest)} {_doing(rest[0])}."
+    if odd:
+        others = f"{_who(rest)} {_doing(rest[0])}" if rest else "the others issued another collective"
+        answer.summary = f"{_who(odd).capitalize()} {_doing(odd[0])}, while {others}."
     if evaluating:
         answer.advice = EVALUATES
     elif shortest := _shortest_loader(positions):
@@ -181,7 +189,7 @@ def _desync(positions: list[Position], has_mismatch: bool = False) -> Diagnosis 
         answer.advice, answer.facts = UNEVEN, ["uneven_loaders"]
     elif len(staying) < len(positions):
         answer.advice = LEFT
-    elif short:
+    elif short or any(_trains(each) and not _reduces(each) for each in rest):
         answer.advice = UNEVEN
     elif len(counts) == len(positions) and _some(positions, _reduces):
         answer.advice, answer.facts = UNUSED, ["skipped_reduction"]
@@ -229,7 +237,7 @@ def _hang(positions: list[Position]) -> Diagnosis:
         answer.summary = f"A data loader's worker of {who} is stuck{stacks.functions(stuck[0].worker)}."
         answer.advice = WORKER
         answer.facts.append("worker_stuck")
-    return _located(answer, late if waiting or stuck or len(positions) == 1 else [], positions)
+    return _located(answer, late if waiting or stuck or len(late) == 1 else [], positions)
 
 
 def _behind(free: list[Position], waiting: list[Position]) -> list[Position]:
@@ -277,7 +285,9 @@ def _doing(position: Position) -> str:
         return f"went on to the backward pass of step {position.step + 1:,}"
     if _reduces(position):
         return f"went on to the gradients of step {position.step:,}"
-    return f"reached {collective.name if collective else 'another line'} after step {position.step:,}"
+    if _trains(position):
+        return f"went on to the forward pass of step {position.step + 1:,}"
+    return f"reached {collective.name if collective else 'a collective'} after step {position.step:,}"
 
 
 def _name(collective: Collective) -> str:

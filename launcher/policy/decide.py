@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from launcher.diagnosis.classes import DIVERGENCES, FailureClass
+from launcher.diagnosis.classes import DIVERGENCES, NEED_A_FIX, FailureClass
 from launcher.policy.actions import Action
 from launcher.policy.failures import Failure, current_streak
 from launcher.policy.ladder import LadderSearch, Options, last_good_step
@@ -21,15 +21,18 @@ def decide(policy: Policy, history: list[Failure], options: Options) -> Decision
     search = LadderSearch(policy, options, streak, _facts(history, streak, options), _added(streak))
 
     def stop(reason: str) -> Decision:
-        return Decision(
-            "stop", reason, search.in_force(_added(streak)), skipped=search.skipped, before=before
-        )
+        # One that the probe has refused would end a resumed run too.
+        in_force = search.in_force(_added(streak))
+        kept = {name: value for name, value in in_force.items() if name not in failure.unavailable}
+        return Decision("stop", reason, kept, skipped=search.skipped, before=before)
 
     if reason := _reason_to_stop(policy, history, streak, options):
         return stop(reason)
     if (index := search.take(lead)) is None:
         tried = any(past.decision and lead in past.decision.rungs for past in streak[:-1])
-        return stop("no remedy that is left can help" if tried else "no remedy can be applied")
+        if tried or search.skipped:
+            return stop("no remedy that is left can help" if tried else "no remedy can be applied")
+        return stop(_reason_without_rungs(cls))
     rungs = {lead: index}
     if hidden_nan and (index := search.take(cls)) is not None:
         rungs[cls] = index
@@ -65,7 +68,7 @@ def _reason_to_stop(
     if cls == "cancelled":
         return "it was cancelled"
     if not policy.ladders.get(_ladder_of(policy, cls)):
-        return "a restart cannot help"
+        return _reason_without_rungs(cls)
     if not policy.restart:
         return "the policy never restarts"
     if sum(not past.free for past in history) >= options.attempts:
@@ -73,6 +76,10 @@ def _reason_to_stop(
     if sum(not past.free for past in streak) > policy.failures:
         return f"it failed {len(streak)} times without progress"
     return None
+
+
+def _reason_without_rungs(cls: FailureClass) -> str:
+    return "a restart cannot help" if cls in NEED_A_FIX else "no remedy can be applied"
 
 
 def _added(streak: list[Failure]) -> dict[FailureClass, Remedies]:
@@ -96,6 +103,8 @@ def _facts(history: list[Failure], streak: list[Failure], options: Options) -> s
     derived = {
         "recurring": any(past.diagnosis.cls == cls for past in history[: -len(streak)]),
         "same_host": any((past.diagnosis.cls, past.diagnosis.host) == (cls, host) for past in streak[:-1]),
+        "only_this_host": {past.diagnosis.host for past in history[:-1] if past.diagnosis.cls == cls}
+        == {host},
         "before_first_step": failure.step <= failure.start,
         "scheduler": options.scheduler,
     }

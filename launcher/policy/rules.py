@@ -39,6 +39,7 @@ FACTS = {
     "race": "a rank missed a file or folder that another rank may have been about to make",
     "before_first_step": "the attempt made no step",
     "same_host": "this class has failed on this node before, with no progress since",
+    "only_this_host": "this class has failed before in this launch, and always on this node",
     "scheduler": "the job can be requeued",
 }
 

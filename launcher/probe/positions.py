@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 from types import FrameType
@@ -23,6 +24,7 @@ from .passes import passes_of
 from .patching import around_everywhere
 
 _LATEST = 16  # entries of the flight recorder, besides each group's oldest pending one
+_GLANCES, _GLANCE = 8, 0.013  # further looks at the stack, and the seconds between them
 
 
 def install(torch: Any, probe: Probe) -> None:
@@ -70,8 +72,15 @@ class _Reporter:
             request = probe.folder.node(ranks.node(), "asks").stat().st_size
         if request > self._answered and not probe.failed:
             self._answered = request
-            frame = sys._current_frames().get(probe.thread or threading.main_thread().ident or 0)
-            self._write(self._left or self._position(_frames(frame)))
+            self._write(self._left or self._live_position())
+
+    def _live_position(self) -> Position:
+        thread = self._probe.thread or threading.main_thread().ident or 0
+        position = self._position(_frames(sys._current_frames().get(thread)))
+        for _ in range(_GLANCES):
+            time.sleep(_GLANCE)
+            position.moves |= _calls(_frames(sys._current_frames().get(thread))) != position.stack
+        return position
 
     def raised(self) -> None:
         error = self._probe.error
@@ -88,7 +97,7 @@ class _Reporter:
 
     def _position(self, walk: Iterable[tuple[FrameType, int]]) -> Position:
         probe, frames, passes = self._probe, list(walk), passes_of(self._probe)
-        stack: list[Call] = [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in frames]
+        stack = _calls(frames)
         # Reading the recorder queries CUDA events, which would break the capture of a graph.
         may_capture = any("torch/cuda/graphs" in path or "cudagraph" in path for path, _, _ in stack)
         return Position(
@@ -114,6 +123,10 @@ def _frames(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:
     return traceback.walk_stack(frame) if frame else ()
 
 
+def _calls(frames: Iterable[tuple[FrameType, int]]) -> list[Call]:
+    return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
+
+
 def _is_ddp_evaluation(frame: FrameType) -> bool:
     code = frame.f_code
     if code.co_name != "forward" or not code.co_filename.endswith("nn/parallel/distributed.py"):
@@ -135,10 +148,12 @@ def _collectives(torch: Any) -> list[Collective]:
 
 
 def _collective(entry: dict[str, Any]) -> Collective:
+    backend, _, name = entry["profiling_name"].partition(":")
     return Collective(
+        backend=backend,
         group=entry["process_group"][0],
         number=entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"],
-        name=entry["profiling_name"].rpartition(":")[2],
+        name=name,
         sizes=entry["input_sizes"],
         is_pending=not entry["retired"] and entry["state"] != "completed",
         is_pairwise=entry["is_p2p"],

@@ -50,6 +50,7 @@ def install(torch: Any, probe: Probe) -> None:
                 probe.watch.trainings.built(optimizer)
         original(optimizer)
 
+    steps.pace.install(torch)
     around(torch.Tensor, "backward", backward)
     around_everywhere(torch.autograd, "backward", backward)
     # Every optimizer calls this as it is made, unpickled or loaded. Torch's global step hooks would not

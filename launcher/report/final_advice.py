@@ -1,5 +1,7 @@
 """The advice for a run that gave up, which takes into account the remedies that it has tried."""
 
+import re
+
 from launcher.policy import remedies
 from launcher.run.replay import Attempt, Run
 
@@ -11,6 +13,25 @@ ANYWHERE = (
     "torch.autograd.set_detect_anomaly(True) names the operation. If the loss climbs first, clip the "
     "gradients or lengthen the warm-up."
 )
+# The words by which a sentence of advice suggests a remedy, or a plain restart.
+SUGGESTS = {
+    "restart": r"^Restart|A retry can pass",
+    "find_unused_parameters": r"find_unused_parameters=True",
+    "static_graph": r"static_graph=",
+    "non_reentrant": r"use_reentrant=False",
+    "ddp": r"[Ss]witch (from nn.DataParallel )?to DistributedDataParallel",
+    "one_device": r"[Uu]se one device",
+    "expandable_segments": r"expandable_segments:True",
+    "recompute": r"^Recompute",
+    "micro_batch": r"^Halve the batch",
+    "loader_workers": r"fewer (DataLoader )?workers|num_workers=0",
+    "plain_attention": r"plain attention",
+    "cudnn_off": r"cudnn\.enabled",
+    "launch_blocking": r"CUDA_LAUNCH_BLOCKING",
+    "timeout_scale": r"[Rr]aise the process group's timeout",
+    "even_loaders": r"uneven batches|same number",
+    "trust_own_checkpoints": r"weights_only=False",
+}
 
 
 def parting_advice(run: Run) -> str:
@@ -18,20 +39,37 @@ def parting_advice(run: Run) -> str:
     last = run.last
     if not last or not last.diagnosis:
         return ""
-    diverged = [
+    alike = [
         attempt
         for attempt in run.attempts
-        if attempt.launch == last.launch and attempt.diagnosis and attempt.diagnosis.cls == "nan_loss"
+        if attempt.launch == last.launch and attempt.diagnosis and attempt.diagnosis.cls == last.diagnosis.cls
     ]
-    tried = list(dict.fromkeys(filter(None, map(_confirmed, diverged))))
-    if last.diagnosis.cls != "nan_loss" or not tried:
+    if last.diagnosis.cls != "nan_loss":
+        return _without_what_was_tried(last.diagnosis.advice, alike)
+    tried = list(dict.fromkeys(filter(None, map(_confirmed, alike))))
+    if not tried:
         return last.diagnosis.advice
     sentences = [f"The NaN came even with {'; with '.join(tried)}."]
     if last.decision and last.decision.skipped:
         sentences.append(f"Not tried: {'; '.join(dict.fromkeys(last.decision.skipped))}.")
-    return " ".join(
-        [*sentences, last.diagnosis.advice if _recipe_has_advice(run) else _what_is_left(diverged)]
-    )
+    return " ".join([*sentences, last.diagnosis.advice if _recipe_has_advice(run) else _what_is_left(alike)])
+
+
+def _without_what_was_tried(advice: str, failed: list[Attempt]) -> str:
+    """Leave out each sentence that suggests something in spite of which these attempts failed."""
+    tried = {
+        name: value
+        for attempt in failed
+        for name, value in attempt.began.remedies.items()
+        if name in SUGGESTS and attempt.finished and name in attempt.finished.applied
+    }
+    patterns = [SUGGESTS[name] for name in (*tried, *(["restart"] if failed[1:] else []))]
+    sentences = re.split(r"(?<=[a-z0-9)\]]\.) (?=[A-Z])", advice)
+    kept = [each for each in sentences if not any(re.search(pattern, each) for pattern in patterns)]
+    if kept == sentences:
+        return advice
+    despite = f"with {' and with '.join(remedies.describe(tried))}" if tried else "after a restart"
+    return " ".join([f"It failed again {despite}.", *kept])
 
 
 def _confirmed(attempt: Attempt) -> str:

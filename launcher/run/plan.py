@@ -143,6 +143,7 @@ class RunOptions:
     notify: list[str] = field(default_factory=list)  # Apprise URLs
     hook: list[str] = field(default_factory=list)  # a command that receives each event as JSON
     signatures: list[str] = field(default_factory=list)  # the user's own signature files
+    node_check: list[str] = field(default_factory=list)  # a command that fails on a sick node
 
 
 @dataclass

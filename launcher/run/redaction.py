@@ -156,7 +156,8 @@ def _secrets(plan: Plan) -> Iterator[tuple[str, str]]:
             if _is_secret(name, value):
                 yield f"{name}=", value
             yield from _in_urls(value)
-    for words in (plan.arguments, plan.command, plan.resume_args, plan.prefix, plan.hook, plan.setup):
+    commands = plan.command, plan.resume_args, plan.prefix, plan.hook, plan.node_check, plan.setup
+    for words in (plan.arguments, *commands):
         for previous, word in pairwise(["", *words]):
             if _is_option_value(previous, word):
                 yield f"{previous} ", word

@@ -13,8 +13,9 @@ Call = Tuple[str, int, str]  # a frame of a stack: the file, the line and the fu
 class Collective:
     """An entry of torch's flight recorder."""
 
+    backend: str
     group: str
-    number: int  # counts the group's collectives, so it is the same one on each rank
+    number: int  # counts the group's collectives on that back end, so it is the same one on each rank
     name: str  # such as all_reduce
     sizes: list[list[int]]
     is_pending: bool
@@ -34,6 +35,7 @@ class Position:
     backwards: int | None = None  # backward passes begun; None if the rank did not answer itself
     stack: list[Call] = field(default_factory=list)  # the innermost first
     collectives: list[Collective] = field(default_factory=list)  # none where torch records none
+    moves: bool = False  # it stood elsewhere a moment ago
     has_left: bool = False  # it has ended its script, or left its process group, without an error
     has_raised: bool = False  # the stack is that of an exception or an abort
     evaluates: bool = False  # it is in the forward pass of a DDP wrapper whose model is in eval mode
@@ -45,7 +47,6 @@ class Position:
     time: float = 0.0  # on its node's monotonic clock
     work: float = 0.0  # as in `RankState`
     worker: list[Call] = field(default_factory=list)  # the stack of a loader's worker that it waits for
-    moves: bool = False  # it stood elsewhere a moment ago
     is_busy: bool = False  # it uses the CPU or does I/O
 
     @property

@@ -23,6 +23,7 @@ from launcher.supervisor.node.interface import Node, NodeState, Outcome
 from launcher.supervisor.run_log import RunLog
 from launcher.supervisor.scheduler import Interruption
 from launcher.supervisor.stall_watch import StallWatch
+from launcher.supervisor.stragglers import Stragglers
 
 POLL_INTERVAL = 0.5  # seconds
 SETTLE = 0.5  # seconds for the other nodes to report a failure of their own, which may be the cause
@@ -59,10 +60,15 @@ class AttemptRunner:
     def _watch(self, number: int) -> Diagnosis | None:
         self.stall_watch.begin(number)
         self.autosave_watch.begin()
+        stragglers, hosts = Stragglers(), [node.host for node in self.nodes]
         while True:
             states, now = self._poll(), time.monotonic()
             with self.log.warn_on_error("showing the progress"):
                 self.live_progress.publish(number, states[0])
+                for delay in filter(None, (state.awaits_server for state in states)):
+                    self.log.note(f"attempt {number} {delay}")
+                if slow := stragglers.look(hosts, states):
+                    self.log.note(slow, warning=True)
             with self.log.warn_on_error("following the autosaves"):
                 self.autosave_watch.look(states)
             if all(state.exit_code is not None for state in states):

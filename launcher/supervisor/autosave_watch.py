@@ -31,7 +31,7 @@ ACCIDENTS = (
     "native_crash",
     "node_failure",
 )
-BUGS = ("user_error", "index_out_of_range")  # they end a run
+BUGS = ("user_error", "index_out_of_range", "unknown")  # they end a run, at once or on a repeat
 MOST_ACCIDENTS = 4  # on the way to one autosave; then they are put down to the fast-forward
 
 

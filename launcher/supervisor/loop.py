@@ -39,6 +39,7 @@ from launcher.supervisor.node.rank_monitor import outcome_on_disk
 from launcher.supervisor.review import Reviewer
 from launcher.supervisor.run_log import RunLog
 from launcher.supervisor.scheduler import Interruption, Scheduler
+from launcher.supervisor.sick_nodes import SickNodes
 from launcher.supervisor.stall_watch import StallWatch
 from launcher.supervisor.wakeup import Wakeup
 from launcher.util.errors import GiveUp
@@ -103,7 +104,10 @@ class Supervisor:
         autosave_watch = AutosaveWatch(plan, log, checkpoints.autosaves, nodes)
         stall_watch = StallWatch(HangDetector(plan.hang), nodes, log)
         watches = collapse_watch, autosave_watch, stall_watch
-        self.reviewer = Reviewer(plan, log, checkpoints, self.space, interruptions, live_progress, *watches)
+        self.sick_nodes = SickNodes(plan, nodes, log)
+        self.reviewer = Reviewer(
+            plan, log, checkpoints, self.space, interruptions, live_progress, *watches, self.sick_nodes
+        )
         self.runner = AttemptRunner(plan, nodes, interruptions, log, live_progress, checkpoints, *watches)
 
     def lead(self) -> Ended | Requeued:
@@ -223,6 +227,12 @@ class Supervisor:
         if last.decision.action == "wait_for_space":
             self.space.wait(last.diagnosis.path)
         self.interruptions.pause(last.decision.delay)
+        unfit = ""
+        with self.log.warn_on_error("checking the nodes"):
+            unfit = ",".join(self.sick_nodes.unfit())
+        # Where there is no other node, it does what a retry loop would do.
+        if unfit and self.scheduler.can_exclude(unfit):
+            return self._leave(self.interruptions.check(), unfit)
         return None
 
     def _leave(self, interruption: Interruption | None, exclude: str | None = None) -> Ended | Requeued:
@@ -231,7 +241,7 @@ class Supervisor:
             return _cancelled(interruption)
         refusal = self.scheduler.requeue(exclude, float(self.run.remedies.get("more_memory", 1.0)))
         if refusal is None:
-            return Requeued([exclude] if exclude else [])
+            return Requeued(exclude.split(",") if exclude else [])
         if (interruption := self.interruptions.check()) and interruption.cls == "cancelled":
             return _cancelled(interruption)
         return Ended("failed", f"the job cannot be requeued: {refusal}", 1)

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from launcher.diagnosis.advice import advice
 from launcher.diagnosis.classes import DIVERGENCES, SCHEDULER_CLASSES, STALLS
 from launcher.diagnosis.live import TERMINATED
+from launcher.diagnosis.races import consider_race
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy import remedies
 from launcher.run.plan import Plan
 from launcher.run.records import Began, Finished
+from launcher.shared.events import ExceptionRaised, RankStarted, of_type
 from launcher.shared.loss_curve import last_stage, read_losses
 from launcher.supervisor import evidence
 from launcher.supervisor.autosave_watch import AutosaveWatch
@@ -23,6 +25,7 @@ from launcher.supervisor.interruptions import Interruptions
 from launcher.supervisor.live_progress import LiveProgress
 from launcher.supervisor.node.interface import Outcome
 from launcher.supervisor.run_log import RunLog
+from launcher.supervisor.sick_nodes import SickNodes
 from launcher.supervisor.stall_watch import StallWatch
 from launcher.util.errors import GiveUp
 
@@ -44,6 +47,7 @@ class Reviewer:
     collapse_watch: CollapseWatch
     autosave_watch: AutosaveWatch
     stall_watch: StallWatch
+    sick_nodes: SickNodes
 
     def close(self, began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> None:
         """`reason` is why the supervisor ended the attempt, if it did."""
@@ -63,11 +67,14 @@ class Reviewer:
             finished.diagnosis = own
         if finished.guess in ("wrong", "skips") and finished.diagnosis is not blamed:
             finished.guess = "open"  # the interruption may be what ended it
+        if finished.diagnosis and outcomes[0].host:  # and not an attempt of an earlier supervisor
+            has_trained = any(each and each.step for each in self._ends(finished))
+            with self.log.warn_on_error("checking the nodes"):
+                finished.diagnosis = self.sick_nodes.blame(finished.diagnosis, outcomes, has_trained)
         with self.log.warn_on_error("reviewing the autosaves"):
             self.autosave_watch.review(finished, [event for each in outcomes for event in each.events])
-        ends = [finished, *(attempt.finished for attempt in self.log.run.attempts)]
         if (
-            not any(each and each.step for each in ends)
+            not any(each and each.step for each in self._ends(finished))
             and not finished.further
             and self._prints_anew(began.number)
         ):
@@ -80,6 +87,9 @@ class Reviewer:
             self.log.note("a rank crashed while it shut down, after every rank's script had ended", True)
         self.log.write(finished)
 
+    def _ends(self, latest: Finished) -> list[Finished | None]:
+        return [latest, *(attempt.finished for attempt in self.log.run.attempts)]
+
     def _judge(self, began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> Finished:
         run, path = self.log.run, self.plan.folder.attempt(began.number).curve
         losses = last_stage(read_losses(path, slice(-CURVE, None)))
@@ -89,6 +99,8 @@ class Reviewer:
         if not (seen.exited_0 or seen.signalled):
             with self.log.warn_on_error("comparing the ranks' positions"):
                 seen.logs = self.stall_watch.explain(seen.logs, outcomes)
+                if _only_some_raised(outcomes):
+                    seen.logs = consider_race(seen.logs, self.plan.cwd)
         seen.position = seen.position or self.live_progress.printed_position()
         with self.log.warn_on_error("reading the loss curve"):
             collapse = self.collapse_watch.at_end()
@@ -122,6 +134,14 @@ class Reviewer:
 
 def _exited_0(outcomes: list[Outcome]) -> bool:
     return all(outcome.exit_code == 0 for outcome in outcomes)
+
+
+def _only_some_raised(outcomes: list[Outcome]) -> bool:
+    events = [event for outcome in outcomes for event in outcome.events]
+    started, raised = (
+        {each.rank for each in of_type(events, kind)} for kind in (RankStarted, ExceptionRaised)
+    )
+    return raised < started
 
 
 def _unjudged(began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> Finished:

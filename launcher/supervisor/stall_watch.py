@@ -99,11 +99,10 @@ class StallWatch:
 
 def _compare(position: Position, earlier: list[Position]) -> None:
     """Note whether the rank has moved or worked since its earlier positions in this stall."""
-    if not earlier:
-        return
     if position.pending:  # it may spin over several lines while it waits
-        position.moves = earlier[-1].pending != position.pending
-    else:
+        position.moves = bool(earlier) and earlier[-1].pending != position.pending
+    elif earlier:
         elsewhere = (each.stack and position.stack and each.stack != position.stack for each in earlier)
-        position.moves = earlier[0].ticks != position.ticks or any(elsewhere)
-    position.is_busy = abs(position.work - earlier[0].work) > BUSY * (position.time - earlier[0].time)
+        position.moves |= earlier[0].ticks != position.ticks or any(elsewhere)
+    if earlier:
+        position.is_busy = abs(position.work - earlier[0].work) > BUSY * (position.time - earlier[0].time)

@@ -15,7 +15,10 @@ import resource
 import select
 import sys
 
-IMPORT_PATIENCE = 120  # seconds to wait for a server that is still importing
+PATIENCE_VARIABLE = "LAUNCHER_PATIENCE"  # the seconds that a cold start took
+TOO_SLOW = "the fork server took longer over its imports than a cold start"
+TICK, QUIET = 0.25, 2.0  # seconds: between two looks at the server, and before a wait is reported
+RUNNING_FACTOR = 4  # a server that runs does a cold start's own work, but may not do so for ever
 INT = 4  # bytes
 FORWARDED = ("HUP", "INT", "QUIT", "ABRT", "USR1", "USR2", "ALRM", "TERM")
 
@@ -75,12 +78,30 @@ def receive(connection: _socket.socket) -> tuple:
     ]
 
 
-def _wait(connection: _socket.socket, server: int, seconds: int = sys.maxsize) -> tuple:
-    for _ in range(seconds):
-        if select.select([connection], [], [], 1)[0]:
-            return receive(connection)[0]
-        os.killpg(server, _signal.SIGCONT)  # a server that somebody has stopped would never answer
-    raise TimeoutError("it took too long over its imports")
+def _is_ready(connection: _socket.socket, server: int, seconds: float) -> bool:
+    if select.select([connection], [], [], seconds)[0]:
+        return True
+    os.killpg(server, _signal.SIGCONT)  # a server that somebody has stopped would never answer
+    return False
+
+
+def _wait(connection: _socket.socket, server: int) -> tuple:
+    while not _is_ready(connection, server, 1):
+        pass
+    return receive(connection)[0]
+
+
+def _await_imports(connection: _socket.socket, server: int) -> None:
+    """Wait for a server that is still importing, or start cold once that would have been quicker."""
+    patience, waited, idle = float(os.environ.get(PATIENCE_VARIABLE, "inf")), 0.0, 0.0
+    while not _is_ready(connection, server, TICK):
+        with open(f"/proc/{server}/stat", "rb") as file:
+            is_running = file.read().rpartition(b") ")[2].startswith(b"R")
+        waited, idle = waited + TICK, 0.0 if is_running else idle + TICK
+        if waited == QUIET:
+            _note("waiting", "waits for the fork server to finish its imports")
+        if waited > patience * (1 if idle > 2 * TICK else RUNNING_FACTOR):
+            _start_cold(TOO_SLOW)
 
 
 def _inheritance(role: str) -> dict:
@@ -103,14 +124,17 @@ def _inheritance(role: str) -> dict:
     }
 
 
-def _start_cold(reason: str) -> None:
-    """Note why there is no fork, and replace this process with an ordinary Python."""
+def _note(kind: str, value: str) -> None:
     import json
 
-    notes = os.environ["LAUNCHER_WARM"].partition(":")[2]
+    with open(os.environ["LAUNCHER_WARM"].partition(":")[2], "a") as file:
+        file.write(json.dumps({"kind": kind, "value": value}) + "\n")
+
+
+def _start_cold(reason: str) -> None:
+    """Note why there is no fork, and replace this process with an ordinary Python."""
     try:
-        with open(notes, "a") as file:
-            file.write(json.dumps({"kind": "cold", "value": reason}) + "\n")
+        _note("cold", reason)
     finally:
         os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 
@@ -152,7 +176,8 @@ def main(address: str, role: str) -> None:
         connection.connect(socket_name(address, int(os.environ["LOCAL_RANK"]) if role == "rank" else 0))
         server = peer(connection)
         # Nothing is asked before the greeting, so a request is never served after we have given up on it.
-        answer, value = _wait(connection, server, IMPORT_PATIENCE)
+        _await_imports(connection, server)
+        answer, value = _wait(connection, server)
         if answer == "ready":
             send(connection, _inheritance(role), descriptors=[0, 1, 2])
             answer, value = _wait(connection, server)

@@ -1,9 +1,9 @@
-"""An attempt's streams, events and exit status together; several nodes; and the stacks of a hang."""
+"""An attempt's streams, events and exit status together; and several nodes."""
 
 import pytest
-from logs import OOM, PEER, SITE, slurm, steps, torchrun_report, traceback
+from logs import OOM, PEER, slurm, steps, torchrun_report, traceback
 
-from launcher.diagnosis.live import NodeEvidence, blame, combine, examine
+from launcher.diagnosis.live import NodeEvidence, combine, examine
 from launcher.shared.events import decode
 
 BUG = "KeyError: 'label'"
@@ -132,43 +132,3 @@ def test_nodes_combine_causes_above_echoes(look):
     assert (answer.cls, answer.rank, answer.host) == ("cuda_oom", 2, "b")
     assert answer.facts == ["half_precision"] and PEER in answer.echoes
     assert combine([quiet]).cls == "none"
-
-
-def stack(*frames):
-    other = f'Thread 0x1 (most recent call first):\n  File "{SITE}/tqdm/_monitor.py", line 1 in run\n\n'
-    lines = "".join(f'  File "{path}", line {line} in f\n' for path, line in frames)
-    return f"{other}Current thread 0x2 (most recent call first):\n{lines}"
-
-
-BACKWARD = stack((f"{SITE}/torch/autograd/graph.py", 1), ("/code/train.py", 20))
-BARRIER = stack((f"{SITE}/torch/distributed/distributed_c10d.py", 1), ("/code/train.py", 30))
-LOOP = stack(("/code/data.py", 5), ("/code/train.py", 10))
-SYNC = stack(("/code/train.py", 22))
-
-
-@pytest.mark.parametrize(
-    ("stacks", "rank", "facts"),
-    [
-        ([BACKWARD, LOOP], 1, ["in_backward", "culprit"]),
-        (["", BARRIER], 0, ["culprit"]),
-        ([SYNC, SYNC, LOOP], 2, ["culprit"]),
-        ([BACKWARD, BARRIER, BACKWARD], 1, ["in_backward", "culprit"]),
-        ([BACKWARD, BARRIER], None, ["in_backward"]),
-        ([BARRIER, BARRIER], None, []),
-        ([LOOP], 0, []),
-        ([], None, []),
-    ],
-)
-def test_blame(stacks, rank, facts):
-    answer = blame(dict(enumerate(stacks)))
-    assert (answer.cls, answer.rank, answer.facts) == ("hang", rank, facts)
-
-
-def test_blame_quotes_the_users_line(tmp_path):
-    (tmp_path / "train.py").write_text("while True:\n    wait()\n")
-    answer = blame({0: BARRIER, 1: stack(("/usr/lib/python3.11/queue.py", 1), (tmp_path / "train.py", 2))})
-    assert answer.where == "train.py:2: wait()"
-    assert [line.text for line in answer.evidence] == [
-        "rank 1: train.py:2: wait()",
-        "rank 0: train.py:30: in f",
-    ]

@@ -65,13 +65,34 @@ def steps(decisions):
         ),
         (failure("ddp_graph_changed"), "restart static_graph:false find_unused_parameters"),
         (failure("data_parallel"), "restart ddp|restart one_device"),
-        (failure("cuda_oom", unavailable={"micro_batch": "no recipe"}), "restart expandable_segments"),
-        (failure("cuda_oom", "old_allocator"), "restart micro_batch:0.5|restart micro_batch:0.25"),
+        (
+            failure("cuda_oom", unavailable={"micro_batch": "no option"}),
+            "restart expandable_segments|restart expandable_segments recompute",
+        ),
+        (
+            failure("cuda_oom", "old_allocator", unavailable={"recompute": "no blocks"}),
+            "restart micro_batch:0.5|restart micro_batch:0.25",
+        ),
+        (failure("cuda_oom", "unfragmented", "in_evaluation"), ""),
         (failure("shared_memory"), "restart loader_workers:0.5|restart loader_workers:0"),
         (failure("cuda_error", "cudnn"), "restart|restart cudnn_off|restart launch_blocking"),
         (failure("device_assert"), "restart launch_blocking"),
         (failure("gpu_hardware"), "restart"),
-        (failure("hang", "in_backward"), "restart|restart find_unused_parameters|restart timeout_scale:3"),
+        (failure("hang", "in_backward", "timed_out", "culprit"), "restart|restart|restart"),
+        (failure("hang", step=40), "restart|restart|restart"),
+        (
+            failure("hang", "nccl", step=40),
+            "restart|restart nccl_p2p_off|restart nccl_p2p_off|restart nccl_p2p_off",
+        ),
+        (
+            failure("hang", "timed_out", "late_rank_works"),
+            "restart timeout_scale:3" + "|restart timeout_scale:9" * 4,
+        ),
+        (failure("hang", "timed_out", "late_rank_busy"), "restart" + "|restart timeout_scale:3" * 3),
+        (failure("desync"), "restart"),
+        (failure("desync", "uneven_loaders"), "restart even_loaders"),
+        (failure("desync", "skipped_reduction"), "restart find_unused_parameters"),
+        (failure("user_error", "race"), "restart"),
         (failure("unknown"), "restart"),
         (failure("user_error"), ""),
         (failure("cancelled"), ""),
@@ -85,6 +106,20 @@ def test_a_scheduler_adds_rungs():
     assert steps(play([failure("host_oom")] * 5, CLUSTER)) == ["requeue more_memory:2", "stop"]
     first, second = play([failure("killed")] * 2, CLUSTER)
     assert (first.exclude, second.action, second.exclude) == (None, "exclude_node", "node2")
+
+
+def test_a_cuda_error_that_returns_on_one_node_excludes_it_even_after_progress():
+    later = [failure("cuda_error", start=n, checkpoint=n + 90, step=n + 95) for n in (0, 90)]
+    assert [(one.action, one.exclude) for one in play(later, CLUSTER)] == [
+        ("restart", None),
+        ("exclude_node", "node2"),
+    ]
+
+
+def test_a_remedy_that_the_probe_has_refused_does_not_stay_for_a_resume():
+    refused = failure("cuda_oom", "unfragmented", unavailable={"recompute": "a", "micro_batch": "b"})
+    first, last = play([failure("cuda_oom", "unfragmented"), refused])
+    assert (first.remedies, last.action, last.remedies) == ({"recompute": True}, "stop", {})
 
 
 def test_remedies_of_other_classes_stay_but_a_blocking_attempt_is_one():

@@ -2,6 +2,7 @@ import pytest
 from ledgers import fold, opening, write
 
 from launcher.cli.main import main
+from launcher.diagnosis.advice import advice
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy.rules import Decision
 from launcher.report.final_advice import parting_advice
@@ -47,3 +48,19 @@ def test_every_view_gives_it(tmp_path, capfd):
         assert main([verb, str(tmp_path)]) == 0
     assert capfd.readouterr().out.count("The NaN came even with") == 2
     assert "The NaN came even with" in folder.report.read_text()
+
+
+@pytest.mark.parametrize(
+    ("cls", "remedies", "gone", "kept"),
+    [
+        ("cuda_oom", {"expandable_segments": True}, "expandable_segments:True", "no other process"),
+        ("ddp_unused_parameters", {"find_unused_parameters": True}, "unused_parameters=True", "freeze"),
+        ("cuda_error", {}, "Restart", "CUDA_LAUNCH_BLOCKING"),
+    ],
+)
+def test_no_class_is_advised_what_has_just_failed(cls, remedies, gone, kept):
+    failure = Diagnosis(cls, advice=advice(cls))
+    first = [*opening(), Began(1), Finished(1, failure)]
+    text = parting_advice(fold([*first, Began(2, remedies), Finished(2, failure, applied=list(remedies))]))
+    assert gone in parting_advice(fold(first))
+    assert text.startswith("It failed again") and gone not in text and kept in text

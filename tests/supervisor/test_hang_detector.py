@@ -19,7 +19,7 @@ class Clock:
                 for rank in range(ranks)
             ]
             self.hang_detector.observe(self.now, [NodeState(ranks=states, stopped=stopped)])
-            if self.hang_detector.overdue and self.hang_detector.confirms(1):
+            if self.hang_detector.overdue and self.hang_detector.confirms([1]):
                 return second
 
 
@@ -29,10 +29,13 @@ def test_without_a_timeout_it_warns_first_and_kills_late():
     assert clock.stall(9000, busy=[0]) == 1801  # rank 0 spins while it waits
 
 
-def test_a_working_suspect_a_save_and_a_silent_probe_are_never_killed():
+def test_a_working_suspect_is_never_killed():
     assert Clock().stall(9000, busy=[1]) is None
-    assert Clock(timeout=4).stall(9000, saving=True) is None
-    assert Clock(timeout=4).stall(9000, ranks=0) is None
+
+
+def test_a_save_is_a_hang_only_once_it_has_been_idle_for_long():
+    assert Clock(timeout=4).stall(9000, saving=True, busy=[1]) is None
+    assert Clock(timeout=4).stall(9000, saving=True) == 1801
 
 
 def test_a_run_that_has_paused_before_gets_longer():

@@ -16,16 +16,22 @@ from launcher.checkpoints.schema import Checkpoint
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.diagnosis.result import Diagnosis
 from launcher.shared.events import LoneSave
+from launcher.shared.positions import Collective, Position
 from launcher.supervisor.multinode import protocol, remote_node
 from launcher.supervisor.multinode.discovery import Discovery, LeaderAddress
 from launcher.supervisor.multinode.follower import follow
 from launcher.supervisor.multinode.link import Link
-from launcher.supervisor.node.interface import NodeState, Outcome
+from launcher.supervisor.node.interface import Answers, Health, NodeState, Outcome
 from launcher.supervisor.wakeup import Wakeup
 
 LOOPBACK = "127.0.0.1"
 LONG = 200
 ORDERS = AttemptSpec(1, "first", 29500, {"fp32": True, "lr_scale": 0.5}, Checkpoint("a", 5, "/out/last.pt"))
+
+
+def position(rank):
+    pending = Collective("nccl", "0", 9, "all_reduce", [[20]], is_pending=True)
+    return Position(rank, stack=[("train.py", 84, "main")], collectives=[pending])
 
 
 class Machine:
@@ -42,11 +48,15 @@ class Machine:
     def poll(self):
         return self.now
 
-    def dump(self):
-        self.calls.append("dump")
+    def ask_positions(self, request, is_urgent):
+        self.calls.append("ask")
+        self.now = NodeState(answers=Answers(request, [position(self.node)]))
 
-    def stacks(self):
-        return {self.node: "train.py:84"}
+    def check_health(self, check):
+        self.check = check
+
+    def health(self):
+        return Health(f"{self.check} {self.node}")
 
     def end(self):
         self.calls.append("end")
@@ -104,8 +114,11 @@ def test_an_attempt_from_start_to_outcome_and_the_next_starts_clean(crew):
     for node in crew.nodes:
         node.start(ORDERS)
         node.signal(signal.SIGUSR1)
-        node.dump()
-    assert [node.stacks() for node in crew.nodes] == [{1: "train.py:84"}, {2: "train.py:84"}]
+        node.ask_positions(7, is_urgent=False)
+        node.check_health("site")
+    assert [node.health().fault for node in crew.nodes] == ["site 1", "site 2"]
+    wait_for(lambda: all(node.poll().answers for node in crew.nodes))
+    assert [node.poll().answers for node in crew.nodes] == [Answers(7, [position(n)]) for n in (1, 2)]
     crew.machines[1].fail()
     wait_for(lambda: crew.nodes[1].poll().failing)
     for node in crew.nodes:
@@ -115,7 +128,7 @@ def test_an_attempt_from_start_to_outcome_and_the_next_starts_clean(crew):
         (None, 1),
         (1, 2),
     ]
-    assert crew.machines[0].calls == [ORDERS, signal.SIGUSR1, "dump", "end"]
+    assert crew.machines[0].calls == [ORDERS, signal.SIGUSR1, "ask", "end"]
     crew.nodes[1].start(ORDERS)
     assert crew.nodes[1].poll() == NodeState()
     remote_node.dismiss(crew.nodes)

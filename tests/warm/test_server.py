@@ -202,3 +202,16 @@ def test_another_user_is_not_served(job):
             os.seteuid(0)
         assert connection.recv(1) == b""
     assert job.run().why_cold is None
+
+
+def test_a_server_that_is_stuck_in_an_import_costs_no_more_than_a_cold_start(job):
+    stall = "import sys, time\nwhile 'boot.py' in sys.argv[0] and not os.path.exists('go'): time.sleep(0.05)"
+    job.write("site-packages/torch/__init__.py", f"{TORCH}import torch.cuda\n{stall}\n")
+    job.run()
+    server = server_of(job)
+    assert job.run().why_cold == client.TOO_SLOW
+    assert job.warm_start.delay() == f"starts cold, as {client.TOO_SLOW}"
+    assert (server_of(job), job.warm_start._server.patience) == (server, 0)
+    job.write("go", "")
+    wait_for(server.children)
+    assert job.run().out.startswith("preloaded")

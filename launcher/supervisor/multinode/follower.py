@@ -7,6 +7,8 @@ from launcher.supervisor.multinode.link import Link
 from launcher.supervisor.multinode.protocol import (
     AskPositions,
     Autosave,
+    Checked,
+    CheckHealth,
     Dismiss,
     End,
     Ended,
@@ -51,6 +53,9 @@ def follow(link: Link, node: Node, wakeup: Wakeup) -> bool:
                     node.end()
                     link.send(Ended(node.outcome()))
                     running = False
+                case CheckHealth(check):
+                    node.check_health(check)
+                    link.send(Checked(node.health()))
                 case Dismiss():
                     return True
                 case None:

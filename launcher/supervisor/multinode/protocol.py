@@ -9,7 +9,7 @@ from msgspec import Struct
 from launcher.checkpoints.autosaves import Request
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.shared import events
-from launcher.supervisor.node.interface import NodeState, Outcome
+from launcher.supervisor.node.interface import Check, Health, NodeState, Outcome
 
 
 class _Message(Struct, tag=True):
@@ -49,6 +49,10 @@ class End(_Message):
     pass
 
 
+class CheckHealth(_Message):
+    check: Check
+
+
 class Dismiss(_Message):
     pass
 
@@ -61,7 +65,12 @@ class Ended(_Message):
     outcome: Outcome
 
 
-Message = Hello | Alive | Start | Signal | Autosave | AskPositions | End | Dismiss | Polled | Ended
+class Checked(_Message):
+    health: Health
+
+
+_Order = Start | Autosave | AskPositions | End | CheckHealth | Dismiss
+Message = Hello | Alive | Signal | _Order | Polled | Ended | Checked
 
 
 def urgent_part(state: NodeState) -> tuple[int | None, bool, bool, list[int]]:

@@ -10,6 +10,8 @@ from launcher.supervisor.multinode.link import Link
 from launcher.supervisor.multinode.protocol import (
     AskPositions,
     Autosave,
+    Checked,
+    CheckHealth,
     Dismiss,
     End,
     Ended,
@@ -19,7 +21,7 @@ from launcher.supervisor.multinode.protocol import (
     Start,
     urgent_part,
 )
-from launcher.supervisor.node.interface import NodeState, Outcome
+from launcher.supervisor.node.interface import Check, Health, NodeState, Outcome
 from launcher.supervisor.wakeup import Wakeup
 
 REPLY_TIMEOUT = 180.0  # seconds; a node whose ranks cannot be killed in that time is as good as lost
@@ -37,6 +39,7 @@ class RemoteNode:
         self._lost = link is None
         self._state = NodeState()
         self._outcome: Outcome | None = Outcome()
+        self._health: Health | None = None
         self._ending = True
         self._asked = 0.0
         if link:
@@ -69,6 +72,14 @@ class RemoteNode:
         self._wait(lambda: self._outcome is not None, REPLY_TIMEOUT)
         return self._outcome or Outcome()
 
+    def check_health(self, check: Check) -> None:
+        self._health = None
+        self._send(CheckHealth(check))
+
+    def health(self) -> Health:
+        self._wait(lambda: self._health is not None or bool(self._wakeup.signals), REPLY_TIMEOUT)
+        return self._health or Health()
+
     def dismiss(self) -> None:
         self._send(Dismiss())
 
@@ -97,6 +108,8 @@ class RemoteNode:
                         return
                 case Ended(outcome):
                     self._outcome = outcome
+                case Checked(health):
+                    self._health = health
                 case Signal(number):
                     self._wakeup.signals.append(number)
                 case None:

@@ -1,7 +1,7 @@
 """The `Node` interface, and the plain data that it returns, which may cross the network."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from launcher.checkpoints.autosaves import Request
 from launcher.command.attempt_spec import AttemptSpec
@@ -24,6 +24,14 @@ class AutosaveState:
     landing: int | None = None  # during one: the step that it leads to
 
 
+class Pace(NamedTuple):
+    """A rank's latest report of its time in a step: see the event `Paced`."""
+
+    step: int
+    own: float
+    whole: float
+
+
 @dataclass
 class RankState:
     """A rank's progress at one moment."""
@@ -37,6 +45,7 @@ class RankState:
     total: int | None = None
     work: float = 0.0  # grows with the CPU time and the I/O of the rank and its children
     autosave: AutosaveState = field(default_factory=AutosaveState)
+    pace: Pace | None = None
 
 
 @dataclass
@@ -66,6 +75,7 @@ class NodeState:
     # Until it has a rank: whether a `setup` line or the probe runs, and the work of all its processes.
     is_watched: bool = False
     work: float = 0.0
+    awaits_server: str | None = None  # what to say of a wait for the fork server
 
 
 @dataclass
@@ -79,10 +89,23 @@ class Outcome:
     first_step_time: float | None = None
     why_cold: str | None = None  # None: it started warm
     positions: list[Position] = field(default_factory=list)  # of the ranks that left, raised or aborted
+    host: str = ""
+    survivor: int | None = None  # a process that SIGKILL has not ended
+
+
+Check = Literal["gpus", "site"]
+
+
+@dataclass
+class Health:
+    """The result of a `Check`."""
+
+    fault: str | None = None  # why the node is sick
+    remarks: list[str] = field(default_factory=list)
 
 
 class Node(Protocol):
-    """A machine that runs its part of an attempt. Only `outcome` waits for it to answer."""
+    """A machine that runs its part of an attempt. Only `outcome` and `health` wait for it to answer."""
 
     host: str
 
@@ -102,3 +125,8 @@ class Node(Protocol):
         """End whatever is left of the attempt."""
 
     def outcome(self) -> Outcome: ...
+
+    def check_health(self, check: Check) -> None:
+        """Ask for a check, after an attempt. `health` gives the result."""
+
+    def health(self) -> Health: ...

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 import psutil
@@ -22,8 +23,8 @@ from launcher.shared.events import Event, LoneSave, ProbeSettings, ProbeWarning,
 from launcher.shared.fileio import write_atomically
 from launcher.shared.positions import Call
 from launcher.shared.variables import BEATS_VARIABLE
-from launcher.supervisor.node import process_tree
-from launcher.supervisor.node.interface import NodeState, Outcome
+from launcher.supervisor.node import health, process_tree
+from launcher.supervisor.node.interface import Check, Health, NodeState, Outcome
 from launcher.supervisor.node.oom import OomWatch
 from launcher.supervisor.node.output import Echo, OutputRelay, Stream
 from launcher.supervisor.node.position_reader import PositionReader
@@ -48,6 +49,8 @@ class LocalNode:
         self.tree: process_tree.ProcessTree | None = None
         self.relay: OutputRelay | None = None
         self.beats: str | None = None
+        self.killed: list[psutil.Process] = []
+        self.check: Check | None = None
         self.setup_line: Call | None = None  # while one runs
 
     def start(self, spec: AttemptSpec) -> None:
@@ -64,7 +67,7 @@ class LocalNode:
         self.memory = OomWatch()
         self.ranks: dict[int, RankMonitor] = {}
         self.positions = PositionReader(self.folder, self.node, self.host, self._processes)
-        self.work, self.setup_line = 0.0, None
+        self.work, self.setup_line, self.killed = 0.0, None, []
         self.tree, self.relay = None, OutputRelay(self.echo)
         self.exit_code: int | None = None
         self.start_failure: Diagnosis | None = None
@@ -130,6 +133,7 @@ class LocalNode:
             answers=self.positions.answers(ranks, self.setup_line),
             is_watched=not ranks and bool(self.setup_line or self.folder.node(self.node, "stack").exists()),
             work=self.work,
+            awaits_server=None if any(r.beat and r.beat.ticks for r in ranks) else self.warm_start.delay(),
         )
 
     def _refresh(self) -> None:
@@ -207,11 +211,24 @@ class LocalNode:
             self.exit_code = self.tree.exit_code
             if self.exit_code != 0:
                 self._prepare_restart()
-                process_tree.kill(self._processes())
-            self.tree.end()
+                self.killed = self._processes()
+                process_tree.kill(self.killed)
+            self.tree.end(process_tree.KILL_TIMEOUT / (3 if self._survivor() else 1))
             self.why_cold = self.why_cold or self.warm_start.why_cold()
             self.warm_start.end()
             self.tree = None
+
+    def _survivor(self) -> int | None:
+        return next((process.pid for process in self.killed if process_tree.is_alive(process)), None)
+
+    def check_health(self, check: Check) -> None:
+        self.check = check
+
+    def health(self) -> Health:
+        output = self.folder.node(self.node, f"{self.check}-check")
+        if self.check == "site":
+            return health.ask_site(self.plan.node_check, Path(self.plan.cwd), output, self.wakeup)
+        return health.ask_gpus(output, self.wakeup)
 
     def outcome(self) -> Outcome:
         self._refresh()
@@ -242,6 +259,8 @@ class LocalNode:
             first_step_time=min((b.first_step_time for b in beats if b.first_step_time), default=None),
             why_cold=self.why_cold,
             positions=self.positions.final(list(self.ranks.values())) if self.exit_code != 0 else [],
+            host=self.host,
+            survivor=self._survivor(),
         )
 
     def _examine(self, events: list[Event]) -> Diagnosis | None:

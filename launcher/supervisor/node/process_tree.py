@@ -61,16 +61,16 @@ class ProcessTree:
         self._seen = found + [process for process in self._seen if process not in found and is_alive(process)]
         return self._seen
 
-    def end(self) -> None:
+    def end(self, patience: float = KILL_TIMEOUT) -> None:
         if self.exit_code != 0:
-            kill(self.processes())
+            kill(self.processes(), patience)
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
         send([self._root], signal.SIGCONT)
         # The reaper's exit closes the socket, which is noticed sooner than by polling for it.
-        self._listener.join(KILL_TIMEOUT)
+        self._listener.join(patience)
         with suppress(OSError):
-            self._socket.settimeout(KILL_TIMEOUT)
+            self._socket.settimeout(patience)
             self._socket.recv(1)
             # For what a killed reaper left behind. Until it is reaped, its pid can name no other group.
             os.killpg(self._reaper.pid, signal.SIGKILL)
@@ -114,11 +114,11 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def kill(processes: list[psutil.Process]) -> None:
+def kill(processes: list[psutil.Process], patience: float = KILL_TIMEOUT) -> None:
     """Kill the processes and wait until they are gone, so that their memory and devices are free."""
     # Frozen first, or the survivors would report the deaths of the others as failures of their own.
     send(processes, signal.SIGSTOP)
     send(processes, signal.SIGKILL)
-    deadline = time.monotonic() + KILL_TIMEOUT
+    deadline = time.monotonic() + patience
     while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.002)

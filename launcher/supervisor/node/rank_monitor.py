@@ -29,6 +29,7 @@ from launcher.shared.events import (
     LandingVerified,
     LoneSave,
     NonFinite,
+    Paced,
     ProbeWarning,
     RankExited,
     RankStarted,
@@ -41,7 +42,7 @@ from launcher.shared.fileio import write_atomically
 from launcher.shared.heartbeat import BEAT, Beat, read_beat
 from launcher.shared.loss_curve import read_losses
 from launcher.shared.paths import AttemptFolder
-from launcher.supervisor.node.interface import AutosaveState, Outcome, RankState
+from launcher.supervisor.node.interface import AutosaveState, Outcome, Pace, RankState
 from launcher.supervisor.node.process_tree import descendants, is_alive
 
 RANK_FILE = re.compile(r"rank-(\d+)\.")
@@ -65,6 +66,7 @@ class RankMonitor:
     lone_saves: deque[Event] = field(default_factory=lambda: deque(maxlen=100))  # and their writers' starts
     work: float = 0.0
     timeout: float | None = None  # the shortest one of its process groups
+    pace: Pace | None = None
     checkpoint_events: int = 0
     autosave: AutosaveState = field(default_factory=AutosaveState)
     _beat_file: BinaryIO | None = None  # held open, as a cluster may clear /dev/shm at logout
@@ -85,7 +87,7 @@ class RankMonitor:
                 self._note(event)
 
     def _note(self, event: Event) -> None:
-        if not isinstance(event, CheckpointSaved | Autosaved):
+        if not isinstance(event, CheckpointSaved | Autosaved | Paced):
             self.events.append(event)
         self.autosave = _autosave_after(event, self.autosave)
         self.moved = time.monotonic()
@@ -100,6 +102,8 @@ class RankMonitor:
                 self.checkpoint_events, self.checkpoint_time = self.checkpoint_events + 1, event.time
             case GroupMade():
                 self.timeout = event.seconds
+            case Paced():
+                self.pace = Pace(event.step, event.own, event.whole)
             case StageBegan():
                 self.checkpoint_events += 1
             case Abilities() | ProbeWarning() | RemedyUnavailable() | Doubt() | AutosaveHindered():
@@ -140,6 +144,7 @@ class RankMonitor:
             total=beat.total or None,
             work=self.work,
             autosave=self.autosave,
+            pace=self.pace,
         )
 
 

@@ -24,6 +24,8 @@ from launcher.warm.import_notes import NOTES_VARIABLE, note
 from launcher.warm.preload import Preload, edited, from_notes, stale_variable
 
 PATIENCE = 20.0  # seconds for an interpreter to start, or for a killed process to go
+# For a server's imports. The time to the first step, which stands for a cold start, may be mostly other work.
+SHORTEST_WAIT, LONGEST_WAIT = 2.0, 120.0
 
 
 class Notes:
@@ -48,7 +50,8 @@ class Notes:
 class Server:
     """A running fork server, as the supervisor sees it."""
 
-    def __init__(self, preload: Preload, invocation: Invocation, log: Path) -> None:
+    def __init__(self, preload: Preload, invocation: Invocation, log: Path, patience: float) -> None:
+        self.patience = patience  # the seconds for which a start may wait for its imports
         self.preload = preload
         self.invocation = invocation  # of the attempt that showed what to preload
         self.address = f"launcher-warm-{secrets.token_hex(16)}"
@@ -101,6 +104,7 @@ class WarmStart:
         self._in_use: Server | None = None  # by this one
         self._notes: Notes | None = None  # of this attempt
         self._absence = "it was the first start on its node"  # why there is no server
+        self._started = 0.0
 
     def start(self, invocation: Invocation) -> tuple[list[str], dict[str, str]] | str:
         """The command and environment of a warm start, or the reason for a cold one.
@@ -114,6 +118,7 @@ class WarmStart:
 
     def _start(self, invocation: Invocation) -> tuple[list[str], dict[str, str]] | str:
         self._forget_attempt()
+        self._started = time.monotonic()
         if reason := _never_warm(self._plan, invocation):
             return reason
         self._notes = Notes()
@@ -131,7 +136,15 @@ class WarmStart:
         self._in_use = self._server
         python, *arguments = invocation.argv
         options = client.options(self._server.address, "agent" if agent else "command")
-        return wrap_in_shell(self._plan, replace(invocation, argv=[python, *options, *arguments]))
+        env = invocation.env | {client.PATIENCE_VARIABLE: f"{self._server.patience:.2f}"}
+        return wrap_in_shell(self._plan, replace(invocation, argv=[python, *options, *arguments], env=env))
+
+    def delay(self) -> str | None:
+        """What to tell the user, if the attempt has had to wait for the server."""
+        if not (self._in_use and self._notes):
+            return None
+        is_too_slow = self._notes.first("cold") == client.TOO_SLOW
+        return f"starts cold, as {client.TOO_SLOW}" if is_too_slow else self._notes.first("waiting")
 
     def why_cold(self) -> str | None:
         """Why an attempt that was to start warm did not after all."""
@@ -147,6 +160,9 @@ class WarmStart:
 
     def _prepare(self, invocation: Invocation) -> None:
         let_down = self._server is self._in_use and self.why_cold()
+        if self._server and let_down == client.TOO_SLOW:
+            self._server.patience = 0.0  # another would be as slow, and this one may yet finish
+            return
         if self._notes is None or (self._server and (self._server.refusal() or not let_down)):
             return
         preload = from_notes(self._notes.read(), self._plan.nproc if _is_torchrun(invocation) else 1)
@@ -154,7 +170,8 @@ class WarmStart:
         self._drop()
         if preload:
             log = Path(invocation.env[ATTEMPT_VARIABLE]) / f"fork-server-{self._node}.txt"
-            self._server = Server(preload, invocation, log)
+            cold_start = min(max(time.monotonic() - self._started, SHORTEST_WAIT), LONGEST_WAIT)
+            self._server = Server(preload, invocation, log, cold_start)
 
     def processes(self) -> list[psutil.Process]:
         """The attempt's forked agent and ranks, and their descendants."""
