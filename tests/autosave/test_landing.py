@@ -102,7 +102,7 @@ def test_augmentations_in_workers_make_a_resume_that_is_not_exact(project, strik
 
 def test_a_nan_before_any_checkpoint_goes_back_to_an_autosave_with_its_remedy(project):
     nan = "loss = loss * (float('nan') if step == 27 and once('nan') else 1)"
-    project.go(COMMON + plain(loss=nan), "autosave.every=5")
+    project.go(COMMON + plain(loss=nan), "autosave.every=5", "policy.forbid=[drop_bad_updates]")
     assert project.classes() == ["nan_loss", None]
     assert project.run().last.finished.applied == ["lr_scale"]
     assert landings(project) == [(25, "a new remedy changes the steps from here on")]

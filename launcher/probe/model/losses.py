@@ -42,7 +42,7 @@ class Losses:
             if self.tap is not None:
                 self.tap.append(self._parts[-1][0])
             if getattr(plain, "is_cpu", False):  # there is no device to wait for
-                value = super(type(plain), plain).item()  # past the autosave's tape, which is slower
+                value = plain.__class__.__base__.item(plain)  # past the autosave's tape, which is slower
                 was_finite, self._is_finite = self._is_finite, math.isfinite(value.real)
                 self.has_just_failed = was_finite and not self._is_finite
 
