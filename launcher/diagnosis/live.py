@@ -160,7 +160,7 @@ def _stream(
             f for f in findings if f.cls not in ("cancelled", "killed") and (f.uncaught or not f.raised)
         ]
     elif node.exit_code == 0:  # a wrapper script may have swallowed its trainer's status
-        findings = [f for f in findings if f.is_exit or f.uncaught]
+        findings = [f for f in findings if f.is_exit or (f.uncaught and not _is_one_liner(f))]
     events = [event for event in node.events if rank is None or event.rank == rank]
     watched = bool(of_type(events, RankStarted))
     gave_up = any(event.type.endswith("SystemExit") for event in of_type(events, ExceptionRaised))
@@ -174,6 +174,11 @@ def _stream(
             finding.tier = Tier.DOUBTFUL  # the probe would have seen it, had it been fatal
         kept.append(finding)
     return Ending(read, kept)
+
+
+def _is_one_liner(finding: Finding) -> bool:
+    """Whether `python -c` raised it. Scripts run such checks, and expect some to fail."""
+    return bool(finding.raised and finding.raised.frames and finding.raised.frames[0].path == "<string>")
 
 
 def _locate(printed: Finding, witnessed: list[Finding]) -> None:

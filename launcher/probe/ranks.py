@@ -75,8 +75,8 @@ def claim_if_vacant(probe: Probe) -> None:
 
 def could_train(probe: Probe) -> bool:
     """Whether this is a script that has imported torch, and not torchrun, a `python -c` or a fork."""
-    is_script = sys.argv[:1] != ["-c"] and _AGENT not in sys.modules and not probe.is_fork
-    return is_script and "torch" in sys.modules
+    is_agent = _AGENT in sys.modules and not probe.is_warm
+    return not (sys.argv[:1] == ["-c"] or is_agent or probe.is_fork) and "torch" in sys.modules
 
 
 def is_outermost() -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 
 import pygal
+from pygal.etree import etree
 from pygal.style import Style
 
 from launcher.report.timeline import Stretch
@@ -104,6 +105,7 @@ def loss_chart(folder: RunFolder, stretches: list[Stretch]) -> str | None:
         else:
             dot = 5 if kind == "rollback" else 2
             chart.add(kind, clipped, show_dots=len(clipped) == 1, dots_size=dot)
+    etree.to_etree()  # or pygal takes lxml wherever that is installed
     svg = chart.render_tree()
     for parent in svg.findall(".//script/.."):
         for script in parent.findall("script"):

@@ -14,6 +14,8 @@ from launcher.supervisor.run_log import RunLog
 FIRST_REQUEST = 10.0  # seconds for which a rank may stand still before all are asked where they are
 REQUESTS = 6  # at least, within a time-out or the hang detector's limit
 REPLY_TIMEOUT = 30.0
+# NCCL aborts a minute after its time-out. By then the late rank may have come, and be the one that waits.
+ABORT_DELAY = 120.0
 COMPARED = 3  # sets of answers, to tell whether a rank moves on
 
 
@@ -30,8 +32,8 @@ class StallWatch:
         self._open: tuple[float, dict[int, list[Position]]] | None = None  # a request's time, answers by node
         self._asked_at = 0.0  # how long the stall had lasted at the latest request
         self._sets: deque[list[Position]] = deque(maxlen=COMPARED)  # of this stall
-        # NCCL aborts a minute after its time-out, and the late rank may have arrived by then.
-        self._at_timeout: list[Position] = []
+        self._at_timeout: list[Position] = []  # the last positions before a time-out
+        self._timed_out = -math.inf
 
     def look(self, states: list[NodeState]) -> Diagnosis | None:
         """Called at every poll. Returns a diagnosis if the attempt must be ended."""
@@ -43,8 +45,7 @@ class StallWatch:
         if still < self._asked_at:
             self._sets.clear()
             self._asked_at, self._open = 0.0, None
-        if self._sets and 0.8 * timeout < still <= timeout:
-            self._at_timeout = self._sets[-1]
+        self._keep_for_timeout(still / timeout)
         if self._open:
             return self._judge() if self._collect(states) else None
         soonest = min(timeout, detector.limit)
@@ -63,6 +64,12 @@ class StallWatch:
             final = [each for each in final if each.has_left]  # the others' errors hide who waited
         known = {each.rank: each for each in (*stalled, *final) if each.is_rank}
         return stalls.explain(failure, [known[rank] for rank in sorted(known)])
+
+    def _keep_for_timeout(self, share: float) -> None:
+        """`share` is how much of the time-out the stall has used."""
+        if time.monotonic() - self._timed_out > ABORT_DELAY and self._sets and 0.8 < share < 1.2:
+            self._at_timeout = self._sets[-1]
+            self._timed_out = time.monotonic() if share > 1 else -math.inf
 
     def _warn(self, states: list[NodeState]) -> None:
         steps = [rank.step for state in states for rank in state.ranks]

@@ -19,6 +19,10 @@ parser.add_argument("--fused", action="store_true")
 parser.add_argument("--compile", action="store_true")
 parser.add_argument("--fsdp", action="store_true")
 parser.add_argument("--workers", type=int, default=1)
+parser.add_argument("--rows", type=int, default=1, help="times that each sample is repeated")
+parser.add_argument("--megabytes", type=int, help="of the GPU's memory that may be used")
+parser.add_argument("--uneven", action="store_true")
+parser.add_argument("--slow", action="store_true", help="keep the last rank's GPU busy in each step")
 parser.add_argument("--timeout", type=float, default=600)
 args = parser.parse_args()
 rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -30,9 +34,11 @@ from torch import nn  # noqa: E402
 
 torch.manual_seed(0)
 torch.cuda.set_device(0)
+if args.megabytes:
+    torch.cuda.set_per_process_memory_fraction(args.megabytes * 2**20 / torch.cuda.mem_get_info()[1])
 if "RANK" in os.environ:
     dist.init_process_group("nccl", timeout=timedelta(seconds=args.timeout))
-blocks = [nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.1)) for _ in range(3)]
+blocks = [nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.1)) for _ in range(12)]
 core = model = nn.Sequential(*blocks, nn.Linear(64, 10)).cuda()
 if args.fsdp:
     from torch.distributed.fsdp import fully_shard
@@ -44,7 +50,7 @@ if args.compile:
     model = torch.compile(model)
 optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=args.fused)
 scaler = torch.amp.GradScaler(enabled=args.half)
-inputs = torch.randn(640, 64, generator=torch.Generator().manual_seed(rank))
+inputs = torch.randn(640 - 32 * rank * args.uneven, 64, generator=torch.Generator().manual_seed(rank))
 data = torch.utils.data.TensorDataset(inputs, inputs[:, :10].argmax(1))
 loader = torch.utils.data.DataLoader(data, 32, shuffle=True, num_workers=args.workers, pin_memory=True)
 
@@ -61,6 +67,9 @@ while step < args.steps:
     for x, y in loader:
         step += 1
         x, y = x.cuda(non_blocking=True), y.cuda(non_blocking=True)
+        x, y = x.repeat(args.rows, 1), y.repeat(args.rows)
+        if args.slow and rank == world - 1:
+            torch.cuda._sleep(2 * 10**8)
         if due("kill"):
             os.kill(os.getpid(), signal.SIGKILL)
         if due("stuck"):
@@ -69,8 +78,6 @@ while step < args.steps:
             y += 10
         if due("batch", always=True):
             x = x * float("nan")
-        if due("weights"):
-            next(core.parameters()).data.mul_(float("inf"))
         if due("evaluation", always=True):
             with torch.no_grad():
                 until = time.time() + 1.5 * args.timeout

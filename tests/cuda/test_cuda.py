@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 
 from launcher.command.machine import gpus
+from launcher.supervisor.node import health
+from launcher.supervisor.node.interface import Health
+from launcher.supervisor.wakeup import Wakeup
 
 pytestmark = pytest.mark.skipif(not gpus({}), reason="there is no GPU")
 JOB = Path(__file__).with_name("cuda_job.py")
@@ -52,10 +55,58 @@ def test_a_label_out_of_range_stops_the_run(launch):
 
 
 @pytest.mark.parametrize(
-    ("options", "remedy"),
-    [("--fault=weights@25", "lr_scale"), ("--half --fused --fault=overflow@25 --steps=100", "fp32")],
+    ("ranks", "options", "remedy"),
+    [
+        (0, "--half --fused --fault=overflow@25 --steps=100", "bf16"),
+        (2, "--fault=batch@25", "drop_bad_updates"),
+        (2, "--fsdp --fault=batch@25", "drop_bad_updates"),
+    ],
 )
-def test_a_divergence_is_cured(launch, options, remedy):
-    launch.train("autosave.every=10", command=command(0, *options.split()), check=0)
+def test_a_divergence_is_cured(launch, ranks, options, remedy):
+    launch.train("autosave.every=10", command=command(ranks, *options.split()), check=0)
     assert launch.classes() == ["nan_loss", None]
     assert (launch.run().last.finished.applied, launch.run().doubts) == ([remedy], [])
+
+
+@pytest.mark.parametrize("options", ["", "--half"])
+def test_recomputing_cures_an_oom_with_the_same_weights(launch, options):
+    job = ["--rows=8192", "--steps=20", *options.split()]
+    launch.train(command=command(0, *job, f"--megabytes={900 if options else 1500}"), check=0)
+    assert launch.classes()[0] == "cuda_oom" and "recompute" in launch.run().last.finished.applied
+    assert digest(launch) == bare_digest(launch, 0, *job)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "keys", "options"),
+    [(2, [], ["--timeout=20"]), (4, ["hang.patience=20", "hang.startup=20"], [])],
+    ids=["NCCL aborts", "the launcher ends it"],
+)
+def test_the_stuck_rank_is_named(launch, ranks, keys, options):
+    launch.train(*keys, command=command(ranks, "--fault=stuck@25", *options), check=0)
+    hang = launch.run().attempts[0].diagnosis
+    assert (launch.classes(), hang.rank) == (["hang", None], ranks - 1)
+    assert hang.where.endswith("time.sleep(3600)") and "waits in all_reduce" in hang.positions[1]
+
+
+def test_a_rank_that_is_still_working_gets_a_longer_timeout(launch):
+    launch.train(command=command(2, "--fault=evaluation@25", "--timeout=15", "--steps=2000"), check=0)
+    assert launch.classes() == ["hang", None] and launch.run().remedies == {"timeout_scale": 3}
+
+
+def test_a_skipped_batch_is_a_desync(launch):
+    launch.train("policy=observe", command=command(2, "--fault=skip@25"), check=1)
+    assert (launch.classes(), launch.run().last.diagnosis.rank) == (["desync"], 1)
+
+
+def test_uneven_loaders_are_cut(launch):
+    launch.train(command=command(2, "--uneven"), check=0)
+    assert launch.classes() == ["desync", None] and launch.run().last.finished.applied == ["even_loaders"]
+
+
+def test_a_slow_gpu_is_named(launch):
+    assert "Warning: rank 1 on " in launch.train(command=command(2, "--slow"), check=0).err
+
+
+def test_nvidia_smi_finds_nothing_on_a_healthy_gpu(tmp_path):
+    assert health.ask_gpus(tmp_path / "out", Wakeup()) == Health()
+    assert (tmp_path / "out").read_text().startswith("0, ")

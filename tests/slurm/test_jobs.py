@@ -30,9 +30,17 @@ def job(cluster, tmp_path):
         yield job
 
 
+def second_node_is_sick(job):
+    check = job.cwd / "check.sh"
+    check.write_text(f'#!/bin/sh\n! grep -qx "$(hostname)" {job.out}/starts-1\n')
+    check.chmod(0o755)
+    return check
+
+
 SLOW = {
     "limit": lambda job: (["slurm.time=9", "slurm.warning=480"], job.acts("wait", "ok")),
     "ecc": lambda job: (["nodes=2"], job.acts("1=ecc", "ok")),
+    "check": lambda job: (["nodes=2", f"node_check={second_node_is_sick(job)}"], job.acts("0=io", "ok")),
     "oom": lambda job: (["slurm.mem=350M"], job.acts("eat")),
     "array": lambda job: (
         ["-m", "+vars.acts=ok,io+ok,wait+bug", "slurm.parallel=2"],
@@ -161,6 +169,15 @@ def test_a_node_with_ecc_errors_is_left_out(slow):
     assert (run.state, job.classes()) == ("succeeded", ["gpu_hardware", None])
     assert records(run, Requeued)[0].excluded == [first[1]]
     assert first[1] not in second
+
+
+def test_a_node_that_fails_the_sites_check_is_left_out(slow):
+    job = slow("check")
+    run = job.result()
+
+    first, second = (started.hosts for started in records(run, Started))
+    assert (run.state, job.classes()) == ("succeeded", ["io_error", None])
+    assert records(run, Requeued)[0].excluded == [first[1]] and first[1] not in second
 
 
 def test_a_job_that_outgrows_its_memory_gets_more(cluster, slow):
