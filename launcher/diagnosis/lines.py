@@ -45,6 +45,7 @@ class Printed(NamedTuple):
     number: int
     stream: str  # equal for the lines of one process, as far as prefixes tell
     rank: int | None
+    is_global: bool = False  # `rank` is from torch's own prefix, and so is not a node's or a group's
 
 
 def split(text: str, first_line: int = 1) -> Iterator[Printed]:
@@ -62,7 +63,7 @@ def split(text: str, first_line: int = 1) -> Iterator[Printed]:
 
 
 def _unprefixed(line: Printed) -> Printed:
-    text, number, stream, rank = line
+    text, number, stream, rank, is_global = line
     at = 0
     while prefix := PREFIX.match(text, at):
         at = prefix.end()
@@ -71,7 +72,8 @@ def _unprefixed(line: Printed) -> Printed:
         elif prefix.lastgroup:
             # The innermost prefix comes last, and it is the one that knows the global rank.
             stream, rank = prefix[prefix.lastgroup], int(prefix[prefix.lastgroup])
-    return Printed(text[at:].strip(), number, stream, rank)
+            is_global = prefix.lastgroup == "rank"
+    return Printed(text[at:].strip(), number, stream, rank, is_global)
 
 
 def cut(text: str, width: int, start: int = 0) -> str:

@@ -29,4 +29,6 @@ class Mark(Enum):
         r"Sending process \d+ closing signal|Unable to shutdown process|\b(rank|host) +: |Root Cause \(first"
         r"|Process \d+ terminated with the following error|Error executing job with overrides|traceback : "
         r"|(\bnranks|(?i:world.?size))\W{1,4}\d"
+        r"|Killing subprocess \d|\d exits successfully|exits with return code|srun: error: \S+ tasks? \d"
+        r"|Setting OMP_NUM_THREADS environment variable"
     )

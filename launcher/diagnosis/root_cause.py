@@ -10,6 +10,7 @@ from launcher.diagnosis.classes import FailureClass
 from launcher.diagnosis.findings import Finding
 from launcher.diagnosis.last_run import Ending
 from launcher.diagnosis.lines import Printed, cut
+from launcher.diagnosis.rank_reports import first_task
 from launcher.diagnosis.result import Diagnosis, Line, Tier
 
 WIDTH = 400
@@ -91,16 +92,24 @@ def _best_finding(ranked: list[Finding], endings: list[Ending]) -> Finding:
 def _rank(root: Finding, seen: Finding, endings: list[Ending]) -> int | None:
     if root.cls == "hang":
         return timeouts.absent_rank(endings)
+    reports = [ending.transcript.reports for ending in endings]
+    findings = [finding for ending in endings for finding in ending.findings]
+    task = first_task(reports, [finding.printed for finding in findings])
+    lost_a_peer = {finding.rank for finding in findings if finding.cls == "network"} - {None}
+    if root.cls == "network" and root.signature.role == "echo":
+        # srun sees every node, unlike torchrun, so the first task to end is the peer that the others lost.
+        return task if lost_a_peer and task not in lost_a_peer else None
     if root.cls in BYSTANDERS:
         return root.rank if root.cls == "network" and root.signature.role == "cause" else None
-    reports = [ending.transcript.reports for ending in endings]
-    exits = [finding for ending in endings for finding in ending.findings if finding.is_exit]
+    exits = [finding for finding in findings if finding.is_exit]
+    failed = [finding.rank for finding in exits if finding.signature.name == "failure-status"]
     candidates = [
         *(report.reported_rank(seen.printed) for report in reports),
         *((seen.rank, root.rank) if seen.tier < Tier.ECHO or seen.is_exit else (root.rank, seen.rank)),
-        *(f.rank for e in endings for f in e.findings if f.cls == root.cls),
+        *(finding.rank for finding in findings if finding.cls == root.cls),
         *(report.first_failed for report in reports),
         *(report.reported_rank(finding.printed) for report in reports for finding in exits),
+        *(rank for rank in (*failed, task) if rank not in lost_a_peer),
         *(report.device_rank(root.printed) for report in reports if exits),
     ]
     return next((rank for rank in candidates if rank is not None), None)

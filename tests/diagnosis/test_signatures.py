@@ -54,6 +54,7 @@ nan_loss | !FloatingPointError: Loss became infinite or NaN at iteration=20!
 nan_loss | !ValueError: matrix contains invalid numeric entries
 nan_loss | !RuntimeError: the loss is nan at step 4
 nan_loss | [launch] rank 1 stops at step 7: the weights are not finite.
+cuda_oom | [launch] rank 1 stops at step 7: smaller micro-batches would change the experiment
 nan_loss | Loss is inf, stopping training
 none | No NaNs found in the weights
 user_error | !AssertionError: the output must lie in (0, inf)

@@ -263,6 +263,50 @@ def test_the_one_rank_that_did_not_wait_is_blamed(log, rank):
     assert diagnose(log).rank == rank
 
 
+def srun(tasks, how="Exited with exit code 1"):
+    return f"srun: error: node3: {'task' if isinstance(tasks, int) else 'tasks'} {tasks}: {how}\n"
+
+
+def deepspeed(*finished, world_size=3):
+    lines = [
+        *(f"[INFO] [launch.py:1:main] Process {70 + rank} exits successfully." for rank in finished),
+        *(f"[INFO] [launch.py:2:sigkill_handler] Killing subprocess {70 + rank}" for rank in range(3)),
+        "[ERROR] [launch.py:3:sigkill_handler] ['python', '--local_rank=2'] exits with return code = 1",
+    ]
+    return f"dist_world_size={world_size}\n" + traceback(BUG) + "\n".join(lines) + "\n"
+
+
+IN_A_GROUP = "[E ProcessGroupNCCL.cpp:1] [PG 4 Rank 1] watchdog thread terminated: CUDA error: misaligned\n"
+LIGHTNING = "[rank: 2] Child process with PID 9 terminated with code 1. Forcefully terminating all others\n"
+BLAME = {
+    "srun's first task": (traceback(BUG) + srun(2) + srun("0-1,3", "Terminated"), 2),
+    "a task out of memory": (srun(5, "Out Of Memory") + slurm(), 5),
+    "a task that crashes": (srun(0, "Segmentation fault") + traceback(PEER) + srun(1), 0),
+    "tasks that end together": (traceback(BUG) + srun("0-2") + srun(3), None),
+    "the only task": (traceback(BUG) + srun(0), None),
+    "a task that is a whole node": (BANNER + srun(1, "Out Of Memory"), None),
+    "a traceback against srun": (of_rank(1, traceback(BUG)) + srun(0) + srun(1), 1),
+    "a task of an earlier run": (traceback(OOM) + srun(1) + traceback(BUG) + srun(3), 3),
+    "the peer that was lost": (srun(0) + of_rank(1, traceback(PEER)) + srun(1), 0),
+    "a task that lost its peer": (of_rank(1, traceback(PEER)) + srun(1), None),
+    "a task that may have lost its peer": (traceback(PEER) + srun(1), None),
+    "DeepSpeed's one unfinished rank": (deepspeed(2, 0), 1),
+    "DeepSpeed's last command": (deepspeed(0), None),
+    "DeepSpeed on one node of two": (deepspeed(2, 0, world_size=6), None),
+    "Lightning's child": (traceback(BUG) + LIGHTNING, 2),
+    "a child that lost its peer": (traceback(BUG) + of_rank(2, traceback(PEER)) + LIGHTNING, None),
+    "a rank within a group": (of_rank(13, IN_A_GROUP), 13),
+    "a rank behind a node's label": (prefixed("0: ", IN_A_GROUP), 1),
+}
+
+
+@pytest.mark.parametrize("name", BLAME)
+def test_rank(name):
+    log, rank = BLAME[name]
+    answer = diagnose(log)
+    assert answer.cls != "none" and answer.rank == rank
+
+
 def test_a_rank_that_torchrun_killed_is_no_evidence():
     log = "Sending process 12 closing signal SIGTERM\n" + torchrun_report(0) + "  exitcode  : -9 (pid: 12)\n"
     assert diagnose("Unable to shutdown process 12 via 15, forcefully exiting via 9\n" + log).cls == "unknown"
