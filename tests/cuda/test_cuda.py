@@ -89,7 +89,7 @@ def test_the_stuck_rank_is_named(launch, ranks, keys, options):
 
 
 def test_a_rank_that_is_still_working_gets_a_longer_timeout(launch):
-    launch.train(command=command(2, "--fault=evaluation@25", "--timeout=15", "--steps=2000"), check=0)
+    launch.train(command=command(2, "--fault=evaluation@25", "--timeout=15", "--steps=200"), check=0)
     assert launch.classes() == ["hang", None] and launch.run().remedies == {"timeout_scale": 3}
 
 

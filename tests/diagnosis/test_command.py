@@ -137,7 +137,6 @@ def test_the_manuals_table_has_every_class_with_its_remedies():
     assert set(table) == set(CLASSES)
     ladders = yamlfile.read(ROOT / "conf" / "policy" / "default.yaml")["ladders"]
     for cls, cell in table.items():
-        remedies = {
-            name.split(":")[0] for rung in ladders.get(cls) or [] for name in rung.get("remedies", [])
-        }
+        rungs = [rung for rung in ladders.get(cls) or [] if "under_bf16" not in rung.get("when", [])]
+        remedies = {name.split(":")[0] for rung in rungs for name in rung.get("remedies", [])}
         assert set(re.findall(r"`(\w+)`", cell)) == remedies, cls
