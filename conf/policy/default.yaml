@@ -3,6 +3,8 @@
 # step that failed, all rungs are available again. docs/reference/remedies.md explains the keys.
 ladders:
   nan_loss:
+    # An outlier that only overflows is best dropped: with more range it would spoil the running statistics.
+    - {action: rollback, remedies: [drop_bad_updates], when: [bad_batch, loss_recovered]}
     - {action: rollback, remedies: [bf16], when: [bf16_possible, sudden]}
     - {action: rollback, remedies: [drop_bad_updates], when: [bad_batch]}
     - {action: rollback, remedies: [fp32], when: [half_precision, sudden]}
@@ -76,6 +78,7 @@ ladders:
     - {times: 5}
   rendezvous:
     - {remedies: ["timeout_scale:3"], adds: true, when: [timed_out, late_rank_works], times: 2}
+    - {remedies: ["timeout_scale:3"], adds: true, when: [timed_out, late_rank_busy, same_host], times: 2}
     - {action: exclude_node, adds: true, when: [same_host]}
     - {adds: true, times: 5}
   io_error:

@@ -18,6 +18,10 @@ _TAKEN_SHARE = 0.1  # less than this is the driver's, or the contexts of the job
 _REFUSED = " would change the experiment"  # the probe has stopped a rank, over a remedy that it doubts
 
 IN_EVALUATION = "In evaluation: "
+AFTER_A_LOAD = (
+    "These steps fitted before the run resumed, so the loaded checkpoint may still be on the GPU: load it "
+    "with map_location='cpu', and delete it afterwards."
+)
 _TAKEN = "Other processes hold much of this GPU's memory: see nvidia-smi, and end them or use another GPU."
 _FRAGMENTED = (
     "If much memory is reserved but unallocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."

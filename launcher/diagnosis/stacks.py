@@ -2,6 +2,7 @@
 
 import linecache
 import re
+from itertools import takewhile
 
 from launcher.diagnosis import lines
 from launcher.diagnosis.tracebacks import LIBRARY, parse_frame
@@ -9,7 +10,7 @@ from launcher.shared.positions import Call
 
 THREAD = re.compile(r"^(?:Current thread|Thread|Stack) .{0,200}most recent call first\):", re.MULTILINE)
 OURS = re.compile(r"/_?launcher/(?:probe|warm)/")
-BACKWARD = re.compile(r"torch/autograd/")
+BACKWARD = re.compile(r"torch/autograd/(?:graph|__init__)\.py")
 COMMUNICATES = re.compile(
     r"torch/(?:distributed/(?:distributed_c10d|rendezvous|utils|elastic/)|nn/parallel/distributed)"
 )
@@ -34,7 +35,9 @@ def in_backward(stack: list[Call]) -> bool:
     return any(BACKWARD.search(path) for path, _, _ in without_ours(stack)[:1])
 
 
-def in_ddp_forward(stack: list[Call]) -> bool:
+def in_ddp_forward(stack: list[Call], past_users: bool) -> bool:
+    """In DDP's own forward pass or, with `past_users`, also in the model's code that it has called."""
+    stack = stack if past_users else list(takewhile(lambda call: not _users([call]), stack))
     return any(name == "forward" and path.endswith("nn/parallel/distributed.py") for path, _, name in stack)
 
 

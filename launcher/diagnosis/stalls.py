@@ -28,8 +28,9 @@ LEFT = (
 )
 UNEVEN = (
     "The ranks have uneven batches. Give each the same number, with a DistributedSampler, or train under "
-    "DDP's join(). If a rank skips a batch, all must."
+    "DDP's join()."
 )
+SKIPPED = "If one rank skips a batch, after a caught OOM for one, all must: all-reduce that decision."
 EVALUATES = "Evaluate with model.module, which needs no other rank, or evaluate on all ranks."
 UNUSED = "Some parameters may get no gradient on that rank. Pass find_unused_parameters=True to DDP."
 SAME_COLLECTIVE = "Every rank has entered it, which points at the network or a GPU, and not at the script."
@@ -152,8 +153,9 @@ def _reduces(position: Position) -> bool:
     return stacks.in_backward(position.stack) or bool(position.pending and position.pending.of_backward)
 
 
-def _trains(position: Position) -> bool:
-    return _reduces(position) or (stacks.in_ddp_forward(position.stack) and not position.evaluates)
+def _trains(position: Position, in_model: bool = True) -> bool:
+    """Whether it is within a training step. A collective `in_model` may be a stray one of the script's."""
+    return _reduces(position) or (stacks.in_ddp_forward(position.stack, in_model) and not position.evaluates)
 
 
 def _desync(positions: list[Position], has_mismatch: bool = False) -> Diagnosis | None:
@@ -173,8 +175,9 @@ def _desync(positions: list[Position], has_mismatch: bool = False) -> Diagnosis 
         or _minority(positions, lambda each: (each.has_left, each.step, stacks.place(each.stack)))
         or _some(positions, lambda each: each.has_left)
         or short
+        or _some(positions, lambda each: not _trains(each, in_model=False))
         or _some(positions, lambda each: not _trains(each))
-        or [each for each in positions if len(positions) == 1 and not _trains(each)]
+        or [each for each in positions if len(positions) == 1 and not _trains(each, in_model=False)]
     )
     answer = Diagnosis("desync", "The ranks issued different collectives.", advice=advice("desync"))
     rest = [each for each in positions if each not in odd]
@@ -190,7 +193,7 @@ def _desync(positions: list[Position], has_mismatch: bool = False) -> Diagnosis 
     elif len(staying) < len(positions):
         answer.advice = LEFT
     elif short or any(_trains(each) and not _reduces(each) for each in rest):
-        answer.advice = UNEVEN
+        answer.advice = SKIPPED if all(each.longest_pass for each in positions) else f"{UNEVEN} {SKIPPED}"
     elif len(counts) == len(positions) and _some(positions, _reduces):
         answer.advice, answer.facts = UNUSED, ["skipped_reduction"]
     return _located(answer, odd, positions)
@@ -227,7 +230,7 @@ def _hang(positions: list[Position]) -> Diagnosis:
         answer.advice = (SLOW if first.moves else LATE).format(who.capitalize())
         answer.facts.append("culprit")
         answer.facts += ["late_rank_works"] if all(each.moves for each in late) else []
-        answer.facts += ["late_rank_busy"] if all(each.is_busy for each in late) else []
+        answer.facts += ["late_rank_busy"] if all(each.is_busy or each.wakes for each in late) else []
     elif waiting and (collective := waiting[0].pending):
         answer.summary, answer.advice = f"All ranks wait in {_name(collective)}.", SAME_COLLECTIVE
     elif positions and not any(each.is_rank for each in positions):
@@ -285,7 +288,7 @@ def _doing(position: Position) -> str:
         return f"went on to the backward pass of step {position.step + 1:,}"
     if _reduces(position):
         return f"went on to the gradients of step {position.step:,}"
-    if _trains(position):
+    if _trains(position, in_model=False):
         return f"went on to the forward pass of step {position.step + 1:,}"
     return f"reached {collective.name if collective else 'a collective'} after step {position.step:,}"
 

@@ -80,6 +80,9 @@ class _Reporter:
         for _ in range(_GLANCES):
             time.sleep(_GLANCE)
             position.moves |= _calls(_frames(sys._current_frames().get(thread))) != position.stack
+        with suppress(AttributeError, OSError):
+            if thread in sys._current_frames():  # the clock of a thread that has ended is undefined
+                position.thread_time = time.clock_gettime(time.pthread_getcpuclockid(thread))
         return position
 
     def raised(self) -> None:

@@ -35,6 +35,7 @@ class Position:
     backwards: int | None = None  # backward passes begun; None if the rank did not answer itself
     stack: list[Call] = field(default_factory=list)  # the innermost first
     collectives: list[Collective] = field(default_factory=list)  # none where torch records none
+    thread_time: float = 0.0  # the CPU time of the thread that trains
     moves: bool = False  # it stood elsewhere a moment ago
     has_left: bool = False  # it has ended its script, or left its process group, without an error
     has_raised: bool = False  # the stack is that of an exception or an abort
@@ -48,6 +49,7 @@ class Position:
     work: float = 0.0  # as in `RankState`
     worker: list[Call] = field(default_factory=list)  # the stack of a loader's worker that it waits for
     is_busy: bool = False  # it uses the CPU or does I/O
+    wakes: bool = False  # that thread has run at all, unlike one that is blocked in a single call
 
     @property
     def pending(self) -> Collective | None:

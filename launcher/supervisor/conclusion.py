@@ -5,6 +5,7 @@ import math
 
 from launcher.checkpoints.ownership import REFUSAL
 from launcher.diagnosis.classes import DIVERGENCES
+from launcher.diagnosis.device_memory import AFTER_A_LOAD
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy.collapse import BLOCK
 from launcher.policy.onset import find_onset
@@ -56,6 +57,10 @@ def conclude(
         facts.add("sudden")
     if data_faults.is_bad_batch(diagnosis, seen, events, losses, "sudden" in facts):
         facts.add("bad_batch")
+        if losses and math.isfinite(losses[-1][1]):
+            facts.add("loss_recovered")
+    if diagnosis.cls == "cuda_oom" and _fitted_before_the_resume(run, seen):
+        diagnosis = dataclasses.replace(diagnosis, advice=f"{AFTER_A_LOAD} {diagnosis.advice}")
     errors = (each.traceback for each in of_type(events, ExceptionRaised) if each.fatal)
     if diagnosis.cls == "user_error" and any(REFUSAL in text for text in (diagnosis.summary, *errors)):
         facts.add("load_refused")
@@ -74,6 +79,15 @@ def bare_record(began: Began, outcomes: list[Outcome]) -> Finished:
         start="cold" if why_cold else "warm",
         why_cold=why_cold,
     )
+
+
+def _fitted_before_the_resume(run: Run, seen: Evidence) -> bool:
+    """Whether it failed right after a checkpoint, though an attempt that loaded none had got past it."""
+    checkpoint = run.attempts[-1].began.checkpoint
+    if not checkpoint or (seen.step or 0) > checkpoint.step + 1:
+        return False
+    fresh = (each.finished for each in run.experiment if not each.began.checkpoint)
+    return any(each and (each.step or 0) > checkpoint.step + 1 for each in fresh)
 
 
 def _date_divergence(

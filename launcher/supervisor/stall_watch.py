@@ -112,4 +112,5 @@ def _compare(position: Position, earlier: list[Position]) -> None:
         elsewhere = (each.stack and position.stack and each.stack != position.stack for each in earlier)
         position.moves |= earlier[0].ticks != position.ticks or any(elsewhere)
     if earlier:
+        position.wakes = position.thread_time > earlier[-1].thread_time > 0
         position.is_busy = abs(position.work - earlier[0].work) > BUSY * (position.time - earlier[0].time)

@@ -209,3 +209,27 @@ def test_a_save_whose_record_a_full_disk_has_lost_is_not_taken_for_anothers(proj
     """
     project.go(script, project.HANDED, faults="kill@35")
     assert (project.said("start"), project.moved) == (["0", "30"], [])
+
+
+def test_a_torn_trainer_folder_goes_aside_with_another_ranks_random_state(project):
+    """The other rank's write leaves no record, so a process of no rank stands in for it."""
+    source = """
+        import subprocess
+        job = Job()
+        for folder in sorted(glob.glob("out/checkpoint-*"))[-1:]:
+            job.resume(f"{folder}/state.pt")
+            json.load(open(f"{folder}/trainer_state.json"))
+        torch.save(torch.get_rng_state(), "rng")
+        for step in job.run(30):
+            os.mkdir(folder := f"out/checkpoint-{step}")
+            torch.save(job.state(), f"{folder}/state.pt")
+            subprocess.run(["cp", "rng", f"{folder}/rng_state_1.pth"])
+            step == 20 and once("kill") and die()
+            json.dump(step, open(f"{folder}/trainer_state.json", "w"))
+    """
+    project.go(source, "autosave.every=never")
+    assert (project.classes(), project.origins[-1], project.moved) == (
+        ["killed", None],
+        10,
+        ["checkpoint-20"],
+    )

@@ -79,3 +79,22 @@ def test_a_fast_forward_past_a_dropped_update_lands_exactly(project):
     status = project.status()
     assert status["attempts"][1]["autosave"] == {"step": 32, "exact": True, "difference": None}
     assert [each["step"] for each in status["dropped_updates"]] == [25, 44]
+
+
+def test_an_outlier_that_overflows_fp16_is_dropped_and_not_let_into_the_statistics(project):
+    project.go("""
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
+        optimizer, scaler = torch.optim.Adam(model.parameters(), 1e-3), torch.amp.GradScaler("cpu", 16.0)
+        for step in range(1, 81):
+            x = torch.randn(32, 4) * (1e6 if step == 30 else 1)
+            with torch.autocast("cpu", torch.float16):
+                loss = (model(x).float() - 3).square().mean()
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        print("variance", model[1].running_var.max().item())
+    """)
+    assert (project.classes(), project.status()["remedies"]) == (["nan_loss", None], ["drop_bad_updates"])
+    assert float(project.said("variance")[0]) < 2

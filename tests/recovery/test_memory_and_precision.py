@@ -117,3 +117,14 @@ def test_a_script_that_breaks_under_bf16_goes_on_to_fp32(project):
         {"fp32": True},
     ]
     assert project.status()["warnings"] == []
+
+
+def test_an_oom_only_after_a_resume_points_at_the_loaded_checkpoint(project):
+    source = """
+        job = Job().resume("out/last.pt")
+        if job.step:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        for _ in job.run(30):
+            torch.save(job.state(), "out/last.pt")
+    """
+    assert "map_location='cpu'" in project.go(source, faults="kill@25", check=1).err

@@ -77,6 +77,9 @@ def evaluate():
     model.train()
 
 
+if args.fault == "late-start" and rank == world - 1:
+    for _ in range(int(1.5 * args.timeout)):
+        time.sleep(1)
 dist.init_process_group("gloo", timeout=timedelta(seconds=args.timeout))
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))

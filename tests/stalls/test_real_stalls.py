@@ -38,6 +38,12 @@ def test_a_rank_that_is_still_working_gets_a_longer_timeout_at_once(launch):
     assert launch.classes() == ["hang", None] and launch.run().last.finished.applied == ["timeout_scale"]
 
 
+def test_a_rank_that_is_always_late_to_the_store_gets_a_longer_timeout(launch):
+    _, failure = train(launch, "late-start", "--timeout=7")
+    assert (failure.cls, failure.rank) == ("rendezvous", 1)
+    assert launch.run().last.finished.applied == ["timeout_scale"]
+
+
 def test_a_stuck_worker_is_named_and_the_loader_goes_on_without_workers(launch):
     _, hang = train(launch, "worker", "--workers=2", keys=SOON)
     assert hang.rank == 1 and hang.where.endswith("with lock:")

@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 
 
 def folder(path: str) -> str | None:
     parent, name = os.path.split(path)
     return parent if name in ("trainer_state.json", "random_states_0.pkl") else None
+
+
+def is_part(path: str) -> bool:
+    """The random state, which is all that the ranks above 0 save."""
+    return bool(re.fullmatch(r"rng_state_\d+\.pth|random_states_\d+\.pkl", os.path.basename(path)))

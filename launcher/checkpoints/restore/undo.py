@@ -106,7 +106,7 @@ def _is_part(path: str, generation: Generation) -> bool:
     times = [(stamp.mtime or 0) / 1e9 for version in generation.versions.values() for stamp in version.stamps]
     until = max([generation.until + (0 if generation.is_settled else UNSEEN), *times])
     is_archive = os.path.isfile(path) and not os.path.islink(path) and formats.is_whole(path)
-    may_be_anothers = is_archive and not generation.library_folders
+    may_be_anothers = is_archive and not (generation.library_folders or formats.is_part(path))
     return os.lstat(path).st_mtime <= until and not may_be_anothers
 
 
