@@ -9,6 +9,9 @@ from launcher.policy.ladder import LadderSearch, Options, last_good_step
 from launcher.policy.remedies import CATALOGUE, Remedies
 from launcher.policy.rules import Decision, Policy
 
+# For a policy that has no ladder for the class, as the stored ones of earlier releases have none.
+BORROWED_LADDERS: dict[FailureClass, FailureClass] = {"collapse": "nan_loss", "desync": "hang"}
+
 
 def decide(policy: Policy, history: list[Failure], options: Options) -> Decision:
     """Respond to the last failure in `history`, which holds all since the run was last launched."""
@@ -58,7 +61,7 @@ def decide(policy: Policy, history: list[Failure], options: Options) -> Decision
 
 
 def _ladder_of(policy: Policy, cls: FailureClass) -> FailureClass:
-    return "nan_loss" if cls == "collapse" and cls not in policy.ladders else cls
+    return cls if cls in policy.ladders else BORROWED_LADDERS.get(cls, cls)
 
 
 def _reason_to_stop(

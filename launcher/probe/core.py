@@ -46,7 +46,7 @@ class Probe:
         self.claimed = False
         self.joined = False  # it has been in a process group with other ranks
         self.is_fork = False  # it was forked from another process of this attempt
-        self.is_warm = False  # it was forked from a fork server, with libraries that it may not use
+        self.found_torchrun = False  # a fork server had imported it, whether or not the script does
         self.failed = False  # the rank's failure is on record
         self.error: BaseException | None = None  # set while the moment `exception` is announced
         self.signalled = False  # the script has handled a signal, so its end may be no finish

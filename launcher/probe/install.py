@@ -59,7 +59,7 @@ def activate() -> None:
     """Join the attempt that the environment names, if it names one."""
     if probe.active or not os.environ.get(ATTEMPT_VARIABLE):
         return
-    probe.active, probe.is_warm = True, _prepared
+    probe.active = True
     probe.folder = AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE]).absolute())
     with probe.guard("reading its settings"):
         probe.configure(ProbeSettings.read(probe.folder.settings))

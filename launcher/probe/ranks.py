@@ -43,7 +43,7 @@ def install(torch: Any, probe: Probe) -> None:
 def claim_at_start(probe: Probe) -> None:
     """Claim the rank that the environment names, if it names one."""
     os.environ.setdefault(SCRIPT_VARIABLE, str(os.getpid()))
-    named = _named()
+    named, probe.found_torchrun = _named(), _AGENT in sys.modules
     probe.rank, probe.world = named or (node(), 1)
     if named:
         _claim(probe, NAMED, *named, own_streams=True)
@@ -75,7 +75,7 @@ def claim_if_vacant(probe: Probe) -> None:
 
 def could_train(probe: Probe) -> bool:
     """Whether this is a script that has imported torch, and not torchrun, a `python -c` or a fork."""
-    is_agent = _AGENT in sys.modules and not probe.is_warm
+    is_agent = _AGENT in sys.modules and not probe.found_torchrun
     return not (sys.argv[:1] == ["-c"] or is_agent or probe.is_fork) and "torch" in sys.modules
 
 

@@ -32,6 +32,8 @@ def with_bug(launch, target, *overrides):
         "supervisor.checkpoints.Checkpoints.prepare",
         "supervisor.checkpoints.Checkpoints.watch",
         "supervisor.checkpoints.Checkpoints.review",
+        "supervisor.hang_detector.HangDetector.observe",
+        "supervisor.sick_nodes.SickNodes.blame",
         "supervisor.curves.Curves.read_on",
         "supervisor.live_progress.LiveProgress.publish",
         "run.provenance.fingerprint",
@@ -45,9 +47,7 @@ def test_a_bug_in_a_part_costs_the_run_nothing(launch, target):
     assert "ZeroDivisionError: planted" in result.stderr and "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize(
-    "target", ["supervisor.loop.decide", "supervisor.hang_detector.HangDetector.observe"]
-)
+@pytest.mark.parametrize("target", ["supervisor.loop.decide", "supervisor.attempt.AttemptRunner._poll"])
 def test_any_other_bug_ends_the_run_on_record(launch, target):
     result = with_bug(launch, target, "hook=[sh,-c,'cat > event.json']")
     event = json.loads((launch.cwd / "event.json").read_text())

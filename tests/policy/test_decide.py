@@ -102,6 +102,12 @@ def test_a_repeated_failure_climbs_its_ladder_and_stops(repeated, expected):
     assert steps(play([repeated] * 20)) == [*filter(None, expected.split("|")), "stop"]
 
 
+def test_a_policy_from_before_desync_treats_it_as_a_hang():
+    assert steps(play([failure("desync")] * 3, ladders={"hang": [Rung(times=2)]})) == ["restart"] * 2 + [
+        "stop"
+    ]
+
+
 def test_a_scheduler_adds_rungs():
     assert steps(play([failure("host_oom")] * 5, CLUSTER)) == ["requeue more_memory:2", "stop"]
     first, second = play([failure("killed")] * 2, CLUSTER)

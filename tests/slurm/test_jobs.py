@@ -46,6 +46,10 @@ SLOW = {
         ["-m", "+vars.acts=ok,io+ok,wait+bug", "slurm.parallel=2"],
         job.acts("{acts}", out="{run_dir}/out"),
     ),
+    "stall": lambda job: (
+        ["nodes=2", "nproc=1", "hang.timeout=6", "policy=observe"],
+        [TOY, job.out, "--steps=20", "--fault=wait@12:1"],
+    ),
     "nan": lambda job: (
         ["nodes=2", "nproc=1", "warm=true"],
         [TOY, job.out, "--steps=20", "--fault=nan@12:1", "--raise-on-nan"],
@@ -178,6 +182,14 @@ def test_a_node_that_fails_the_sites_check_is_left_out(slow):
     first, second = (started.hosts for started in records(run, Started))
     assert (run.state, job.classes()) == ("succeeded", ["io_error", None])
     assert records(run, Requeued)[0].excluded == [first[1]] and first[1] not in second
+
+
+def test_a_stuck_rank_on_another_node_is_named_with_its_host(slow):
+    run = slow("stall").result()
+
+    hang = run.last.diagnosis
+    assert (hang.cls, hang.rank, hang.host) == ("hang", 1, run.started.hosts[1])
+    assert [line.partition(": step 11, ")[0] for line in hang.positions] == ["rank 1", "rank 0"]
 
 
 def test_a_job_that_outgrows_its_memory_gets_more(cluster, slow):
