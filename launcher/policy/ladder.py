@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from launcher.diagnosis.classes import FailureClass
 from launcher.policy import remedies
@@ -74,6 +75,12 @@ class LadderSearch:
         fits = self.facts.issuperset(rung.when) and self.facts.isdisjoint(rung.unless)
         return fits and (rung.action != "exclude_node" or self.options.excludable())
 
+    def _is_deterministic(self) -> bool:
+        # A kill comes from outside and has no message to compare, so it must repeat once more.
+        needed = 3 if self.streak[-1].diagnosis.cls == "killed" else 2
+        latest = self.streak[-needed:]
+        return len(latest) == needed and all(later.repeats(earlier) for earlier, later in pairwise(latest))
+
     def _is_off(self, name: str) -> bool:
         return name in OPT_IN and name not in self.policy.allow
 
@@ -87,12 +94,7 @@ class LadderSearch:
                 return reason
         if reason := self.streak[-1].unavailable.get(rung.action):
             return reason
-        if (
-            rung.action == "restart"
-            and not extra
-            and self.streak[1:]
-            and self.streak[-1].repeats(self.streak[-2])
-        ):
+        if rung.action == "restart" and not extra and self._is_deterministic():
             return "it has failed the same way after the same work"
         if rung.action == "requeue" and not self.options.scheduler:
             return "there is no job to requeue"

@@ -76,6 +76,9 @@ class Checkpoints:
         """Move what the last decision asks for, and tell the ranks of attempt `number` what there is."""
         self.autosaves.go_back(self.log.run)
         changed = self._restore(last)
+        if last and last.diagnosis and last.diagnosis.path and "race" in last.diagnosis.facts:
+            # It may have gone aside with a torn save, and a retry can pass only if it is there.
+            os.makedirs(last.diagnosis.path, exist_ok=True)
         self.autosaves.match_files(self.catalog)
         for path in changed:
             self.log.note(f"someone else has written {path} since this run did: it is left alone", True)

@@ -13,7 +13,6 @@ from launcher.diagnosis.result import Diagnosis
 from launcher.policy import remedies
 from launcher.run.plan import Plan
 from launcher.run.records import Began, Finished
-from launcher.shared.events import ExceptionRaised, RankStarted, of_type
 from launcher.shared.loss_curve import last_stage, read_losses
 from launcher.supervisor import evidence
 from launcher.supervisor.autosave_watch import AutosaveWatch
@@ -99,8 +98,8 @@ class Reviewer:
         if not (seen.exited_0 or seen.signalled):
             with self.log.warn_on_error("comparing the ranks' positions"):
                 seen.logs = self.stall_watch.explain(seen.logs, outcomes)
-                if _only_some_raised(outcomes):
-                    seen.logs = consider_race(seen.logs, self.plan.cwd)
+                events = [event for outcome in outcomes for event in outcome.events]
+                seen.logs = consider_race(seen.logs, events, self.plan.cwd)
         seen.position = seen.position or self.live_progress.printed_position()
         with self.log.warn_on_error("reading the loss curve"):
             collapse = self.collapse_watch.at_end()
@@ -134,14 +133,6 @@ class Reviewer:
 
 def _exited_0(outcomes: list[Outcome]) -> bool:
     return all(outcome.exit_code == 0 for outcome in outcomes)
-
-
-def _only_some_raised(outcomes: list[Outcome]) -> bool:
-    events = [event for outcome in outcomes for event in outcome.events]
-    started, raised = (
-        {each.rank for each in of_type(events, kind)} for kind in (RankStarted, ExceptionRaised)
-    )
-    return raised < started
 
 
 def _unjudged(began: Began, outcomes: list[Outcome], reason: Diagnosis | None) -> Finished:

@@ -90,6 +90,8 @@ def steps(decisions):
         ),
         (failure("hang", "timed_out", "late_rank_busy"), "restart" + "|restart timeout_scale:3" * 3),
         (failure("desync"), "restart"),
+        (failure("native_crash", start=0, checkpoint=0), "restart"),
+        (failure("killed", start=0, checkpoint=0), "restart|restart"),
         (failure("desync", "uneven_loaders"), "restart even_loaders"),
         (failure("desync", "skipped_reduction"), "restart find_unused_parameters"),
         (failure("user_error", "race"), "restart"),

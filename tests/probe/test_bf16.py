@@ -25,6 +25,7 @@ SPELLINGS = """
 FP16 = {"half_precision", "bf16_possible"}
 
 
+@pytest.mark.skipif("LAUNCHER_TEST_PYTHON" in os.environ, reason="older releases have no fp16 on a CPU")
 @pytest.mark.parametrize(
     ("remedies", "answer", "facts", "applied"),
     [

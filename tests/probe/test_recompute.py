@@ -1,5 +1,6 @@
 """`recompute` must hold fewer activations, and change no bit of the result, whatever the blocks do."""
 
+import os
 import textwrap
 
 import pytest
@@ -107,7 +108,13 @@ CURED = {
 }
 
 
-@pytest.mark.parametrize("case", CURED)
+def runnable(cases):
+    """Older releases shard only on CUDA, and cannot compile these scripts."""
+    is_other = "LAUNCHER_TEST_PYTHON" in os.environ
+    return [name for name in cases if not (is_other and name in ("FSDP1", "FSDP2", "compiled"))]
+
+
+@pytest.mark.parametrize("case", runnable(CURED))
 def test_the_result_is_the_same_with_fewer_activations(probed, case):
     world = 2 if "meet()\n" in CURED[case] else None
     plain, remedied = probed(CURED[case], world), probed(CURED[case], world, recompute=True)
@@ -130,7 +137,7 @@ LEFT_ALONE = {
 }
 
 
-@pytest.mark.parametrize("reason", LEFT_ALONE)
+@pytest.mark.parametrize("reason", runnable(LEFT_ALONE))
 def test_what_cannot_be_repeated_is_left_alone(probed, reason):
     plain, remedied = probed(LEFT_ALONE[reason]), probed(LEFT_ALONE[reason], recompute=True)
     assert remedied.answer == plain.answer and not remedied.names("applied")

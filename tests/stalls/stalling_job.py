@@ -122,11 +122,17 @@ for epoch in range(args.epochs):
     if args.fault != "leave":
         dist.barrier()
 if args.fault == "race":
-    if rank == 0:
-        time.sleep(60 if os.environ["LAUNCHER_ATTEMPT"].endswith("001") else 0)
-        os.makedirs("final", exist_ok=True)
-    else:
-        time.sleep(1)
-    torch.save(optimizer.state_dict(), f"final/{rank}.pt")
+    tried = Path(os.environ["LAUNCHER_ATTEMPT"], "tried")
+    try:
+        while rank == 0 and not tried.exists():  # it is always behind
+            time.sleep(0.01)
+        if rank == 0:
+            os.makedirs("final", exist_ok=True)
+        torch.save(model.state_dict(), f"final/{rank}.pt")
+    finally:
+        tried.touch()
+        while not Path("final/0.pt").exists():
+            time.sleep(0.01)
+    dist.barrier()
 Path(f"done-{rank}").write_text(f"{step} {next(model.parameters()).tolist()}")
 dist.destroy_process_group()

@@ -53,6 +53,8 @@ def test_endings_and_signals(attempts):
         if code in (1, 3):
             assert (job.folder / "plain.txt").read_text() == how
             assert gzip.decompress((job.folder / "packed.gz").read_bytes()).decode() == how
+        if how == "fail()":  # before its first step, and with torchrun preloaded
+            assert '"exception"' in job.attempt.rank(0, "events").read_text()
         job.plan.warm = False
         cold = job.run(how)
         job.plan.warm = True
