@@ -72,7 +72,7 @@ ladders:
   desync:
     - {remedies: [even_loaders], when: [uneven_loaders]}
     - {remedies: [find_unused_parameters], when: [skipped_reduction], unless: [find_unused_parameters]}
-    - {unless: [uneven_loaders, skipped_reduction]}
+    - {adds: true, unless: [skipped_reduction]}
   network:
     - {action: exclude_node, when: [same_host]}
     - {times: 5}

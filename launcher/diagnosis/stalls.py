@@ -103,7 +103,10 @@ def _waiting(positions: list[Position]) -> list[Position]:
         return []  # reading from the device on every rank is also what an evaluation looks like
     if waiting:
         return waiting
-    # They may wait by other means. A rank that spins on one line, while another is idle, does no work.
+    # They may wait by other means. A rank that spins on one line, while another is blocked, does no work.
+    # But one that polls may itself be waiting, for a long call into native code.
+    if any(each.wakes and not each.is_busy for each in positions) and any(p.is_busy for p in positions):
+        return []
     spinning = [each for each in positions if each.is_busy and not each.moves and each.stack and each.step]
     others = [each for each in positions if each not in spinning and not each.has_left]
     if spinning and others and not any(each.is_busy for each in others):

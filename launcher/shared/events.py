@@ -75,6 +75,15 @@ class GroupMade(Event):
 
 
 @dataclass
+class TrainingLoader(Event):
+    """A loader feeds training, and the script has asked for its length."""
+
+    kind = "loader"
+    label: str
+    length: int
+
+
+@dataclass
 class Paced(Event):
     """The time that the rank took for its own work in a step, as a median of the steps up to this one."""
 

@@ -101,6 +101,7 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.log = self.path / "supervisor.log"
         self.errors = self.path / "launcher-errors.log"
+        self.loader_lengths = self.path / "loader-lengths.json"
         self.attempts = self.path / "attempts"
         self.kept = self.path / "kept"
         self.autosaves = self.path / "autosaves"

@@ -1,11 +1,20 @@
-"""Checks that compare the ranks of an attempt: their weights, their files and their number. Pure."""
+"""Checks that compare the ranks of an attempt: their weights, files, loaders and number. Pure."""
 
 from collections import defaultdict
 from itertools import pairwise
 
 from launcher.policy.verdict import SharedFile
 from launcher.run.plan import Plan
-from launcher.shared.events import Event, JoinedGroup, LoneSave, RankStarted, ReplicaSample, Trains, of_type
+from launcher.shared.events import (
+    Event,
+    JoinedGroup,
+    LoneSave,
+    RankStarted,
+    ReplicaSample,
+    TrainingLoader,
+    Trains,
+    of_type,
+)
 
 
 def differing_ranks(events: list[Event]) -> tuple[int, int] | None:
@@ -56,6 +65,18 @@ def _differ(ours: list[LoneSave], theirs: list[LoneSave]) -> bool:
     """Whether two processes saved different weights at the same step."""
     one, other = ({e.step: e.weights for e in reversed(saves) if e.weights} for saves in (ours, theirs))
     return any(one[step] != other[step] for step in one.keys() & other.keys())
+
+
+def uneven_loaders(events: list[Event]) -> dict[str, int]:
+    """For each training loader that is longer than its peers, as `RANK:LABEL`, the shortest one's length."""
+    by_rank: dict[int, list[TrainingLoader]] = defaultdict(list)
+    for event in of_type(events, TrainingLoader):
+        by_rank[event.rank].append(event)
+    cuts: dict[str, int] = {}
+    for peers in zip(*by_rank.values(), strict=False):
+        shortest = min(each.length for each in peers)
+        cuts |= {f"{each.rank}:{each.label}": shortest for each in peers if each.length > shortest}
+    return cuts
 
 
 def world(plan: Plan, events: list[Event]) -> tuple[int, int] | None:

@@ -1,20 +1,24 @@
 """Closes an attempt: gets the verdict on it, reviews its checkpoints and records the result."""
 
 import filecmp
+import json
 import signal
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.diagnosis.advice import advice
 from launcher.diagnosis.classes import DIVERGENCES, SCHEDULER_CLASSES, STALLS
 from launcher.diagnosis.live import TERMINATED
 from launcher.diagnosis.races import consider_race
 from launcher.diagnosis.result import Diagnosis
+from launcher.diagnosis.stalls import UNEVEN
 from launcher.policy import remedies
 from launcher.run.plan import Plan
 from launcher.run.records import Began, Finished
+from launcher.shared.events import Event
+from launcher.shared.fileio import write_atomically
 from launcher.shared.loss_curve import last_stage, read_losses
-from launcher.supervisor import evidence
+from launcher.supervisor import cross_rank, evidence
 from launcher.supervisor.autosave_watch import AutosaveWatch
 from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.collapse_watch import CollapseWatch
@@ -94,18 +98,29 @@ class Reviewer:
         losses = last_stage(read_losses(path, slice(-CURVE, None)))
         seen = evidence.gather(self.plan, run, outcomes, losses)
         seen.stopped_for = reason
+        events = [event for outcome in outcomes for event in outcome.events]
         # A rank that a signal has ended did not leave by the script's own logic.
         if not (seen.exited_0 or seen.signalled):
             with self.log.warn_on_error("comparing the ranks' positions"):
                 seen.logs = self.stall_watch.explain(seen.logs, outcomes)
-                events = [event for outcome in outcomes for event in outcome.events]
                 seen.logs = consider_race(seen.logs, events, self.plan.cwd)
         seen.position = seen.position or self.live_progress.printed_position()
         with self.log.warn_on_error("reading the loss curve"):
             collapse = self.collapse_watch.at_end()
             seen.collapse = None if seen.ends_on_trial else collapse
             seen.rolls_back_collapse = bool(seen.collapse and self.collapse_watch.rolls_back(seen.collapse))
-        return conclude(self.plan, run, seen, outcomes, losses)
+        finished = conclude(self.plan, run, seen, outcomes, losses)
+        if finished.diagnosis and finished.diagnosis.cls == "desync":
+            with self.log.warn_on_error("comparing the loaders"):
+                finished.diagnosis = self._compare_loaders(finished.diagnosis, events)
+        return finished
+
+    def _compare_loaders(self, desync: Diagnosis, events: list[Event]) -> Diagnosis:
+        """Note unequal lengths for `even_loaders`. A loop that stops at `len` shows them in no other way."""
+        if not (cuts := cross_rank.uneven_loaders(events)):
+            return desync
+        write_atomically(self.plan.folder.loader_lengths, json.dumps(cuts).encode())
+        return replace(desync, advice=UNEVEN, facts=sorted({*desync.facts, "uneven_loaders"}))
 
     def _prints_anew(self, number: int) -> bool:
         """Whether the output differs from the last attempt's. Without steps, nothing else shows progress."""

@@ -9,7 +9,6 @@ import pytest
 from launcher.command.machine import gpus
 from launcher.supervisor.node import health
 from launcher.supervisor.node.interface import Health
-from launcher.supervisor.wakeup import Wakeup
 
 pytestmark = pytest.mark.skipif(not gpus({}), reason="there is no GPU")
 JOB = Path(__file__).with_name("cuda_job.py")
@@ -108,5 +107,5 @@ def test_a_slow_gpu_is_named(launch):
 
 
 def test_nvidia_smi_finds_nothing_on_a_healthy_gpu(tmp_path):
-    assert health.ask_gpus(tmp_path / "out", Wakeup()) == Health()
+    assert health.ask_gpus(tmp_path / "out", lambda: False) == Health()
     assert (tmp_path / "out").read_text().startswith("0, ")

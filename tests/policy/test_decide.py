@@ -92,7 +92,7 @@ def steps(decisions):
         (failure("desync"), "restart"),
         (failure("native_crash", start=0, checkpoint=0), "restart"),
         (failure("killed", start=0, checkpoint=0), "restart|restart"),
-        (failure("desync", "uneven_loaders"), "restart even_loaders"),
+        (failure("desync", "uneven_loaders"), "restart even_loaders|restart even_loaders"),
         (failure("desync", "skipped_reduction"), "restart find_unused_parameters"),
         (failure("user_error", "race"), "restart"),
         (failure("unknown"), "restart"),

@@ -55,6 +55,7 @@ def test_it_is_the_same_experiment(probed, parts):
     [
         ({"size": "args.batch_size // count"}, "2 backward passes on batches of 2"),
         ({"size": 8}, "2 backward passes on batches of 8"),
+        ({"each": "index % count == count - 1 or optimizer.zero_grad()"}, "clears the gradients"),
         ({"every": 1}, "1 backward pass on batches of 4"),
     ],
 )
@@ -82,6 +83,13 @@ def test_a_mistake_is_not_taken_for_a_share_of_the_ranks(probed, parts):
 def test_what_else_may_have_changed_is_a_doubt(probed, parts, doubt):
     (event,) = probed(script(**parts), micro_batch=0.5).events("doubt")
     assert doubt in event["text"]
+
+
+def test_micro_batches_that_spill_into_the_next_epoch_are_a_doubt(probed):
+    loader = "torch.utils.data.DataLoader(data, args.batch_size)"
+    epochs = "((i, x) for _ in range(2) for i, x in enumerate(torch.utils.data.DataLoader(data[:20], 4)))"
+    attempt = probed(script().replace(f"enumerate({loader})", epochs), micro_batch=0.5)
+    assert "an epoch's last ones" in attempt.events("doubt")[0]["text"]
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,14 @@ def test_what_cannot_be_repeated_is_left_alone(probed, reason):
     assert reason in remedied.events("unavailable")[0]["reason"]
 
 
+def test_a_block_that_begins_to_change_a_large_buffer_is_left_alone_from_then_on(probed):
+    source = script(
+        "def forward(self, x, cache): self.count += 1; self.bank.data += self.count > 2; return self.body(x)",
+        setup="for each in model.blocks: each.register_buffer('bank', torch.zeros(20000))",
+    )
+    assert probed(source, recompute=True).answer[0] == probed(source).answer[0]
+
+
 def test_no_update_is_made_from_a_wrong_recomputation(probed):
     block = "def forward(self, x, cache): return self.body(x) * float(os.environ.get('GAIN', 1))"
     attempt = probed(

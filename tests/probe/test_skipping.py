@@ -70,6 +70,7 @@ def test_a_spawned_worker_skips_too(tmp_path):
         "fit(DataLoader(Numbers(9, error=lambda text: OSError(5, text)), 4))",
         "fit(DataLoader(Numbers(9), 1, sampler=SubsetRandomSampler(range(10))))",
         "with torch.no_grad(): list(DataLoader(Numbers(1), 4))",
+        "for x in DataLoader(Numbers(9), 4): model.eval()(x).sum().backward()",
         "cache = list(DataLoader(Numbers(1), 4))",
         "fixed = next(iter(DataLoader(Numbers(1), 4))); fit(DataLoader(Numbers(), 4))",
         """
@@ -81,7 +82,16 @@ def test_a_spawned_worker_skips_too(tmp_path):
                 model(batch)
         """,
     ],
-    ids=["a bug", "the storage", "a split", "no_grad", "a cache", "a fixed batch", "between steps"],
+    ids=[
+        "a bug",
+        "the storage",
+        "a split",
+        "no_grad",
+        "an attack",
+        "a cache",
+        "a fixed batch",
+        "between steps",
+    ],
 )
 def test_any_other_error_is_raised(probed, source):
     attempt = run(probed, source, code=1)

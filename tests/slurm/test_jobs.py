@@ -189,7 +189,7 @@ def test_a_stuck_rank_on_another_node_is_named_with_its_host(slow):
 
     hang = run.last.diagnosis
     assert (hang.cls, hang.rank, hang.host) == ("hang", 1, run.started.hosts[1])
-    assert [line.partition(": step 11, ")[0] for line in hang.positions] == ["rank 1", "rank 0"]
+    assert [line.partition(": step 12, ")[0] for line in hang.positions] == ["rank 1", "rank 0"]
 
 
 def test_a_job_that_outgrows_its_memory_gets_more(cluster, slow):

@@ -9,6 +9,7 @@ import re
 import threading
 import time
 from datetime import timedelta
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -45,7 +46,7 @@ def work_for(seconds):
 
 class Samples(data.Dataset):
     def __len__(self):
-        return 24 if args.fault == "uneven" and rank == world - 1 else 32
+        return 24 if args.fault.startswith("uneven") and rank == world - 1 else 32
 
     def __getitem__(self, index):
         with lock:
@@ -88,12 +89,14 @@ optimizer = torch.optim.SGD(model.parameters(), 0.05)
 is_stream = args.fault == "uneven-stream"
 loader = data.DataLoader(Stream() if is_stream else Samples(), 4, not is_stream, num_workers=args.workers)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 16 if is_stream else 2 * len(loader))
+held_out = data.DataLoader(torch.ones(12 * (rank + 1), 4), 4, shuffle=True)
 step = 0
 for epoch in range(args.epochs):
     if epoch and due("worker"):  # the workers are forked while the lock is held
         lock.acquire()
         threading.Timer(0.5, lock.release).start()
-    for batch in loader:
+    # Lightning, for one, stops at the length and never asks for a batch beyond it.
+    for batch in islice(loader, len(loader)) if args.fault == "uneven-by-length" else loader:
         step += 1
         if step == 11 and due("sleep", once=True):
             time.sleep(3600)
@@ -134,5 +137,6 @@ if args.fault == "race":
         while not Path("final/0.pt").exists():
             time.sleep(0.01)
     dist.barrier()
+assert len(held_out) == len(list(held_out))
 Path(f"done-{rank}").write_text(f"{step} {next(model.parameters()).tolist()}")
 dist.destroy_process_group()

@@ -69,6 +69,11 @@ def test_a_rank_in_one_long_call_is_no_waiter_while_others_wait_for_it():
     assert [each.rank for each in suspects(ranks(SPINS, {**IDLE, "is_busy": True}))] == [1]
 
 
+def test_nor_is_it_one_while_another_polls_for_its_result():
+    computes, polls = at(ITEM, 8, pending=False, is_busy=True), {**IDLE, "wakes": True}
+    assert len(suspects(ranks(computes, polls))) == 2
+
+
 def test_a_lost_connection_stays_a_network_error_unless_a_rank_has_left():
     lost, raised = Diagnosis("network"), at(BACKWARD, 9, pending=False, has_raised=True)
     assert explain(lost, ranks(raised, raised)) is lost

@@ -55,7 +55,7 @@ def test_a_save_that_hangs_is_ended(launch):
     assert (hang.rank, launch.classes()) == (1, ["hang", None]) and "Event().wait()" in hang.where
 
 
-@pytest.mark.parametrize("fault", ["uneven", "uneven-stream"])
+@pytest.mark.parametrize("fault", ["uneven-by-length", "uneven-stream"])
 def test_loaders_of_unequal_length_are_cut_to_the_shortest(launch, fault):
     _, desync = train(launch, fault, "--timeout=8")
     assert (desync.rank, launch.classes()) == (1, ["desync", None])

@@ -12,7 +12,6 @@ from launcher.supervisor.node import health, process_tree
 from launcher.supervisor.node.interface import Outcome
 from launcher.supervisor.node.local_node import LocalNode
 from launcher.supervisor.sick_nodes import SickNodes
-from launcher.supervisor.wakeup import Wakeup
 
 NO_DRIVER = 'raise RuntimeError("No CUDA GPUs are available")'
 FAILS_ONCE = """
@@ -58,7 +57,7 @@ def test_nvidia_smi_is_asked_after_a_cuda_error(project, body, cls, evidence):
 def test_an_nvidia_smi_that_hangs_is_evidence_and_is_ended(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", program(tmp_path, "nvidia-smi", "echo $$; exec sleep 999"))
     monkeypatch.setattr(health, "SMI_TIMEOUT", 2.0)
-    assert "did not answer" in health.ask_gpus(tmp_path / "out", Wakeup()).fault
+    assert "did not answer" in health.ask_gpus(tmp_path / "out", lambda: False).fault
     assert not psutil.pid_exists(int((tmp_path / "out").read_text()))
 
 
@@ -69,6 +68,13 @@ def test_an_nvidia_smi_that_hangs_is_evidence_and_is_ended(tmp_path, monkeypatch
 def test_without_another_node_a_failed_check_is_a_warning(project, check, said):
     result = project.go("list(Job().run(20))", f'node_check="{check}"', faults="kill@5")
     assert f"node_check {said}" in result.err and project.classes() == ["killed", None]
+
+
+def test_stop_does_not_wait_for_a_slow_check(launch):
+    launch.start("node_check=\"sh -c 'touch checking; sleep 100; touch checked'\"", command=["false"])
+    launch.wait_for((launch.cwd / "checking").exists)
+    launch("stop", launch.run_dir, check=0)
+    assert launch.run().state == "cancelled" and not (launch.cwd / "checked").exists()
 
 
 def test_a_process_that_survives_sigkill_is_a_node_failure():

@@ -107,8 +107,8 @@ class _Errors:
         probe, received, self._received = self.probe, self._received, None
         with probe.guard("finding an unreadable sample"):
             found = received if iterator._num_workers else self._examine(error)
-            has_trained = self.began.get(iterator, probe.steps.progress) != probe.steps.progress
-            if found and self._bad_samples.may_skip(iterator, found, has_trained):
+            began = self.began.get(iterator, probe.steps.progress)
+            if found and self._bad_samples.may_skip(iterator, found, began):
                 iterator._num_yielded += 1
                 return found.batch
         return None

@@ -50,6 +50,10 @@ def install(torch: Any, probe: Probe) -> None:
             check.after_update()  # before anything can save that update
         original(*args)
 
+    def zero_grad(original: Any, *args: Any, **kwargs: Any) -> Any:
+        check.was_cleared = True
+        return original(*args, **kwargs)
+
     def schedule(original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         original(scheduler, *args, **kwargs)
         check.schedulers[scheduler] = None
@@ -57,6 +61,8 @@ def install(torch: Any, probe: Probe) -> None:
     _keep_over_trainers_checkpoint(probe)
     schedulers = torch.optim.lr_scheduler
     check.patches.add(torch.nn.Module, "__call__", call)
+    check.patches.add(torch.nn.Module, "zero_grad", zero_grad)
+    check.patches.add(torch.optim.Optimizer, "zero_grad", zero_grad)
     around(getattr(schedulers, "LRScheduler", schedulers._LRScheduler), "__init__", schedule)
     around(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", next_batch)
     around(probe.steps, "before_backward", before_backward)
@@ -91,6 +97,7 @@ class Check:
         self.inputs: set[int] = set()  # the lengths of what the model was called on
         self.schedulers: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
         self.passes_over: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self.was_cleared = False  # gradients were, since the latest backward pass
         self._loaded: set[int] = set()  # the lengths in a loader's latest batch
         self._latest: Any = None  # weakly, the iterator that gave it
         self._training: Any = None  # likewise, the one that feeds the backward passes
@@ -115,11 +122,17 @@ class Check:
 
     def before_backward(self, losses: Any, weight: float) -> None:
         if self._latest:
+            is_new_pass = getattr(self._latest(), "_num_yielded", 0) == 1 and self._is_at_end_of_pass
+            if is_new_pass and self.probe.steps.progress[1] > 1:
+                self._doubt("an epoch's last ones have no update of their own, so it may make fewer updates")
             self._training, self._latest = self._latest, None
             self._is_at_end_of_pass = self.passes_over.get(self._training(), self._is_at_end_of_pass)
         self._note_rates()
         if self._passes or not self.patches.active:
             return
+        if self.was_cleared and self._batches and batch_options.change():
+            self._refuse("the script clears the gradients between the backward passes of a step")
+        self.was_cleared = False
         self._batches.append(self._loaded or self.inputs)
         self._loaded, self.inputs = set(), set()
         # A library that knows the run's length, or that weighs the losses itself, also does the accumulation.

@@ -128,9 +128,10 @@ class Recomputer:
         if call is None or not call.has_gradients:
             return block.forward(*args, **kwargs)
         try:
-            output = call.run(partial(self._inside, block.forward), args, kwargs, is_trial=not count)
+            forward = partial(self._inside, block.forward)
+            output = call.run(forward, args, kwargs, is_trial=not count, is_checked=count % _CHECK_EVERY == 0)
             try:
-                if call.drop(output, is_trial=not count, is_checked=count % _CHECK_EVERY == 0):
+                if call.drop(output):
                     self._blocks[id(block)], self._has_acted = count + 1, True
                     self.probe.applied("recompute")
             except Exception as error:

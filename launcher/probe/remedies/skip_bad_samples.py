@@ -47,13 +47,14 @@ class BadSamples:
         probe.on("batch", self._settle)
         probe.on("exit", self._end)
 
-    def may_skip(self, iterator: Any, found: Findings, has_trained: bool) -> bool:
-        """`has_trained` says whether there was a backward pass since the iterator began."""
+    def may_skip(self, iterator: Any, found: Findings, began: tuple[int, int]) -> bool:
+        """`began` is the progress of the steps when the iterator was made."""
         probe, stage = self.probe, self.probe.stages.current
         when = {"stage": stage.start.stage if stage else 1, "step": probe.step + 1}
         samples = [replace(sample, **when) for sample in found.samples]  # type: ignore[arg-type]
-        is_known = probe.epochs.feeds_training(iterator)
-        is_possible = has_trained or iterator._num_yielded <= _AHEAD
+        # An adversarial evaluation has backward passes too, but no updates.
+        is_known = probe.epochs.feeds_training(iterator) and probe.steps.count > began[0]
+        is_possible = probe.steps.progress != began or iterator._num_yielded <= _AHEAD
         is_on, obstacle, is_final = NAME in probe.remedies, None, False
         if not sys.modules["torch"].is_grad_enabled() or not (is_known or is_possible):
             obstacle = _NO_TRAINING

@@ -226,9 +226,13 @@ class LocalNode:
 
     def health(self) -> Health:
         output = self.folder.node(self.node, f"{self.check}-check")
+
+        def is_interrupted() -> bool:
+            return bool(self.wakeup.signals) or os.path.exists(self.plan.folder.stop)
+
         if self.check == "site":
-            return health.ask_site(self.plan.node_check, Path(self.plan.cwd), output, self.wakeup)
-        return health.ask_gpus(output, self.wakeup)
+            return health.ask_site(self.plan.node_check, Path(self.plan.cwd), output, is_interrupted)
+        return health.ask_gpus(output, is_interrupted)
 
     def outcome(self) -> Outcome:
         self._refresh()

@@ -45,20 +45,19 @@ class Call:
         self._forms: list[Any] = []
         self._samples: list[Any] | None = None
         self._sums: list[Any] = []
-        self._is_dropped = False
+        self._is_trial = self._is_checked = self._is_dropped = False
 
-    def run(self, forward: Any, args: Any, kwargs: Any, is_trial: bool) -> Any:
-        self._forward = forward
-        if is_trial:
-            self._sums = self._shared_sums()
+    def run(self, forward: Any, args: Any, kwargs: Any, is_trial: bool, is_checked: bool) -> Any:
+        """A trial is repeated at once. If it `is_checked`, its recomputation is compared with it too."""
+        self._forward, self._is_trial = forward, is_trial
+        self._is_checked = is_checked or self._devices == {"cpu"}
+        self._sums = self._shared_sums()
         with self._torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
             return forward(*args, **kwargs)
 
-    def drop(self, output: Any, is_trial: bool, is_checked: bool) -> bool:
-        """Drop the saved tensors, if there are any. Raises `Unrepeatable` if they must stay.
-
-        A trial repeats the call at once. If it `is_checked`, its recomputation is compared with it too.
-        """
+    def drop(self, output: Any) -> bool:
+        """Drop the saved tensors, if there are any. Raises `Unrepeatable` if they must stay."""
+        is_trial = self._is_trial
         saved = [each for each in (ref() for ref in self._saved) if each]
         outputs = tensors_in(output)
         has_gain = not is_trial or _storages(each.tensor for each in saved) - _storages(
@@ -69,11 +68,11 @@ class Call:
             return False
         if not has_gain:
             raise Unrepeatable("its blocks keep no activations, or are checkpointed already")
-        if not self._snapshot.is_intact or (is_trial and not _are_equal(self._sums, self._shared_sums())):
+        if not self._snapshot.is_intact or not _are_equal(self._sums, self._shared_sums()):
             raise Unrepeatable("its blocks change their weights or a large buffer in the forward pass")
         if is_trial and not _are_equal(outputs, self._replay(keep=False)[1]):
             raise Unrepeatable("its blocks give another result when they are called again")
-        self._samples = list(map(_sample, outputs)) if is_checked or self._devices == {"cpu"} else None
+        self._samples = list(map(_sample, outputs)) if self._is_checked else None
         for each in saved:
             each.tensor = None
         self._is_dropped = True
@@ -144,8 +143,10 @@ class Call:
         )
 
     def _shared_sums(self) -> list[Any]:
-        """A change through `.data` does not show in a version."""
-        plain = (tensor.detach() for tensor, _ in self._snapshot.shared)
+        """A change through `.data` does not show in a version. After the trial, only buffers are summed."""
+        shared = [tensor for tensor, _ in self._snapshot.shared if self._is_trial or self._is_checked]
+        weight = self._torch.nn.Parameter
+        plain = (each.detach() for each in shared if self._is_trial or not isinstance(each, weight))
         return [each for tensor in plain if _is_dense(tensor) for each in (tensor.sum(), _sample(tensor))]
 
 
