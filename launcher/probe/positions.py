@@ -145,6 +145,10 @@ def _collectives(torch: Any) -> list[Collective]:
         with suppress(AttributeError, KeyError, RuntimeError, TypeError):
             dump = getattr(torch._C._distributed_c10d, name)(True, False, False)  # without stack traces
             entries = [_collective(entry) for entry in pickle.loads(dump)["entries"]]
+            # One that a CUDA graph has captured is never retired, but later ones of its group are.
+            done = {each.group: each.number for each in entries if not (each.is_pending or each.is_pairwise)}
+            for each in entries:
+                each.is_pending &= each.is_pairwise or each.number >= done.get(each.group, 0)
             older = reversed(entries[:-_LATEST])
             found += [*{each.group: each for each in older if each.is_pending}.values(), *entries[-_LATEST:]]
     return found

@@ -23,7 +23,7 @@ class Collective:
     of_backward: bool = False  # the autograd engine's thread has issued it
 
 
-@dataclass
+@dataclass(eq=False)  # lists of a thousand are searched
 class Position:
     """Where one rank stands. The probe fills in what it knows, and the supervisor the rest."""
 

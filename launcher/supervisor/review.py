@@ -11,7 +11,7 @@ from launcher.diagnosis.classes import DIVERGENCES, SCHEDULER_CLASSES, STALLS
 from launcher.diagnosis.live import TERMINATED
 from launcher.diagnosis.races import consider_race
 from launcher.diagnosis.result import Diagnosis
-from launcher.diagnosis.stalls import UNEVEN
+from launcher.diagnosis.stalls.desync import UNEVEN
 from launcher.policy import remedies
 from launcher.run.plan import Plan
 from launcher.run.records import Began, Finished

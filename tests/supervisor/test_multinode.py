@@ -6,6 +6,7 @@ import socket
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import asdict
 from queue import SimpleQueue
 
 import msgspec
@@ -118,7 +119,8 @@ def test_an_attempt_from_start_to_outcome_and_the_next_starts_clean(crew):
         node.check_health("site")
     assert [node.health().fault for node in crew.nodes] == ["site 1", "site 2"]
     wait_for(lambda: all(node.poll().answers for node in crew.nodes))
-    assert [node.poll().answers for node in crew.nodes] == [Answers(7, [position(n)]) for n in (1, 2)]
+    answers = [asdict(node.poll().answers) for node in crew.nodes]
+    assert answers == [asdict(Answers(7, [position(n)])) for n in (1, 2)]
     crew.machines[1].fail()
     wait_for(lambda: crew.nodes[1].poll().failing)
     for node in crew.nodes:
