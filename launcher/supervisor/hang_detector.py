@@ -29,6 +29,7 @@ class HangDetector:
         self._busy: dict[int, float] = {}  # rank: the stall when it last worked
 
     def observe(self, now: float, states: list[NodeState]) -> None:
+        had_trained = any(rank.training for state in self._states for rank in state.ranks)
         elapsed, self._now, self._states = min(now - self._now, LONGEST_TICK), now, states
         ranks = [rank for state in states for rank in state.ranks]
         ticks = {rank.rank: rank.ticks for rank in ranks}
@@ -37,7 +38,7 @@ class HangDetector:
             for rank, count in ticks.items()
         }
         if ticks != self._ticks:
-            self.longest = max(self.longest, self.stall)
+            self.longest = max(self.longest, self.stall * had_trained)  # a slow start is no pause
             self.stall, self._ticks, self._work, self._busy = 0.0, ticks, {}, {}
             return
         self.stall += elapsed

@@ -32,8 +32,7 @@ class StallWatch:
         self._open: tuple[float, dict[int, list[Position]]] | None = None  # a request's time, answers by node
         self._asked_at = 0.0  # how long the stall had lasted at the latest request
         self._sets: deque[list[Position]] = deque(maxlen=COMPARED)  # of this stall
-        self._at_timeout: list[Position] = []  # the last positions before a time-out
-        self._timed_out = -math.inf
+        self._at_timeout: tuple[float, list[Position]] = -math.inf, []  # when, and the positions then
 
     def look(self, states: list[NodeState]) -> Diagnosis | None:
         """Called at every poll. Returns a diagnosis if the attempt must be ended."""
@@ -45,7 +44,9 @@ class StallWatch:
         if still < self._asked_at:
             self._sets.clear()
             self._asked_at, self._open = 0.0, None
-        self._keep_for_timeout(still / timeout)
+        is_past_timeout = still > timeout and self._sets and any(each.pending for each in self._sets[-1])
+        if is_past_timeout and not self._before_abort():
+            self._at_timeout = time.monotonic(), self._sets[-1]
         if self._open:
             return self._judge() if self._collect(states) else None
         soonest = min(timeout, detector.limit)
@@ -53,23 +54,22 @@ class StallWatch:
             self._request += 1
             self._asked_at, self._open = still, (time.monotonic(), {})
             for node in self.nodes:
-                node.ask_positions(self._request, is_urgent=still > soonest / 2)
+                node.ask_positions(self._request, is_urgent=still > soonest / 3)
         return None
 
     def explain(self, failure: Diagnosis, outcomes: list[Outcome]) -> Diagnosis:
         """Add the ranks' positions to a failure that ended the attempt by itself."""
         stalled = self._sets[-1] if self._sets else []
         final = [each for outcome in outcomes for each in outcome.positions]
-        if "timed_out" in failure.facts and (stalled := self._at_timeout or stalled):
+        if "timed_out" in failure.facts and (stalled := self._before_abort() or stalled):
             final = [each for each in final if each.has_left]  # the others' errors hide who waited
         known = {each.rank: each for each in (*stalled, *final) if each.is_rank}
         return stalls.explain(failure, [known[rank] for rank in sorted(known)])
 
-    def _keep_for_timeout(self, share: float) -> None:
-        """`share` is how much of the time-out the stall has used."""
-        if time.monotonic() - self._timed_out > ABORT_DELAY and self._sets and 0.8 < share < 1.2:
-            self._at_timeout = self._sets[-1]
-            self._timed_out = time.monotonic() if share > 1 else -math.inf
+    def _before_abort(self) -> list[Position]:
+        """The positions at a collective's time-out, while its abort may still be to come."""
+        when, positions = self._at_timeout
+        return positions if time.monotonic() - when < ABORT_DELAY else []
 
     def _warn(self, states: list[NodeState]) -> None:
         steps = [rank.step for state in states for rank in state.ranks]

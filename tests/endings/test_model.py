@@ -23,11 +23,11 @@ NORMED = """
 """
 
 
-def test_an_overflow_in_running_statistics_is_rolled_back_with_bf16(project):
+def test_an_overflow_in_running_statistics_is_rolled_back_and_its_batch_dropped(project):
     project.go(NORMED)
     assert (project.classes(), project.origins) == (["nan_loss", None], [None, 20])
     assert "model.1.running_" in project.run().attempts[0].diagnosis.summary
-    assert (project.status()["remedies"], project.said("finite")) == (["bf16"], ["True"])
+    assert (project.status()["remedies"], project.said("finite")) == (["drop_bad_updates"], ["True"])
 
 
 def test_a_crash_does_not_launder_spoilt_statistics(project):

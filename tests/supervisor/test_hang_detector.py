@@ -59,3 +59,9 @@ def test_time_in_which_the_supervisor_was_suspended_too_does_not_count():
     clock.stall(2)
     clock.now, clock.ticks = 10**6, clock.ticks - 1
     assert clock.stall(30) is None
+
+
+def test_a_slow_start_does_not_lengthen_the_limit():
+    clock = Clock()
+    assert clock.stall(1500, training=False) is None
+    assert clock.stall(9000) == 1801
