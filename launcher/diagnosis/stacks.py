@@ -32,7 +32,8 @@ def without_ours(stack: list[Call]) -> list[Call]:
 
 
 def in_backward(stack: list[Call]) -> bool:
-    return any(BACKWARD.search(path) for path, _, _ in without_ours(stack)[:1])
+    """Also in a hook that the backward pass has called, as FSDP's are."""
+    return any(BACKWARD.search(path) for path, _, _ in stack)
 
 
 def in_ddp_forward(stack: list[Call], past_users: bool) -> bool:

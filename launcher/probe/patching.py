@@ -3,9 +3,8 @@
 An `advice` is the function that runs in place of the original. It gets the original as its first argument. To
 pickle, cloudpickle and TorchScript, a wrapper passes for the original.
 
-Every name that the probe patches was found in the source of torch 2.0.0, 2.13.0 and 2.14.1, except that 2.0
-lacks `MixedPrecisionPolicy`, the cuDNN attention switch and `enable_autograd_cache`, and has `GradScaler` in
-`cuda.amp`.
+Of the names that the probe patches, torch 2.0 lacks `MixedPrecisionPolicy`, `split_group`, the cuDNN
+attention switch and `enable_autograd_cache`, and has `GradScaler` in `cuda.amp`.
 """
 
 from __future__ import annotations

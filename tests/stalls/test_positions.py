@@ -41,6 +41,7 @@ LEFT = at([], 8, pending=False, has_left=True)
         ([REDUCES, at(BARRIER, 9, size=1)], "desync", 1, []),
         ([REDUCES, at(BARRIER, 9, size=1), at(BARRIER, 9, size=1)], "desync", 0, []),
         ([REDUCES, at(BARRIER, 9, size=1, backwards=10)], "desync", 1, ["skipped_reduction"]),
+        ([at(BARRIER, 9, size=1, backwards=None), at([*BARRIER[:1], *BACKWARD], 9)], "desync", 0, []),
         ([LEFT, REDUCES], "desync", 0, []),
         ([LEFT, IDLE], "hang", 1, []),
         # Without a flight recorder.
