@@ -24,10 +24,9 @@ def decide(policy: Policy, history: list[Failure], options: Options) -> Decision
     search = LadderSearch(policy, options, streak, _facts(history, streak, options), _added(streak))
 
     def stop(reason: str) -> Decision:
-        # One that the probe has refused would end a resumed run too.
-        in_force = search.in_force(_added(streak))
-        kept = {name: value for name, value in in_force.items() if name not in failure.unavailable}
-        return Decision("stop", reason, kept, skipped=search.skipped, before=before)
+        # A remedy for this class that the probe has refused would end a resumed run too.
+        in_force = search.in_force(search.added | {lead: search.kept(lead)})
+        return Decision("stop", reason, in_force, skipped=search.skipped, before=before)
 
     if reason := _reason_to_stop(policy, history, streak, options):
         return stop(reason)

@@ -51,7 +51,7 @@ class LadderSearch:
             if sum(decision.rungs[cls] == index for decision in taken) >= rung.times or not self._fits(rung):
                 continue
             extra = rung_remedies(rung, self.streak[-1])
-            own = remedies.combine(self._kept(cls), extra) if rung.adds else extra
+            own = remedies.combine(self.kept(cls), extra) if rung.adds else extra
             total = self.in_force(others | {cls: own})
             tried = [
                 past.remedies for past in self.streak if past.diagnosis.cls == self.streak[-1].diagnosis.cls
@@ -66,7 +66,7 @@ class LadderSearch:
             return index
         return None
 
-    def _kept(self, cls: FailureClass) -> Remedies:
+    def kept(self, cls: FailureClass) -> Remedies:
         """The remedies of this class's current rung, without those that turned out not to work."""
         unavailable = self.streak[-1].unavailable
         return {name: value for name, value in self.added.get(cls, {}).items() if name not in unavailable}

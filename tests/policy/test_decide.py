@@ -130,6 +130,11 @@ def test_a_remedy_that_the_probe_has_refused_does_not_stay_for_a_resume():
     assert (first.remedies, last.action, last.remedies) == ({"recompute": True}, "stop", {})
 
 
+def test_a_stop_before_the_probe_has_reported_keeps_the_remedies_for_a_resume():
+    silent = failure("cancelled", unavailable={"lr_scale": "the probe did not reach the trainer"})
+    assert play([failure("nan_loss"), silent])[-1].remedies == {"lr_scale": 0.5}
+
+
 def test_remedies_of_other_classes_stay_but_a_blocking_attempt_is_one():
     classes = ["ddp_unused_parameters", "device_assert", "io_error"]
     assert steps(play(map(failure, classes)))[1:] == [
