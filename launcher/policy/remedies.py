@@ -67,6 +67,7 @@ CATALOGUE = {
     "nccl_p2p_off": Remedy("NCCL's peer-to-peer transport off", "environment", env={"NCCL_P2P_DISABLE": "1"}),
     "timeout_scale": Remedy("time-out of collectives and the store ×{}", "probe", kind=float),
 }
+ON_DEMAND = frozenset(name for name, remedy in CATALOGUE.items() if remedy.on_demand)
 
 
 def lookup(name: str) -> Remedy:

@@ -18,7 +18,6 @@ from launcher.shared.paths import PACKAGE
 from launcher.util.terminal import say, visible
 
 PATIENCE = 20  # seconds for one event to reach all its endpoints
-ON_DEMAND = {name for name, remedy in remedies.CATALOGUE.items() if remedy.on_demand}
 
 
 def notable_event(record: AnyRecord, run: Run) -> tuple[str, str] | None:
@@ -34,7 +33,7 @@ def notable_event(record: AnyRecord, run: Run) -> tuple[str, str] | None:
             before, now = (remedies.numerical(attempt.began.remedies) for attempt in run.attempts[-2:])
             # One that acts on demand may never change anything. If it does, the run's end says what.
             differing = (name for name in {*before, *now} if before.get(name) != now.get(name))
-            if not all(name in ON_DEMAND for name in differing):
+            if not all(name in remedies.ON_DEMAND for name in differing):
                 return "numerics_changed", f"Attempt {record.number} changes the numerics."
     return None
 

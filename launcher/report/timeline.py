@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from launcher.policy.remedies import CATALOGUE, Remedies, Value
+from launcher.policy.remedies import ON_DEMAND, Remedies, Value
 from launcher.run.records import Began, Decided, Ended, Finished, Opened, Started
 from launcher.run.replay import Attempt, Run
 
@@ -65,7 +65,7 @@ def _in_effect(attempt: Attempt, common_only: bool) -> Remedies:
         attempt.began.remedies_in(0) if common_only else attempt.began.remedies,
         attempt.finished,
     )
-    absent = {name for name, remedy in CATALOGUE.items() if remedy.on_demand}
+    absent = set(ON_DEMAND)
     if finished:
         # What these two have left out is told step by step, and sample by sample.
         itemised = {"drop_bad_updates": finished.dropped, "skip_bad_samples": finished.skipped}

@@ -66,7 +66,7 @@ class Attempt:
     def acting(self) -> Remedies:
         """`remedies`, less those that act on demand and were never called for."""
         applied = self.finished.applied if self.finished else self.remedies
-        spare = {name for name, remedy in remedies.CATALOGUE.items() if remedy.on_demand} - set(applied)
+        spare = remedies.ON_DEMAND - set(applied)
         return {name: value for name, value in self.remedies.items() if name not in spare}
 
     @property

@@ -1,10 +1,19 @@
-"""Following a growing file, as `tail -f` does."""
+"""Reading the end of a file, and following it as it grows, as `tail` and `tail -f` do."""
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 CHUNK = 1 << 20
+
+
+def last_text(path: Path, size: int) -> str:
+    """The last `size` bytes of a file, as text. Empty if it cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+        return file.read().decode(errors="replace")
+    return ""
 
 
 class Tail:

@@ -31,9 +31,7 @@ class Pause:
         self.waiting: dict[str, int] = {}  # the other files, with the call site that wrote each
         self.counts: Counter[int] = Counter()  # the number of files without state, by call site
         self.unsealed: set[str] = set()
-        self.serialized: set[str] = (
-            set()
-        )  # written by a call such as `torch.save`, or copied from such a file
+        self.serialized: set[str] = set()  # written by a call such as `torch.save`, or copies of those
         self.busy: set[str] = set()  # being written by a call that saves state, or left torn by one
         self.folders: list[str] = []  # the folders that it has created
         self.state_folders: set[str] = set()  # where it has saved training state

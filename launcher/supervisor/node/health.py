@@ -4,11 +4,11 @@ import os
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from launcher.supervisor.node.interface import Health
 from launcher.supervisor.node.process_tree import ProcessTree
+from launcher.util.tail import last_text
 
 SMI_TIMEOUT, CHECK_TIMEOUT = 20.0, 120.0  # seconds
 SMI_QUERY = ["--query-gpu=index,name,ecc.errors.uncorrected.volatile.total", "--format=csv,noheader"]
@@ -54,9 +54,6 @@ def _run(
     deadline = time.monotonic() + seconds
     while tree.exit_code is None and time.monotonic() < deadline and not is_interrupted():
         time.sleep(0.02)
-    status, text = tree.exit_code, ""
+    status = tree.exit_code
     tree.end(patience=1.0)  # on a sick node it may never die
-    with suppress(OSError), output.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 2**14))
-        text = file.read().decode(errors="replace")
-    return status, [line.strip()[:300] for line in text.splitlines() if line.strip()]
+    return status, [line.strip()[:300] for line in last_text(output, 2**14).splitlines() if line.strip()]

@@ -16,6 +16,7 @@ from launcher.shared.variables import STACK_SIGNAL
 from launcher.supervisor.node import process_tree
 from launcher.supervisor.node.interface import Answers
 from launcher.supervisor.node.rank_monitor import RankMonitor
+from launcher.util.tail import last_text
 
 PATIENCE = 2.0  # seconds for a rank's background thread to answer
 SHOWN_FOR = 5.0  # seconds for which the answers stay in the node's state
@@ -111,10 +112,7 @@ class PositionReader:
         return [Position(self._node, stack=stack, host=self._host, is_rank=False)] if stack else []
 
     def _aborted_at(self, rank: int) -> list[Call]:
-        with suppress(OSError), self._folder.rank(rank, "err").open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL))
-            return stacks.main_thread(file.read().decode(errors="replace").partition(ABORT_DUMP)[2])
-        return []
+        return stacks.main_thread(last_text(self._folder.rank(rank, "err"), TAIL).partition(ABORT_DUMP)[2])
 
 
 def _is_asleep(process: psutil.Process) -> bool:
