@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from launcher.command.placeholders import fill
 from launcher.policy.remedies import Remedies, Value
-from launcher.run.plan import Plan, Switch
+from launcher.run.plan import Plan
+from launcher.run.recipe import Switch
 
 OFF = ":false"  # ends the name of a switch that turns something off
 

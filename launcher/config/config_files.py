@@ -8,7 +8,7 @@ from launcher.config.overrides import Override, expand
 from launcher.config.search_path import SearchPath, bundled_folder, mapping_of
 from launcher.config.settings import Settings
 from launcher.config.tree import Tree, merge
-from launcher.run.plan import Recipe
+from launcher.run.recipe import Recipe
 from launcher.shared.paths import user_folders
 from launcher.util.errors import UsageError, nearest
 from launcher.util.yamlfile import Document, error_at

@@ -17,7 +17,8 @@ from launcher.config.tree import Tree
 from launcher.diagnosis.classes import CLASSES
 from launcher.policy import remedies
 from launcher.policy.check import check as check_policy
-from launcher.run.plan import Autosave, Limits, Plan, Recipe, RunOptions
+from launcher.run.plan import Autosave, Limits, Plan, RunOptions
+from launcher.run.recipe import Recipe
 from launcher.shared.paths import bundled
 from launcher.util import units
 from launcher.util.errors import UsageError, nearest

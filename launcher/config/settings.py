@@ -5,7 +5,8 @@ from typing import Literal
 
 from launcher.checkpoints.schema import Rollback
 from launcher.policy.rules import Policy
-from launcher.run.plan import Autosave, Executor, Hang, Limits, Recipe, RunOptions, Workload
+from launcher.run.plan import Autosave, Executor, Hang, Limits, RunOptions, Workload
+from launcher.run.recipe import Recipe
 from launcher.slurm.job_settings import Slurm
 
 CALL_KEYS = ("dry_run", "wait", "detach")  # they say how this call launches, and are not part of a plan

@@ -40,7 +40,7 @@ def _supervise(plan: Plan, wakeup: Wakeup) -> int:
     if ended := read_run(plan.folder).ended:  # stopped while it waited for its turn
         return ended.exit_code
     if "SLURM_JOB_ID" in os.environ:
-        from launcher.executors.slurm.submission import in_allocation
+        from launcher.executors.slurm.own_allocation import in_allocation
 
         if (code := in_allocation(plan)) is not None:
             return code

@@ -20,11 +20,13 @@ class Slurm:
     gpus: str | None = None  # per node: 8, or a100:8
     gpu_flag: str = "gres"  # or gpus-per-node: sites accept one or the other
     cpus: int | None = None  # per node
+    cpus_per_gpu: int | None = None  # where `cpus` is not set, and as far as the nodes have them
     mem: str | None = None  # per node: 64G
     max_mem: str | None = None  # the most that a remedy may ask for; None: what the node has
     exclude: str | None = None  # a host list
     parallel: int | None = None  # how many elements of a sweep may run at once
     warning: int | None = None  # seconds before the time limit at which to save; None: grace + 30
+    requeue: bool = False  # whether an allocation of the user's own may be requeued
     silence: float = 60.0  # seconds after which a node that does not answer counts as lost
     scratch: str | None = None  # the folder for runs that are given no run_dir
     options: dict[str, Any] = field(default_factory=dict)  # any other sbatch option; true for a bare flag
@@ -34,6 +36,15 @@ class Slurm:
     def gpu_count(self) -> int | None:
         count = (self.gpus or "").rpartition(":")[2]
         return int(count) if count.isdecimal() else None
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        """Whether the job gets GPUs, by `gpus` or by any of sbatch's own options."""
+        return bool(self.gpu_count) or any(
+            key.startswith("gpus") or (key.startswith(("gres", "tres")) and "gpu" in str(value))
+            for key, value in self.options.items()
+            if value
+        )
 
 
 def megabytes(text: str) -> int | None:

@@ -1,15 +1,11 @@
-"""Turns a plan into sbatch options and a batch script. Pure."""
+"""Turns a plan into the options of sbatch and srun. Pure."""
 
-import shlex
 import sys
-from pathlib import Path
 
 from launcher.run.plan import Plan
-from launcher.shared.paths import RunFolder
-from launcher.slurm.job_settings import megabytes, seconds
+from launcher.slurm.job_settings import megabytes
 
 Options = dict[str, str | bool]  # True: a bare flag
-EXIT_FILE = "exit"
 
 
 def resources(plan: Plan, memory_scale: float = 1.0) -> Options:
@@ -44,19 +40,6 @@ def resources(plan: Plan, memory_scale: float = 1.0) -> Options:
     }
 
 
-def warning(plan: Plan) -> int:
-    """Seconds before the time limit at which the job is told to save."""
-    if plan.slurm.warning is not None:
-        return plan.slurm.warning
-    limit = seconds(str(resources(plan).get("time", "infinite"))) or float("inf")
-    return int(min(plan.grace + 30, limit / 4, 65535))
-
-
-def log_pattern(path: Path, name: str) -> str:
-    """`--output`, where % is special and a backslash cannot be written at all."""
-    return "/dev/null" if "\\" in str(path) else f"{str(path).replace('%', '%%')}/{name}"
-
-
 def flags(options: Options) -> list[str]:
     return [f"--{key}" if value is True else f"--{key}={value}" for key, value in options.items()]
 
@@ -71,26 +54,3 @@ def srun(plan: Plan) -> list[str]:
 def task() -> list[str]:
     """The command on each node. Start it away from the user's folder, where a `launcher.py` would hide us."""
     return [sys.executable, "-m", "launcher.slurm.task"]
-
-
-def script(plans: list[Plan], array: bool) -> str:
-    """The batch script below its #SBATCH lines. Nothing of the user's is in it but the runs' paths."""
-    paths = [shlex.quote(plan.run_dir) for plan in plans]
-    if array:
-        choice = ["runs=(", *(f"  {path}" for path in paths), ")", "run=${runs[SLURM_ARRAY_TASK_ID]}"]
-    else:
-        choice = [f"run={paths[0]}"]
-    folder = RunFolder("$run")
-    result = f'"{folder.slurm / EXIT_FILE}"'
-    return "\n".join(
-        [
-            "unset SUBMITIT_EXECUTOR  # or a trainer would take itself for submitit's task",
-            *choice,
-            f'exec >>"{folder.log}" 2>&1',
-            "trap : TERM USR1 USR2  # if this shell ended, so would the trainer's time to save",
-            f"rm -f {result}",
-            f'{shlex.join(srun(plans[0]))} --chdir="{folder.slurm}" {shlex.join(task())} "$run"',
-            "# Not srun's status: that is a failure after any OOM kill, though the run has recovered.",
-            f'exit "$(cat {result} || echo 1)"',
-        ]
-    )

@@ -6,7 +6,7 @@ import sys
 import threading
 from contextlib import closing, suppress
 
-from launcher.executors.slurm.request import EXIT_FILE
+from launcher.executors.slurm.batch_script import EXIT_FILE
 from launcher.executors.slurm.slurm_scheduler import SlurmScheduler, discovery
 from launcher.report.live_reporter import LiveReporter
 from launcher.run.ledger import read_run

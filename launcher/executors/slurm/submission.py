@@ -1,23 +1,14 @@
-"""Submits runs as a job or a job array, or supervises one in the user's own allocation."""
+"""Submits runs as a job or a job array."""
 
-import shutil
-import signal
-import socket
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.config.launch import Launch
-from launcher.executors.slurm import request, sbatch, waiting
-from launcher.executors.slurm.slurm_scheduler import SlurmScheduler
-from launcher.report.live_reporter import LiveReporter
+from launcher.executors.slurm import batch_script, request, sbatch, waiting
 from launcher.run.ledger import Ledger, read_run
 from launcher.run.plan import Plan
-from launcher.run.records import Requeued, Submitted
+from launcher.run.records import Submitted
 from launcher.shared.paths import RunFolder
-from launcher.slurm import allocation
-from launcher.supervisor.loop import supervise
-from launcher.supervisor.wakeup import Wakeup
 from launcher.util.errors import UsageError
 from launcher.util.tail import Tail
 from launcher.util.terminal import say
@@ -38,7 +29,7 @@ def batches(launch: Launch) -> list[Batch]:
     groups: dict[str, tuple[request.Options, list[Plan]]] = {}
     for plan in launch.plans:
         scale = float(read_run(plan.folder).remedies.get("more_memory", 1))
-        options = request.resources(plan, scale) | {"signal": f"USR2@{request.warning(plan)}"}
+        options = request.resources(plan, scale) | {"signal": f"USR2@{batch_script.warning(plan)}"}
         groups.setdefault(repr((options, plan.slurm.srun)), (options, []))[1].append(plan)
     root = RunFolder(launch.root)
     found = []
@@ -47,11 +38,11 @@ def batches(launch: Launch) -> list[Batch]:
         if launch.sweep:
             limit = f"%{plans[0].slurm.parallel}" if plans[0].slurm.parallel else ""
             ours = {"job-name": root.path.name, "array": f"0-{len(plans) - 1}{limit}"}
-            ours["output"] = request.log_pattern(root.slurm, "%A_%a.log")
+            ours["output"] = batch_script.log_pattern(root.slurm, "%A_%a.log")
         else:
-            ours = {"job-name": plans[0].name, "output": request.log_pattern(root.path, root.log.name)}
+            ours = {"job-name": plans[0].name, "output": batch_script.log_pattern(root.path, root.log.name)}
         script = root.slurm / f"job{index or ''}.sh"
-        found.append(Batch(plans, ours | options, request.script(plans, launch.sweep), script))
+        found.append(Batch(plans, ours | options, batch_script.script(plans, launch.sweep), script))
     return found
 
 
@@ -86,46 +77,3 @@ def _submit(batch: Batch, array: bool) -> list[waiting.Watch]:
         watches.append(waiting.Watch(plan, element, logs[index]))
     say(f"Submitted job {job_id}" + (f", an array of {len(batch.plans)}." if array else "."))
     return watches
-
-
-def in_allocation(plan: Plan) -> int | None:
-    """Supervise the plan in the allocation that we are in. None when there is none."""
-    if allocation.job_id() is None:
-        return None
-    plan.folder.slurm.mkdir(mode=0o700, exist_ok=True)
-    stopped_by = None
-    if plan.nodes > 1 or (allocation.node_name() is None and shutil.which("srun")):
-        stopped_by = _through_srun(plan)
-    else:
-        supervise(plan, SlurmScheduler(plan, [allocation.node_name() or socket.gethostname()]), LiveReporter)
-    run = read_run(plan.folder)
-    if run.ended:
-        return 128 + stopped_by if stopped_by and run.state == "cancelled" else run.ended.exit_code
-    # Never 0, or the user's script would go on to its next line while SLURM takes the job back.
-    return 128 + (stopped_by or signal.SIGTERM) if stopped_by or isinstance(run.records[-1], Requeued) else 1
-
-
-def _through_srun(plan: Plan) -> int | None:
-    """Start a supervisor on each node. Returns the signal that stopped us, if one did.
-
-    srun answers SIGTERM by killing its tasks, so it gets none: the leader stops when its input ends.
-    """
-    wakeup = Wakeup()
-    wakeup.listen(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-    place = ["--overlap", "--input=0", f"--chdir={plan.folder.slurm}"]
-    argv = [*request.srun(plan), *place, *request.task(), plan.run_dir]
-    try:
-        srun = subprocess.Popen(argv, stdin=subprocess.PIPE, start_new_session=True)
-    except OSError as error:
-        raise UsageError(f"Cannot run srun in job {allocation.job_id()}: {error.strerror}.") from error
-    assert srun.stdin
-    stopped_by = None
-    while srun.poll() is None:
-        wakeup.wait(0.1)
-        while wakeup.signals:
-            if (number := wakeup.signals.pop(0)) in (signal.SIGUSR1, signal.SIGUSR2):
-                srun.send_signal(number)  # which passes these on
-            else:
-                stopped_by = stopped_by or number
-                srun.stdin.close()
-    return stopped_by

@@ -1,0 +1,47 @@
+"""The batch script of a run or an array, with its log and its warning of the time limit. Pure."""
+
+import shlex
+from pathlib import Path
+
+from launcher.executors.slurm.request import resources, srun, task
+from launcher.run.plan import Plan
+from launcher.shared.paths import RunFolder
+from launcher.slurm.job_settings import seconds
+
+EXIT_FILE = "exit"
+
+
+def warning(plan: Plan) -> int:
+    """Seconds before the time limit at which the job is told to save."""
+    if plan.slurm.warning is not None:
+        return plan.slurm.warning
+    limit = seconds(str(resources(plan).get("time", "infinite"))) or float("inf")
+    return int(min(plan.grace + 30, limit / 4, 65535))
+
+
+def log_pattern(path: Path, name: str) -> str:
+    """`--output`, where % is special and a backslash cannot be written at all."""
+    return "/dev/null" if "\\" in str(path) else f"{str(path).replace('%', '%%')}/{name}"
+
+
+def script(plans: list[Plan], array: bool) -> str:
+    """The batch script below its #SBATCH lines. Nothing of the user's is in it but the runs' paths."""
+    paths = [shlex.quote(plan.run_dir) for plan in plans]
+    if array:
+        choice = ["runs=(", *(f"  {path}" for path in paths), ")", "run=${runs[SLURM_ARRAY_TASK_ID]}"]
+    else:
+        choice = [f"run={paths[0]}"]
+    folder = RunFolder("$run")
+    result = f'"{folder.slurm / EXIT_FILE}"'
+    return "\n".join(
+        [
+            "unset SUBMITIT_EXECUTOR  # or a trainer would take itself for submitit's task",
+            *choice,
+            f'exec >>"{folder.log}" 2>&1',
+            "trap : TERM USR1 USR2  # if this shell ended, so would the trainer's time to save",
+            f"rm -f {result}",
+            f'{shlex.join(srun(plans[0]))} --chdir="{folder.slurm}" {shlex.join(task())} "$run"',
+            "# Not srun's status: that is a failure after any OOM kill, though the run has recovered.",
+            f'exit "$(cat {result} || echo 1)"',
+        ]
+    )
