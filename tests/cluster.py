@@ -65,20 +65,25 @@ def obstacle():
 
 
 @contextmanager
-def started_cluster():
+def started_cluster(*settings):
+    """`settings` are lines of slurm.conf. Starting takes about five seconds."""
     # Not under TMPDIR: the paths of its sockets must be short.
     cluster = Cluster(Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp")))
-    cluster.manage("up")
+    cluster.manage("up", *settings)
     try:
         yield cluster
     finally:
         cluster.manage("down")
 
 
-@pytest.fixture(scope="session")
-def cluster():
+def require_slurm():
     if reason := obstacle():
         (pytest.fail if os.environ.get("LAUNCHER_REQUIRE_SLURM") == "1" else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    require_slurm()
     with started_cluster() as started:
         yield started
 
