@@ -10,23 +10,21 @@ from launcher.command.attempt_spec import AttemptSpec
 from launcher.command.placeholders import fill
 from launcher.policy.remedies import CATALOGUE, Remedies
 from launcher.run.plan import Plan
-from launcher.shared.variables import ATTEMPT_VARIABLE, NODE_VARIABLE
+from launcher.shared.variables import ATTEMPT_VARIABLE, JOB_VARIABLE, NODE_VARIABLE, TASKS_VARIABLE
+from launcher.slurm import allocation
 
 # The variables in the next four lists are hidden from the trainer.
-# SLURM's one task per node is the supervisor. A trainer that sees these mistakes that task for one of its
-# ranks, and Lightning then also requeues the job by itself.
-_TASK_VARIABLES = [f"SLURM_{name}" for name in ("NTASKS", "NPROCS", "NTASKS_PER_NODE", "PROCID", "LOCALID")]
-# These would be inherited from a distributed job or a launcher that started us.
-_RANK_VARIABLES = [
-    "RANK",
-    "LOCAL_RANK",
-    "PMI_RANK",
-    "PMI_SIZE",
-    "PMIX_RANK",
-    "LAUNCHER_OWNER",
-    "LAUNCHER_SCRIPT",
+# Unless the tasks are the user's own, the one on each node is the supervisor. A trainer that sees these
+# mistakes it for one of its ranks.
+_TASK_VARIABLES = [
+    *(f"SLURM_{name}" for name in ("NTASKS", "NPROCS", "NTASKS_PER_NODE", "PROCID", "LOCALID")),
+    *("PMI_RANK", "PMI_SIZE", "PMIX_RANK"),
+    *("RANK", "LOCAL_RANK"),  # from a distributed job that started us, or from a container's hook
 ]
-# Given a job id, trainers such as DINOv2 take their ranks from SLURM instead of from torchrun.
+# These would be inherited from a launcher that started us.
+_OWN_VARIABLES = ["LAUNCHER_OWNER", "LAUNCHER_SCRIPT", TASKS_VARIABLE]
+# Given a job id, trainers such as DINOv2 take their ranks from SLURM. So only a rank in which the probe has
+# set SLURM's other variables gets it back.
 _JOB_VARIABLES = ["SLURM_JOB_ID", "SLURM_JOBID"]
 # torchrun reads its options from these too, and they would win over our rendezvous.
 _RENDEZVOUS_VARIABLES = ["PET_STANDALONE", "PET_RDZV_ENDPOINT"]
@@ -61,8 +59,11 @@ def render(plan: Plan, spec: AttemptSpec, node: int) -> Invocation:
     argv, own_env, under_torchrun = trainer_command(plan, spec.remedies, per_attempt, spec.checkpoint)
     env = {"PYTHONUNBUFFERED": "1"} | spec.env
     if job := os.environ.get("SLURM_JOB_ID"):
-        env["LAUNCHER_JOB_ID"] = job
-    if plan.nodes > 1 and not under_torchrun:
+        env[JOB_VARIABLE] = job
+    if plan.has_tasks:
+        # A node's only task may well start the ranks itself.
+        env |= {TASKS_VARIABLE: "1"} if allocation.number("SLURM_NTASKS") > plan.nodes else {}
+    elif plan.nodes > 1 and not under_torchrun:
         # Only with several nodes, since some trainers fail if just a few of torchrun's variables are set.
         env |= {"MASTER_ADDR": spec.master_addr, "MASTER_PORT": str(spec.port), "NODE_RANK": str(node)}
     if under_torchrun and plan.grace > _SHUTDOWN_DEFAULT and _SHUTDOWN not in os.environ:
@@ -72,7 +73,7 @@ def render(plan: Plan, spec: AttemptSpec, node: int) -> Invocation:
         if not switches.find(plan, name, value):
             env |= {key: _with_users_settings(key, text, env) for key, text in CATALOGUE[name].env.items()}
     env |= {ATTEMPT_VARIABLE: str(plan.folder.attempt(spec.number).path), NODE_VARIABLE: str(node)}
-    hidden = _TASK_VARIABLES + _RANK_VARIABLES + plan.unset
+    hidden = _OWN_VARIABLES + plan.unset + ([] if plan.has_tasks else _TASK_VARIABLES)
     hidden += _JOB_VARIABLES + _RENDEZVOUS_VARIABLES if under_torchrun else []
     return Invocation(argv, env, [name for name in hidden if name not in env], plan.cwd)
 
@@ -103,7 +104,8 @@ def trainer_command(
         words += resume_words(plan, checkpoint, per_attempt)
     env = {name: fill(value, values) for name, value in plan.env.items()} | switched
     options = plan.torchrun
-    if options is None and "ddp" in for_probe(plan, remedies) and not remedies.get("one_device"):
+    wants_ddp = "ddp" in for_probe(plan, remedies) and not remedies.get("one_device")
+    if options is None and wants_ddp and not plan.has_tasks:
         options, words = torchrun.from_python(words) or (None, words)
     if options is None:
         return words, env, False

@@ -4,16 +4,36 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from launcher.command.torchrun import PYTHON
+from launcher.slurm import allocation
 
 _CONTAINERS = {"apptainer", "singularity", "docker", "podman", "enroot", "shifter", "ch-run"}
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+ROCM_NODES, RENDER_DEVICES = Path("/sys/class/kfd/kfd/topology/nodes"), Path("/dev/dri")
+
+
+def gpus(env: dict[str, str]) -> int:
+    """The number of GPUs that a trainer would see, with `env` added to our environment."""
+    if not (installed := allocation.gpus_here() or _installed_gpus()):
+        return 0
+    lists = (value for name in _VISIBLE if (value := env.get(name, os.environ.get(name))) is not None)
+    return min(map(_devices_in, lists), default=installed)
+
+
+def _devices_in(listing: str) -> int:
+    return sum(device.strip() not in ("", "-1") for device in listing.split(","))
 
 
 @cache
 def _installed_gpus() -> int:
+    return _nvidia_gpus() or _amd_gpus()
+
+
+def _nvidia_gpus() -> int:
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=20).stdout
     except (OSError, subprocess.TimeoutExpired):
@@ -21,17 +41,23 @@ def _installed_gpus() -> int:
     return sum(line.startswith(b"GPU ") for line in listing.splitlines())
 
 
-def gpus(env: dict[str, str]) -> int:
-    """The number of GPUs that a trainer would see, with `env` added to our environment."""
-    visible = env.get("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
-    if visible is None or not _installed_gpus():
-        return _installed_gpus()
-    return sum(device.strip() not in ("", "-1") for device in visible.split(","))
+def _amd_gpus() -> int:
+    """The driver lists CPUs too, which have no SIMD units, and GPUs that a container may not open."""
+    found = 0
+    for path in ROCM_NODES.glob("*/properties"):
+        with suppress(OSError, KeyError, ValueError):
+            node = dict(line.split() for line in path.read_text().splitlines())
+            device = RENDER_DEVICES / f"renderD{node['drm_render_minor']}"
+            found += int(node["simd_count"]) > 0 and os.access(device, os.R_OK | os.W_OK)
+    return found
 
 
-def interpreter(program: str | None, prefix: list[str], cwd: str) -> str:
+def is_container(prefix: list[str]) -> bool:
+    return not _CONTAINERS.isdisjoint(Path(word).name for word in prefix)
+
+
+def interpreter(program: str | None, in_container: bool, cwd: str) -> str:
     """The interpreter behind a command's `torchrun` or `python`, or our own if it has neither."""
-    in_container = bool(_CONTAINERS & {Path(word).name for word in prefix})
     if program and PYTHON.fullmatch(Path(program).name):
         if "/" in program:
             return os.path.abspath(os.path.join(cwd, program))

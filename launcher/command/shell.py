@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+from collections.abc import Mapping
 
 from launcher.command.invocation import Invocation
 from launcher.command.placeholders import fill
@@ -13,12 +14,14 @@ _SETUP = 'eval {line} || {{ s=$?; echo "launch: setup line {n} failed with statu
 _FOLLOW_PYTHON = 'found=$(command -v python) && [ "$found" != {before} ] && program=$found'
 
 
-def wrap_in_shell(plan: Plan, invocation: Invocation) -> tuple[list[str], dict[str, str]]:
+def wrap_in_shell(
+    plan: Plan, invocation: Invocation, environ: Mapping[str, str] = os.environ
+) -> tuple[list[str], dict[str, str]]:
     """The arguments and the full environment for Popen, with the plan's setup lines and prefix applied."""
     env = dict(invocation.env)
     path = _search_path(str(package(plan) / "probe" / "boot"), env.pop("PYTHONPATH", None))
     if not plan.setup and not plan.prefix:
-        inherited = {name: value for name, value in os.environ.items() if name not in invocation.unset}
+        inherited = {name: value for name, value in environ.items() if name not in invocation.unset}
         env["PYTHONPATH"] = _search_path(path, inherited.get("PYTHONPATH"))
         return invocation.argv, inherited | env
     # Setup lines and containers may reset the environment, so ours is set by a shell that runs after them.
@@ -36,7 +39,7 @@ def wrap_in_shell(plan: Plan, invocation: Invocation) -> tuple[list[str], dict[s
         # The command is quoted into the script, since `source activate` would read "$@" as its arguments.
         script = [_SETUP.format(line=shlex.quote(line), n=n) for n, line in enumerate(plan.setup, 1)]
         argv = ["bash", "-c", "\n".join([*script, f"exec {shlex.join(argv)}"])]
-    return argv, dict(os.environ)
+    return argv, dict(environ)
 
 
 def is_in_setup(argv: list[str]) -> bool:

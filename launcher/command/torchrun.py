@@ -1,4 +1,4 @@
-"""Parses the user's command: whether it uses torchrun, and which torchrun options to pass on."""
+"""Parses the user's command: whether it uses srun or torchrun, and which of their options to pass on."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 
+from launcher.command import srun
 from launcher.util.errors import UsageError
 
 RUN, LEGACY = "torch.distributed.run", "torch.distributed.launch"
@@ -29,14 +30,15 @@ _OPTIONS = {
 
 @dataclass
 class Command:
-    """The user's command, split into the torchrun part and the trainer's part."""
+    """The user's command, split into the parts of srun, torchrun and the trainer."""
 
-    words: list[str]  # without the torchrun part
+    words: list[str]  # the trainer's
     options: list[str] | None = None  # None: once per node, without torchrun
     module: str = RUN
     program: str | None = None  # the `torchrun` or `python` that was named
     shape: dict[str, str] = field(default_factory=dict)  # `nodes` and `nproc`, where the command gives them
     env: dict[str, str] = field(default_factory=dict)  # leading NAME=VALUE words
+    srun: list[str] | None = None  # its options, if the command begins with it
 
 
 def parse(words: list[str]) -> Command:
@@ -46,6 +48,8 @@ def parse(words: list[str]) -> Command:
     if not words or not words[0]:
         raise UsageError("There is nothing to run. Give a command after `--`, or +recipe=NAME; see --help.")
     program = Path(words[0]).name
+    if program == "srun":
+        return _under_srun(words[1:], env)
     if program == "torchrun":
         return _options(Command(words[1:], [], RUN, words[0], env=env))
     if PYTHON.fullmatch(program):
@@ -54,6 +58,19 @@ def parse(words: list[str]) -> Command:
             return _options(Command(rest[2:], [], rest[1], words[0], env=env))
         return Command(words, program=words[0], env=env)
     return Command(words, [] if program.endswith(".py") else None, env=env)
+
+
+def _under_srun(words: list[str], env: dict[str, str]) -> Command:
+    options, words = srun.split(words)
+    if words[0].endswith(".py"):  # srun runs it as it is, and not under torchrun
+        command = Command(words) if "/" in words[0] else Command(["python", *words], program="python")
+    else:
+        command = parse(words)
+    if command.srun is not None:
+        raise UsageError("The command has srun twice.")
+    command.srun, command.env = options, env | command.env
+    command.shape = srun.shape(options, has_tasks=command.options is None) | command.shape
+    return command
 
 
 def _python_arguments(words: list[str]) -> list[str]:

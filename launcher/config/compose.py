@@ -49,7 +49,7 @@ def compose(argv: list[str]) -> Launch | None:
         return None
     elements = overrides.expand(_only_overrides(words), flags.multirun, files.groups)
     now = datetime.now()
-    trees = [_tree(files, element, now) for element in elements]
+    trees = [_tree(files, element, command, now) for element in elements]
     if flags.cfg:
         _print_settings(typed(trees[0], Settings), flags.package)
         return None
@@ -108,8 +108,7 @@ def recompose(plan: Plan, words: list[str]) -> Plan:
     changed = msgspec.convert(_patch(msgspec.to_builtins(plan), old, new), Plan)
     if any(override.key == "limits.deadline" for override in element):
         changed.limits.deadline = new["limits"]["deadline"]
-    split = plan.arguments.index("--") if "--" in plan.arguments else len(plan.arguments)
-    changed.arguments = [*plan.arguments[:split], *words, *plan.arguments[split:]]
+    changed.arguments = [*plan.overrides, *words, *plan.arguments[len(plan.overrides) :]]
     changed.source = dataclasses.replace(plan.source, settings=_plain(tree), command=command)
     return changed
 
@@ -149,18 +148,20 @@ def _only_overrides(words: list[str]) -> list[str]:
     return words
 
 
-def _tree(files: ConfigFiles, element: list[Override], now: datetime) -> Tree:
+def _tree(files: ConfigFiles, element: list[Override], command: list[str], now: datetime) -> Tree:
     tree = files.compose([override for override in element if files.selects(override)])
     # Inside the user's own SLURM allocation, run there, unless the command line itself asks for a new job.
     asked = any(override.key == "executor" for override in element) and tree.get("executor") == "slurm"
     if (granted := allocation.defaults()) and not asked:
         tree = merge(tree, {"executor": "local", "nodes": str(granted["nodes"])})
+    elif command and os.path.basename(command[0]) == "srun" and tree.get("executor") != "slurm":
+        tree = merge(tree, {"executor": "slurm", "wait": "true"})  # srun too makes a job, and waits for it
     tree = overrides.apply(tree, [override for override in element if not files.selects(override)])
     return interpolation.resolve(tree, now)
 
 
 def _settings(tree: Tree, command: list[str], element: list[Override]) -> Settings:
-    """The typed settings, with the `nodes` and `nproc` that a torchrun command states."""
+    """The typed settings, with the `nodes` and `nproc` that the command states."""
     settings = typed(tree, Settings)
     shape = freeze.shape(settings, command, {override.key for override in element})
     stated = typed(shape, Settings)

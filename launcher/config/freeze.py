@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoints.schema import Layout
-from launcher.command import machine, switches, torchrun
+from launcher.command import machine, srun, switches, torchrun
 from launcher.command.placeholders import PER_ATTEMPT, PLACEHOLDER, fill
+from launcher.config import job_shape
 from launcher.config.settings import LimitSettings, Settings
 from launcher.config.tree import Tree
 from launcher.diagnosis.classes import CLASSES
@@ -55,8 +56,9 @@ def freeze(settings: Settings, extra: list[str], run_dir: str, launched_in: str,
     command = parse_command(settings, extra)
     values = _values(settings, run_dir, launched_in)
     cwd = absolute(fill(settings.cwd or ".", values), launched_in)
+    cwd = absolute(srun.by_name(command.srun or ()).get("chdir", "."), cwd)
     env = {name: value for name, value in settings.env.items() if value is not None} | command.env
-    nproc = _nproc(settings, env)
+    nproc = job_shape.nproc(settings, command, env)
     python = _python(settings, command, cwd, launched_in)
     if settings.recipe.name:
         values |= {"python": python, "nproc": str(nproc), "nodes": str(settings.nodes)}
@@ -86,7 +88,9 @@ def freeze(settings: Settings, extra: list[str], run_dir: str, launched_in: str,
         autosave=_autosave(settings.autosave),
         rollback=settings.rollback,
         limits=_limits(settings.limits, now),
-        slurm=settings.slurm,
+        slurm=job_shape.with_cpus(settings, command),
+        srun=job_shape.srun_options(settings, command, nproc, cwd),
+        counts_gpus=job_shape.counts_gpus(settings, command),
         launched_in=launched_in,
     )
 
@@ -107,17 +111,18 @@ def _run_options(settings: Settings, launched_in: str) -> dict[str, Any]:
 
 
 def shape(settings: Settings, extra: list[str], given: set[str]) -> Tree:
-    """The `nodes` and `nproc` that a torchrun command states.
+    """The `nodes` and `nproc` that the command states, in the options of srun or torchrun.
 
     `given` holds the keys that were set on the command line. Those must agree with the command.
     """
     command = parse_command(settings, extra)
     stated = {key: fill(value, _given_vars(settings)) for key, value in command.shape.items()}
+    starter = "srun" if command.options is None else "torchrun"
     for key in given & stated.keys():
         if stated[key] != str(getattr(settings, key)):
-            raise UsageError(f"{key}={getattr(settings, key)}, but the torchrun command says {stated[key]}.")
+            raise UsageError(f"{key}={getattr(settings, key)}, but the {starter} command says {stated[key]}.")
     if stated.get("nproc") == "auto":
-        stated["nproc"] = "gpu" if _gpus(settings, command.env) else "cpu"
+        stated["nproc"] = "gpu" if job_shape.has_gpus(settings, command, command.env) else "cpu"
     typed_torchrun = command.options is not None and command.program and not settings.recipe.name
     if typed_torchrun and settings.nproc == "auto":
         stated.setdefault("nproc", "1")  # torchrun's own default
@@ -178,27 +183,13 @@ def _values(settings: Settings, run_dir: str, launched_in: str) -> dict[str, str
     }
 
 
-def _gpus(settings: Settings, env: dict[str, str]) -> int:
-    return settings.slurm.gpu_count or 0 if settings.executor == "slurm" else machine.gpus(env)
-
-
-def _nproc(settings: Settings, env: dict[str, str]) -> int:
-    if isinstance(settings.nproc, int):
-        return settings.nproc
-    if settings.nproc == "cpu":
-        return settings.slurm.cpus or 1 if settings.executor == "slurm" else os.cpu_count() or 1
-    count = _gpus(settings, env)
-    if settings.nproc == "gpu" and not count:
-        where = "slurm.gpus is not set" if settings.executor == "slurm" else "no GPU is visible here"
-        raise UsageError(f"One rank per GPU was asked for, but {where}.")
-    return count or 1
-
-
 def _python(settings: Settings, command: torchrun.Command, cwd: str, launched_in: str) -> str:
     if settings.python is None:
-        return machine.interpreter(command.program, settings.prefix, cwd)
+        options = [*settings.slurm.srun, *(command.srun or ())]
+        in_container = machine.is_container(settings.prefix) or srun.starts_container(options)
+        return machine.interpreter(command.program, in_container, cwd)
     if command.options is None and "/" in (command.program or ""):
-        return machine.interpreter(command.program, [], cwd)  # the command gives the path itself
+        return machine.interpreter(command.program, False, cwd)  # the command gives the path itself
     return absolute(settings.python, launched_in) if "/" in settings.python else settings.python
 
 

@@ -28,6 +28,7 @@ OUT_OF_MEMORY = Signature("oom-counter", "Linux", "host_oom", explains=("killed"
 # The exit of a rank or a worker. A signal to torchrun itself is worded otherwise, and is meant for the run.
 TERMINATED = re.compile(r"(?<!Signals\.)SIGTERM|<Signals\.SIGTERM|-15\b|signal: Terminated")
 TERMINATED_ADVICE = "Something outside the run sent a rank SIGTERM. To end a run, use `launch stop`."
+DEATHS = ("killed", "host_oom", "native_crash")
 EXITED = Signature("exit-status", "launcher", "unknown", "exit")
 
 
@@ -41,6 +42,7 @@ class NodeEvidence:
     events: list[Event] = field(default_factory=list)
     oom_killed: bool = False
     signatures: list[str] = field(default_factory=list)  # the user's files, or folders of them
+    died: list[int] = field(default_factory=list)  # the first ranks that were gone without a word
 
 
 def examine(node: NodeEvidence) -> Diagnosis:
@@ -61,11 +63,27 @@ def examine(node: NodeEvidence) -> Diagnosis:
         answer.cls, answer.advice = "killed", TERMINATED_ADVICE
         first = (each.transcript.reports.first_failed for each in endings)
         answer.rank = next((rank for rank in first if rank is not None), None)
+    answer = _with_dead_rank(answer, node, endings)
     answer.host = node.host if answer.cls != "none" else None
     answer.facts = list(dict.fromkeys([*answer.facts, *facts]))
     if answer.cls == "cuda_oom":
         device_memory.heed_probe(answer)
     return answer
+
+
+def _with_dead_rank(answer: Diagnosis, node: NodeEvidence, endings: list[Ending]) -> Diagnosis:
+    """Name the rank that died first, where nothing like torchrun's report has, and the rest is an echo."""
+    if len(node.died) != 1 or answer.rank is not None or node.exit_code == 0:
+        return answer
+    (rank,) = node.died
+    if answer.cls in DEATHS:
+        return replace(answer, rank=rank)
+    has_spoken = any(f.rank == rank and f.tier < Tier.HINT for each in endings for f in each.findings)
+    if answer.tier < Tier.ECHO or has_spoken:
+        return answer
+    summary = f"Rank {rank} died with no error of its own, as it does when it is killed."
+    echoes = [answer.summary] if answer.tier == Tier.ECHO else []
+    return Diagnosis("killed", summary, rank=rank, echoes=echoes, advice=advice("killed"), tier=Tier.SYMPTOM)
 
 
 def combine(diagnoses: list[Diagnosis]) -> Diagnosis:

@@ -87,6 +87,7 @@ class Evidence:
     differing_ranks: tuple[int, int] | None = None
     world: tuple[int, int] | None = None  # how many ranks worked together, and how many should have
     shared_file: SharedFile | None = None
+    trained_apart: Diagnosis | None = None  # each node ran a training of its own
     earlier: Earlier | None = None
     idle: Remedies = field(default_factory=dict)  # remedies that were never seen to take effect
     remarks: list[str] = field(default_factory=list)  # doubts that the probe has worded itself
@@ -100,7 +101,7 @@ class Verdict(NamedTuple):
 
 
 def judge(seen: Evidence) -> Verdict:
-    failure = seen.stopped_for or _open_failure(seen) or _hidden_failure(seen)
+    failure = seen.stopped_for or seen.trained_apart or _open_failure(seen) or _hidden_failure(seen)
     if failure is None:
         return Verdict(None, list(dict.fromkeys(_doubts(seen))))
     # Unless a rollback follows, the collapsed checkpoints remain, so the collapse is still a doubt.

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..shared.events import ProbeSettings
 from ..shared.paths import AttemptFolder
-from ..shared.variables import ATTEMPT_VARIABLE
+from ..shared.variables import ATTEMPT_VARIABLE, JOB_VARIABLE
 from . import ranks, remedies, signals
 from .core import Probe
 from .endings import Endings
@@ -65,6 +65,9 @@ def activate() -> None:
         probe.configure(ProbeSettings.read(probe.folder.settings))
     with probe.guard("finding its rank"):
         ranks.claim_at_start(probe)
+    if JOB_VARIABLE in os.environ and probe.has_settings:
+        with probe.guard("setting SLURM's variables"):
+            import_module(".slurm_ranks", __package__).set_variables(probe)
     with probe.guard("watching how the script ends"):
         _endings.install()
         signals.install(probe)

@@ -7,14 +7,16 @@ claims a rank notes the strength of its claim in the environment, and a descenda
 from __future__ import annotations
 
 import faulthandler
+import json
 import os
 import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..shared import jsonlines
 from ..shared.events import JoinedGroup, RankStarted
-from ..shared.variables import BEATS_VARIABLE, NODE_VARIABLE, STACK_SIGNAL
+from ..shared.variables import BEATS_VARIABLE, NODE_VARIABLE, STACK_SIGNAL, TASKS_VARIABLE
 from .patching import around_everywhere
 
 if TYPE_CHECKING:
@@ -97,10 +99,14 @@ def is_helper() -> bool:
 
 
 def _named() -> tuple[int, int] | None:
-    """The rank and the world size from the environment, as torchrun sets them."""
-    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if rank.isdecimal() and "LOCAL_RANK" in os.environ:
-        return int(rank), int(world) if world.isdecimal() else 1
+    """The rank and the world size from the environment, as torchrun or srun sets them."""
+    for sign, *names in (
+        ("LOCAL_RANK", "RANK", "WORLD_SIZE"),
+        (TASKS_VARIABLE, "SLURM_PROCID", "SLURM_NTASKS"),
+    ):
+        rank, world = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and sign in os.environ:
+            return int(rank), int(world) if world.isdecimal() else 1
     return None
 
 
@@ -124,7 +130,10 @@ def _claim(probe: Probe, strength: int, rank: int, world: int, own_streams: bool
     probe.claimed, probe.rank, probe.world = True, rank, world
     probe.losses.path = {world - 1: probe.folder.last_losses, 0: probe.folder.losses}.get(rank)
     is_daemon = is_worker() and sys.modules["multiprocessing"].current_process().daemon
-    probe.emit(RankStarted(world, worker=is_worker(), daemon=is_daemon))
+    probe.emit(RankStarted(world, worker=is_worker(), daemon=is_daemon, node=node()))
+    with probe.guard("telling its node of its rank"):
+        claim = json.dumps({"pid": os.getpid(), "rank": rank})
+        jsonlines.append(probe.folder.node(node(), "ranks"), claim.encode())
     with probe.guard("starting the heartbeat"):
         probe.beat.open(probe.folder.rank(rank, "beat"), os.environ.get(BEATS_VARIABLE))
     with probe.guard("preparing for stack dumps"):

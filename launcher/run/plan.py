@@ -69,7 +69,7 @@ class Workload:
     name: str
     run_dir: str  # absolute
     cwd: str  # absolute; where the trainer runs
-    command: list[str]  # with its placeholders; without the torchrun part
+    command: list[str]  # with its placeholders; without the srun and torchrun parts
     python: str
     torchrun: list[str] | None = None  # the user's torchrun options; None: run once per node, without it
     nodes: int = 1
@@ -118,6 +118,23 @@ class Plan(RunOptions, Workload):
     follow_python: bool = False  # `python` is a guess: prefer one that setup or prefix puts on PATH
     source: Source = field(default_factory=Source)
     autosave: Autosave = field(default_factory=Autosave)
+    srun: list[str] | None = None  # the options of the `srun` that the command began with, if it did
+    counts_gpus: bool = False  # `nproc` is provisional: each node of the job starts a rank for each GPU
+
+    @property
+    def has_tasks(self) -> bool:
+        """Whether the command runs once in each task of the user's srun."""
+        return self.srun is not None and self.torchrun is None
+
+    @property
+    def runs_once_per_node(self) -> bool:
+        """Whether it is left to the command to start the ranks, and to join those of several nodes."""
+        return self.srun is None and self.torchrun is None
+
+    @property
+    def overrides(self) -> list[str]:
+        """The `arguments` before `--`."""
+        return self.arguments[: self.arguments.index("--")] if "--" in self.arguments else self.arguments
 
     @property
     def folder(self) -> RunFolder:

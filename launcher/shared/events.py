@@ -26,6 +26,8 @@ class ProbeSettings:
     nan_grace: int = 0  # steps in which the script may mend non-finite weights by itself
     replace: bool = True  # whether a save may be written elsewhere and renamed into place
     patterns: list[str] = field(default_factory=list)  # a recipe's globs of checkpoints
+    # Under our torchrun a rank gets SLURM's variables, except for these, which the user has set or unset.
+    kept_variables: list[str] | None = None
 
     @classmethod
     def read(cls, path: Path) -> ProbeSettings:
@@ -56,6 +58,7 @@ class RankStarted(Event):
     world: int = 1
     worker: bool = False  # `multiprocessing` has started it
     daemon: bool = False  # it is a daemon process, like the workers of a pool
+    node: int = 0
 
 
 @dataclass

@@ -83,7 +83,7 @@ class AttemptFolder:
         return self.path / f"rank-{rank}.{kind}"
 
     def node(self, node: int, kind: str) -> Path:
-        """A node's file: out and err for what is printed outside the ranks, request, asks or stack."""
+        """A node's file: out and err for what is printed outside the ranks, ranks, request, asks or stack."""
         return self.path / f"node-{node}.{kind}"
 
 

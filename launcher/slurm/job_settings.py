@@ -34,8 +34,23 @@ class Slurm:
 
     @property
     def gpu_count(self) -> int | None:
-        count = (self.gpus or "").rpartition(":")[2]
-        return int(count) if count.isdecimal() else None
+        return gpu_count(self.gpus)
+
+    @property
+    def sbatch_options(self) -> dict[str, Any]:
+        """`options`, by the names that sbatch knows."""
+        return {key.replace("_", "-"): value for key, value in self.options.items()}
+
+    def gpus_per_node(self, nodes: int) -> int | None:
+        """The GPUs that each node will have, where the request settles that."""
+        options = {key: str(value) for key, value in self.sbatch_options.items()}
+        in_all = gpu_count(options.get("gpus")) or 0
+        return (
+            self.gpu_count
+            or gpu_count(options.get("gpus-per-node"))
+            or gpus_in(options.get("gres", ""))
+            or (None if in_all % nodes else in_all // nodes or None)
+        )
 
     @property
     def asks_for_gpus(self) -> bool:
@@ -45,6 +60,17 @@ class Slurm:
             for key, value in self.options.items()
             if value
         )
+
+
+def gpu_count(request: str | None) -> int | None:
+    """The number in `8` or `a100:8`."""
+    count = (request or "").rpartition(":")[2]
+    return int(count) if count.isdecimal() else None
+
+
+def gpus_in(gres: str) -> int:
+    """The GPUs in a list of generic resources, such as `gpu:8` or `nvme:1,gpu:a100:8(S:0-1)`."""
+    return sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:(,\s]+)?:(\d+)", gres)))
 
 
 def megabytes(text: str) -> int | None:

@@ -13,7 +13,7 @@ from launcher.diagnosis.result import Diagnosis
 from launcher.policy.verdict import overwriting
 from launcher.run import quota
 from launcher.run.plan import Plan
-from launcher.supervisor import cross_rank
+from launcher.supervisor import cross_rank, separate_trainings
 from launcher.supervisor.autosave_watch import AutosaveWatch
 from launcher.supervisor.checkpoints import Checkpoints
 from launcher.supervisor.collapse_watch import CollapseWatch
@@ -45,6 +45,7 @@ class AttemptRunner:
     autosave_watch: AutosaveWatch
     stall_watch: StallWatch
     _last_housekeeping: float = field(default_factory=time.monotonic)
+    _last_together: float = 0.0  # when the nodes were last not seen to train apart
 
     def attempt(self, spec: AttemptSpec) -> tuple[list[Outcome], Diagnosis | None]:
         """Each node's outcome, and the reason if it was the supervisor that ended the attempt."""
@@ -59,6 +60,7 @@ class AttemptRunner:
 
     def _watch(self, number: int) -> Diagnosis | None:
         self.stall_watch.begin(number)
+        self._last_together = time.monotonic()
         self.autosave_watch.begin()
         stragglers, hosts = Stragglers(), [node.host for node in self.nodes]
         while True:
@@ -94,14 +96,23 @@ class AttemptRunner:
         return [node.poll() for node in self.nodes]
 
     def _reason_to_stop(self, states: list[NodeState]) -> Diagnosis | None:
-        """Why to end an attempt whose ranks have not failed: a hang, a wrong start or a collapse."""
+        """Why to end an attempt whose ranks have not failed: a hang or a wrong start, for instance."""
         with self.log.warn_on_error("watching for a hang"):
             if hang := self.stall_watch.look(states):
                 return hang
+        apart = None
+        with self.log.warn_on_error("comparing the nodes"):
+            apart = separate_trainings.refusal(
+                self.plan, [each for state in states for each in state.trainers]
+            )
+            if apart is None:
+                self._last_together = time.monotonic()
+            elif time.monotonic() - self._last_together > separate_trainings.PATIENCE:
+                return apart
         with self.log.warn_on_error("following the checkpoints"):
             file = cross_rank.shared_file([event for state in states for event in state.lone_saves])
             if file and file.weights_differ:
-                return overwriting(file)
+                return apart or overwriting(file)
             if wrong_start := self.checkpoints.watch(sum(state.checkpoint_events for state in states)):
                 return wrong_start
         with self.log.warn_on_error("reading the loss curve"):

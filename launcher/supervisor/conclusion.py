@@ -131,6 +131,8 @@ def _unavailable(plan: Plan, events: list[Event]) -> dict[str, str]:
     reasons: dict[str, str] = {}
     if plan.nodes * plan.nproc == 1:
         reasons["ddp"] = "there is one rank"
+    elif plan.has_tasks:
+        reasons["ddp"] = "the ranks are tasks of srun"
     if not events:
         silent = "the probe did not reach the trainer"
         reasons |= {name: silent for name, remedy in CATALOGUE.items() if remedy.by == "probe"}

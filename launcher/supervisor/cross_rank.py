@@ -85,6 +85,12 @@ def world(plan: Plan, events: list[Event]) -> tuple[int, int] | None:
     savers = {event.rank for event in of_type(events, LoneSave)}
     if not of_type(events, Trains) or (not size and len(savers) > 1 and not shared_file(events)):
         return None  # each process has a model and a file of its own
+    # Nodes may differ in their ranks, so what torchrun or srun told the first of them counts.
+    told = next((event.world for event in of_type(events, RankStarted)), 1)
+    if plan.has_tasks:  # a task may start further ranks
+        return max(size, 1), max(size, told, plan.nodes)
+    if plan.counts_gpus and plan.torchrun is not None:
+        return max(size, 1), told
     is_stated = size and str(plan.source.settings.get("nproc")).isdecimal()
     if plan.torchrun is not None or is_stated or max(size, 1) < plan.nodes:
         return max(size, 1), plan.nodes * plan.nproc

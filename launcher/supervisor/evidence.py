@@ -28,7 +28,7 @@ from launcher.shared.events import (
     Trains,
     of_type,
 )
-from launcher.supervisor import cross_rank
+from launcher.supervisor import cross_rank, separate_trainings
 from launcher.supervisor.node.interface import Outcome
 
 LAST_LOSSES = 10
@@ -63,6 +63,7 @@ def gather(plan: Plan, run: Run, outcomes: list[Outcome], losses: list[tuple[int
         differing_ranks=cross_rank.differing_ranks(events),
         world=cross_rank.world(plan, events),
         shared_file=cross_rank.shared_file(events),
+        trained_apart=separate_trainings.refusal(plan, separate_trainings.trainers(events)),
         earlier=_earlier(run),
         remarks=[event.text for event in of_type(events, Doubt)],
     )

@@ -1,5 +1,6 @@
 """Supervises a run in an allocation that the user has made."""
 
+import os
 import shutil
 import signal
 import socket
@@ -11,10 +12,19 @@ from launcher.report.live_reporter import LiveReporter
 from launcher.run.ledger import read_run
 from launcher.run.plan import Plan
 from launcher.run.records import Requeued
-from launcher.slurm import allocation
+from launcher.slurm import allocation, hardware
 from launcher.supervisor.loop import supervise
 from launcher.supervisor.wakeup import Wakeup
 from launcher.util.errors import UsageError
+from launcher.util.terminal import say
+
+_READ_BY_SCRIPTS = ("SLURM_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK")
+# srun takes these for options, and would give our one task on a node the share of one of the job's tasks.
+_PER_TASK = (
+    *_READ_BY_SCRIPTS,
+    *("SLURM_CPUS_PER_GPU", "SLURM_GPUS", "SLURM_GPUS_PER_SOCKET", "SLURM_GPU_BIND", "SLURM_NTASKS_PER_GPU"),
+    *("SLURM_NTASKS_PER_TRES", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK", "SRUN_CPUS_PER_TASK"),
+)
 
 
 def in_allocation(plan: Plan) -> int | None:
@@ -23,7 +33,7 @@ def in_allocation(plan: Plan) -> int | None:
         return None
     plan.folder.slurm.mkdir(mode=0o700, exist_ok=True)
     stopped_by = None
-    if plan.nodes > 1 or (allocation.node_name() is None and shutil.which("srun")):
+    if plan.nodes > 1 or plan.srun is not None or (allocation.node_name() is None and shutil.which("srun")):
         stopped_by = _through_srun(plan)
     else:
         supervise(plan, SlurmScheduler(plan, [allocation.node_name() or socket.gethostname()]), LiveReporter)
@@ -42,9 +52,13 @@ def _through_srun(plan: Plan) -> int | None:
     wakeup = Wakeup()
     wakeup.listen(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
     place = ["--overlap", "--input=0", f"--chdir={plan.folder.slurm}"]
-    argv = [*request.srun(plan), *place, *request.task(), plan.run_dir]
+    options, hidden = ([], {}) if plan.has_tasks else _for_whole_nodes(plan)
+    restored = [f"{name}={value}" for name, value in hidden.items() if name in _READ_BY_SCRIPTS]
+    task = ["env", *restored, *request.task()] if restored else request.task()
+    argv = [*request.srun(plan), *options, *place, *task, plan.run_dir]
+    env = {name: value for name, value in os.environ.items() if name not in hidden}
     try:
-        srun = subprocess.Popen(argv, stdin=subprocess.PIPE, start_new_session=True)
+        srun = subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, start_new_session=True)
     except OSError as error:
         raise UsageError(f"Cannot run srun in job {allocation.job_id()}: {error.strerror}.") from error
     assert srun.stdin
@@ -58,3 +72,20 @@ def _through_srun(plan: Plan) -> int | None:
                 stopped_by = stopped_by or number
                 srun.stdin.close()
     return stopped_by
+
+
+def _for_whole_nodes(plan: Plan) -> tuple[list[str], dict[str, str]]:
+    """The options to add and the variables to hide, so that one task gets all that the job has on a node."""
+    hidden = {name: os.environ[name] for name in _PER_TASK if name in os.environ}
+    is_chosen = any(
+        option.startswith(("--gpus", "--gres")) for option in (*(plan.srun or ()), *plan.slurm.srun)
+    )
+    if is_chosen or not allocation.counts_gpus_apart_from_nodes():
+        return [], hidden
+    counts = hardware.granted_gpus(allocation.job_id() or "") or [allocation.gpus_here()]
+    if min(counts) < max(counts):
+        say(
+            f"warning: the job's nodes have from {min(counts)} to {max(counts)} GPUs, and only {min(counts)} "
+            "of each can be used. Ask for --gpus-per-node, or run a task for each GPU with `launch -- srun`."
+        )
+    return [f"--gpus-per-node={min(counts)}"] if min(counts) else [], hidden

@@ -2,42 +2,68 @@
 
 import sys
 
+from launcher.command import srun as users_srun
 from launcher.run.plan import Plan
-from launcher.slurm.job_settings import megabytes
+from launcher.slurm.job_settings import Slurm, gpus_in, megabytes
 
 Options = dict[str, str | bool]  # True: a bare flag
+_STEP_OPTIONS = {"nodes", *users_srun.TASK_COUNTS}
 
 
 def resources(plan: Plan, memory_scale: float = 1.0) -> Options:
     """What the job needs from the cluster."""
-    slurm = plan.slurm
-    memory = slurm.mem
-    if memory and memory_scale != 1:
-        memory = f"{int((megabytes(memory) or 0) * memory_scale)}M"
-    extra = {key.replace("_", "-"): value for key, value in slurm.options.items()}
+    slurm = users_srun.with_job_options(plan.slurm, _users_options(plan))
+    extra = dict(slurm.options)
     options = {
-        "nodes": plan.nodes,
-        "ntasks-per-node": 1,
+        **({} if plan.has_tasks else {"nodes": plan.nodes, "ntasks-per-node": 1}),
         "partition": slurm.partition,
         "account": slurm.account,
         "qos": slurm.qos,
         "constraint": slurm.constraint,
         "time": slurm.time,
-        # SLURM's own default, one CPU for the task, would be shared by all the ranks.
-        "cpus-per-task": slurm.cpus or (None if "cpus-per-gpu" in extra else plan.nproc),
-        "mem": memory,
+        **_cpus(plan, slurm),
+        "mem": slurm.mem,
         "exclude": slurm.exclude,
         "requeue": not extra.get("no-requeue"),
     }
     if slurm.gpu_count:
         options[slurm.gpu_flag] = f"gpu:{slurm.gpus}" if slurm.gpu_flag == "gres" else slurm.gpus
-        if slurm.gpu_flag == "gres" and extra.get("gres"):
+        if slurm.gpu_flag == "gres" and extra.get("gres") and not gpus_in(str(extra["gres"])):
             extra["gres"] = f"{options['gres']},{extra['gres']}"
+    elif "gpus" in extra and "nodes" in options and (count := slurm.gpus_per_node(plan.nodes)):
+        # Of GPUs that are counted for the whole job, srun gives a step fewer than there are.
+        options["gpus-per-node"] = "".join([*str(extra["gpus"]).rpartition(":")[:2], str(count)])
+    options |= extra
+    if options["mem"] and memory_scale != 1:
+        options["mem"] = f"{int((megabytes(str(options['mem'])) or 0) * memory_scale)}M"
     return {
         key: value is True or str(value)
-        for key, value in (options | extra).items()
+        for key, value in options.items()
         if value is not None and value is not False
     }
+
+
+def _cpus(plan: Plan, slurm: Slurm) -> dict[str, int]:
+    """Any request for CPUs turns off the site's default for each GPU, and narrows an exclusive job's step."""
+    tasks, gpus = plan.nproc if plan.has_tasks else 1, slurm.gpus_per_node(plan.nodes)
+    if slurm.cpus:
+        per_node = slurm.cpus
+    elif any(map(slurm.options.get, ("cpus-per-gpu", "cpus-per-task", "exclusive"))):
+        return {}
+    elif not slurm.asks_for_gpus:
+        per_node = plan.nproc  # SLURM's own default, one CPU for the task, would be shared by all the ranks
+    elif not slurm.cpus_per_gpu:
+        return {}
+    elif gpus:
+        per_node = max(gpus * slurm.cpus_per_gpu, plan.nproc)
+    else:
+        return {"cpus-per-gpu": slurm.cpus_per_gpu}
+    return {"cpus-per-task": max(1, per_node // tasks)}
+
+
+def _users_options(plan: Plan) -> list[str]:
+    """The options of the user's srun. If that starts torchrun, we lay out the tasks ourselves."""
+    return users_srun.without(plan.srun or (), () if plan.has_tasks else ("nodes", *users_srun.TASK_COUNTS))
 
 
 def flags(options: Options) -> list[str]:
@@ -45,10 +71,20 @@ def flags(options: Options) -> list[str]:
 
 
 def srun(plan: Plan) -> list[str]:
-    """One supervisor per node, with all that the job has there. The leader judges a task's end, not srun."""
-    shape = [f"--nodes={plan.nodes}", f"--ntasks={plan.nodes}", "--ntasks-per-node=1"]
-    manner = ["--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0"]
-    return ["srun", *shape, *manner, *plan.slurm.srun]
+    """The supervisors' step: the user's own tasks, or one for each node with all that the job has there.
+
+    The leader judges a task's end, not srun.
+    """
+    options = _users_options(plan)
+    if plan.executor == "slurm":
+        # The job has these. A step that repeated them would keep to them after a remedy has changed the job.
+        options = users_srun.without(options, users_srun.job_options(options).keys() - _STEP_OPTIONS)
+        if plan.has_tasks and (cpus := resources(plan).get("cpus-per-task")):
+            options.append(f"--cpus-per-task={cpus}")  # srun 22.05 does not take it from the job
+    if not plan.has_tasks:
+        shape = [f"--nodes={plan.nodes}", f"--ntasks={plan.nodes}", "--ntasks-per-node=1"]
+        options = [*shape, "--whole", "--cpu-bind=none", "--mpi=none", *options]
+    return ["srun", "--export=ALL", *options, "--kill-on-bad-exit=0", "--wait=0", *plan.slurm.srun]
 
 
 def task() -> list[str]:

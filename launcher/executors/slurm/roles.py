@@ -1,4 +1,4 @@
-"""The supervisor on one node of a job: the first node's leads, and the others follow."""
+"""What a task of a job does. A node's first task supervises it: the first node's leads, the others follow."""
 
 import os
 import signal
@@ -7,6 +7,7 @@ import threading
 from contextlib import closing, suppress
 
 from launcher.executors.slurm.batch_script import EXIT_FILE
+from launcher.executors.slurm.granted import as_granted
 from launcher.executors.slurm.slurm_scheduler import SlurmScheduler, discovery
 from launcher.report.live_reporter import LiveReporter
 from launcher.run.ledger import read_run
@@ -15,6 +16,7 @@ from launcher.slurm import allocation
 from launcher.slurm.commands import SlurmError, ask
 from launcher.supervisor.loop import supervise
 from launcher.supervisor.multinode.follower import follow
+from launcher.supervisor.node import step_tasks
 from launcher.supervisor.node.local_node import LocalNode
 from launcher.supervisor.wakeup import Wakeup
 from launcher.util.errors import UsageError
@@ -23,7 +25,10 @@ from launcher.util.terminal import say
 
 def run_on_node(run_dir: str, wakeup: Wakeup) -> int:
     try:
-        plan = load_plan(run_dir)
+        if allocation.number("SLURM_LOCALID") > 0:
+            return step_tasks.serve()
+        step_tasks.others()  # first of all, or they would wait for a supervisor that has left
+        plan = as_granted(load_plan(run_dir))
         node, host = allocation.number("SLURM_NODEID"), os.environ["SLURMD_NODENAME"]
         with suppress(OSError):  # the trainer's start will report it
             os.chdir(plan.cwd)

@@ -24,7 +24,8 @@ def start() -> None:
             return
         os.environ.setdefault("LAUNCHER_SCRIPT", str(os.getpid()))
         owner = os.environ.get("LAUNCHER_OWNER", f":{os.getpid()}")  # after an exec, it names this process
-        is_rank = "RANK" in os.environ and "LOCAL_RANK" in os.environ and owner.endswith(f":{os.getpid()}")
+        is_named = ("RANK" in os.environ and "LOCAL_RANK" in os.environ) or "LAUNCHER_TASKS" in os.environ
+        is_rank = is_named and owner.endswith(f":{os.getpid()}")
         # Warm restarts need to know what the command's own process does before it imports torch.
         if is_rank or os.environ.get("LAUNCHER_WARM", "").startswith("command:"):
             _activate()

@@ -69,6 +69,7 @@ class NodeState:
     notices: list[Event] = field(default_factory=list)  # the first rank's abilities, and all warnings
     # Saves made outside a process group, and the starts of the processes that made them.
     lone_saves: list[Event] = field(default_factory=list)
+    trainers: list[Event] = field(default_factory=list)  # where the nodes might train apart
     ranks: list[RankState] = field(default_factory=list)
     timeout: float | None = None  # the shortest one of its ranks' process groups, in seconds
     answers: Answers | None = None

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -23,13 +24,14 @@ from launcher.shared.events import Event, LoneSave, ProbeSettings, ProbeWarning,
 from launcher.shared.fileio import write_atomically
 from launcher.shared.positions import Call
 from launcher.shared.variables import BEATS_VARIABLE
-from launcher.supervisor.node import health, process_tree
+from launcher.supervisor.node import health, process_tree, step_tasks
 from launcher.supervisor.node.interface import Check, Health, NodeState, Outcome
 from launcher.supervisor.node.oom import OomWatch
 from launcher.supervisor.node.output import Echo, OutputRelay, Stream
 from launcher.supervisor.node.position_reader import PositionReader
-from launcher.supervisor.node.rank_monitor import RankMonitor, gather_beats, ranks_in, work_of
+from launcher.supervisor.node.rank_monitor import RankMonitor, Roster, gather_beats, work_of
 from launcher.supervisor.node.warm_start import WarmStart
+from launcher.supervisor.separate_trainings import may_train_apart, trainers
 from launcher.supervisor.wakeup import Wakeup
 from launcher.util.disk import FULL, has_room, is_on_nfs
 from launcher.util.errors import UsageError
@@ -46,7 +48,7 @@ class LocalNode:
     def __init__(self, plan: Plan, node: int, host: str, wakeup: Wakeup, echo: Echo) -> None:
         self.plan, self.node, self.host, self.wakeup, self.echo = plan, node, host, wakeup, echo
         self.warm_start = WarmStart(plan, node)
-        self.tree: process_tree.ProcessTree | None = None
+        self.trees: list[process_tree.ProcessTree] = []  # the command, in each task of the node
         self.relay: OutputRelay | None = None
         self.beats: str | None = None
         self.killed: list[psutil.Process] = []
@@ -66,9 +68,11 @@ class LocalNode:
                 os.listdir(folder)
         self.memory = OomWatch()
         self.ranks: dict[int, RankMonitor] = {}
+        self.roster = Roster(self.folder.node(self.node, "ranks"))
         self.positions = PositionReader(self.folder, self.node, self.host, self._processes)
         self.work, self.setup_line, self.killed = 0.0, None, []
-        self.tree, self.relay = None, OutputRelay(self.echo)
+        self.died: list[int] = []
+        self.trees, self.relay = [], OutputRelay(self.echo)
         self.exit_code: int | None = None
         self.start_failure: Diagnosis | None = None
         self.sampled, self.stopped, self.restart_prepared = time.monotonic(), False, False
@@ -80,9 +84,14 @@ class LocalNode:
         try:
             self._write_probe_settings(spec)
             self.request_autosave(Request())
-            self.tree = process_tree.ProcessTree(argv, env, self.invocation.cwd, out, err, self.wakeup.set)
+            place = self.invocation.cwd, out, err, self.wakeup.set
+            self.trees.append(process_tree.ProcessTree(argv, env, *place))
+            for task in step_tasks.others() if self.plan.has_tasks else []:
+                argv, env = command.wrap_in_shell(self.plan, self.invocation, task.environ)
+                self.trees.append(process_tree.ProcessTree(argv, env, *place, task.start_reaper))
         except OSError as error:
             cls: FailureClass = "disk_full" if error.errno in FULL else "environment"
+            cls = "node_failure" if isinstance(error, step_tasks.TaskGone) else cls
             self.start_failure = Diagnosis(cls, f"Cannot start: {error}", host=self.host, advice=advice(cls))
             self.exit_code = 1
         self._refresh()
@@ -100,15 +109,16 @@ class LocalNode:
             # For half a minute after a rename, NFS shows other nodes the file that had the name before.
             replace=plan.nodes == 1 or not is_on_nfs(plan.folder.path),
             patterns=plan.recipe.checkpoints.patterns,
+            kept_variables=None if plan.torchrun is None else [*plan.unset, *plan.env],
         )
         self.folder.path.mkdir(parents=True, exist_ok=True)
         if not self.folder.settings.exists():  # every node would write the same
             write_atomically(self.folder.settings, msgspec.json.encode(settings))
 
     def poll(self) -> NodeState:
-        if self.tree:
-            self.exit_code = self.tree.exit_code
+        self._note_exits()
         self._refresh()
+        self._note_deaths()
         ranks = [rank for rank in self.ranks.values() if rank.beat]
         if any(rank.beat and rank.beat.first_step_time for rank in ranks):
             self._prepare_restart()
@@ -128,6 +138,7 @@ class LocalNode:
             lone_saves=[
                 event for rank in ranks if of_type(rank.lone_saves, LoneSave) for event in rank.lone_saves
             ],
+            trainers=trainers(self._events()) if may_train_apart(self.plan) else [],
             ranks=[rank.poll() for rank in ranks],
             timeout=min(filter(None, (rank.timeout for rank in ranks)), default=None),
             answers=self.positions.answers(ranks, self.setup_line),
@@ -136,17 +147,34 @@ class LocalNode:
             awaits_server=None if any(r.beat and r.beat.ticks for r in ranks) else self.warm_start.delay(),
         )
 
+    def _note_exits(self) -> None:
+        """The node's part of the attempt is over when one of its commands has failed, or all have ended."""
+        codes = [tree.exit_code for tree in self.trees]
+        if codes and self.exit_code is None:
+            # A signal is likelier to be the cause than a status, which may come from a lost peer.
+            failures = sorted(filter(None, codes), key=lambda code: 0 < code < 128)
+            self.exit_code = failures[0] if failures else None if None in codes else 0
+
+    def _note_deaths(self) -> None:
+        """Note the first ranks to have died. Whoever started them will soon end the others as silently."""
+        self.died = self.died or [
+            each.number for each in self.ranks.values() if each.has_died(self._processes)
+        ]
+
     def _refresh(self) -> None:
-        first = self.node * self.plan.nproc
-        # Listing the folder finds the workers that a script spawns, but is too slow on many nodes.
-        for number in (
-            ranks_in(self.folder) if self.plan.nodes == 1 else range(first, first + self.plan.nproc)
-        ):
-            if number not in self.ranks:
-                self.ranks[number] = RankMonitor(number, self.folder)
-            self.ranks[number].refresh()
+        numbers = self.roster.ranks()
+        for number in self.ranks.keys() - numbers:
+            self.ranks[number].close()
+        self.ranks = {
+            number: self.ranks.get(number) or RankMonitor(number, self.folder) for number in numbers
+        }
+        for rank in self.ranks.values():
+            rank.refresh()
         if self.relay:
             self.relay.streams = self._streams()
+
+    def _events(self) -> list[Event]:
+        return sorted((event for rank in self.ranks.values() for event in rank.events), key=lambda e: e.time)
 
     def _streams(self) -> list[Stream]:
         own: list[Stream] = [(None, kind, self.folder.node(self.node, kind)) for kind in KINDS]
@@ -188,14 +216,19 @@ class LocalNode:
                 catalogue.load(self.plan.signatures)
 
     def _processes(self) -> list[psutil.Process]:
-        return [*(self.tree.processes() if self.tree else []), *self.warm_start.processes()]
+        return [
+            *(process for tree in self.trees for process in tree.processes()),
+            *self.warm_start.processes(),
+        ]
 
     def signal(self, number: int) -> None:
         # Straight to the ranks: torchrun dies of some signals, and gives the ranks little time on others.
         self._refresh()
         processes = self._processes()
         ranks = [process for rank in self.ranks.values() if (process := rank.process(processes))]
-        process_tree.send(ranks or processes[:1], number)
+        process_tree.send(
+            ranks or [process for tree in self.trees for process in tree.processes()[:1]], number
+        )
 
     def request_autosave(self, request: Request) -> None:
         with suppress(OSError):  # in place, as the ranks hold the file open
@@ -207,16 +240,18 @@ class LocalNode:
         self.positions.ask(request, is_urgent)
 
     def end(self) -> None:
-        if self.tree:
-            self.exit_code = self.tree.exit_code
+        if self.trees:
+            self._note_exits()
             if self.exit_code != 0:
+                self._note_deaths()
                 self._prepare_restart()
                 self.killed = self._processes()
                 process_tree.kill(self.killed)
-            self.tree.end(process_tree.KILL_TIMEOUT / (3 if self._survivor() else 1))
+            for tree in self.trees:
+                tree.end(process_tree.KILL_TIMEOUT / (3 * len(self.trees) if self._survivor() else 1))
             self.why_cold = self.why_cold or self.warm_start.why_cold()
             self.warm_start.end()
-            self.tree = None
+            self.trees = []
 
     def _survivor(self) -> int | None:
         return next((process.pid for process in self.killed if process_tree.is_alive(process)), None)
@@ -236,7 +271,7 @@ class LocalNode:
 
     def outcome(self) -> Outcome:
         self._refresh()
-        events = sorted((e for rank in self.ranks.values() for e in rank.events), key=lambda e: e.time)
+        events = self._events()
         beats = [rank.beat for rank in self.ranks.values() if rank.beat]
         diagnosis = self.start_failure
         unfinished = any(rank.beat and rank.ending != "exit" for rank in self.ranks.values())
@@ -270,11 +305,8 @@ class LocalNode:
     def _examine(self, events: list[Event]) -> Diagnosis | None:
         streams = [(rank, path) for rank, _, path in self._streams() if os.path.exists(path)]
         try:
-            return examine(
-                NodeEvidence(
-                    self.host, self.exit_code, streams, events, self.memory.has_killed(), self.plan.signatures
-                )
-            )
+            seen = NodeEvidence(self.host, self.exit_code, streams, events, self.memory.has_killed())
+            return examine(replace(seen, signatures=self.plan.signatures, died=self.died))
         except Exception as error:  # a bug of ours must not cost the run its restart
             summary = f"The launcher failed at reading the logs: {type(error).__name__}: {error}"
             failure = Diagnosis("unknown", summary, host=self.host, advice=advice("unknown"))

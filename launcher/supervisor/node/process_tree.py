@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -18,8 +19,45 @@ KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 KILL_TIMEOUT = 30.0  # seconds; a process in the GPU driver or on a dead mount takes its time to die
 
 
+class Start(NamedTuple):
+    """A command to start, and the files to which its output is appended."""
+
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    stdout: str
+    stderr: str
+
+
+def start_reaper(start: Start, descriptor: int) -> subprocess.Popen[bytes]:
+    """Start the command under a reaper, which reports to the socket `descriptor` until that closes."""
+    reaper = [sys.executable, "-I", "-S", str(REAPER), str(descriptor), str(Path(psutil.__file__).parents[1])]
+    with open(start.stdout, "ab") as out, open(start.stderr, "ab") as err:
+        # In its own session, Ctrl-C reaches only the supervisor, which decides what it means.
+        return subprocess.Popen(
+            [*reaper, *start.argv],
+            env=start.env,
+            cwd=start.cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=out,
+            stderr=err,
+            pass_fds=[descriptor, *_mpi_socket(start.env)],
+            start_new_session=True,
+        )
+
+
+def _mpi_socket(env: dict[str, str]) -> list[int]:
+    """The descriptor through which srun lets a task's MPI library find its peers."""
+    return (
+        [int(env["PMI_FD"])] if "PMI_RANK" in env and os.path.exists(f"/dev/fd/{env.get('PMI_FD')}") else []
+    )
+
+
 class ProcessTree:
-    """A command and all its descendants, under a reaper process (`reaper.py`)."""
+    """A command and all its descendants, under a reaper process (`reaper.py`).
+
+    `delegate` has another process call `start_reaper`, and returns the reaper's pid.
+    """
 
     def __init__(
         self,
@@ -29,23 +67,18 @@ class ProcessTree:
         stdout: Path,
         stderr: Path,
         on_exit: Callable[[], None] | None = None,
+        delegate: Callable[[Start, int], int] | None = None,
     ) -> None:
         self.exit_code: int | None = None
         self._socket, theirs = socket.socketpair()
-        reaper = [sys.executable, "-I", "-S", REAPER, str(theirs.fileno()), Path(psutil.__file__).parents[1]]
-        with theirs, stdout.open("ab") as out, stderr.open("ab") as err:
-            # In its own session, Ctrl-C reaches only the supervisor, which decides what it means.
-            self._reaper = subprocess.Popen(
-                [*map(str, reaper), *argv],
-                env=env,
-                cwd=cwd,
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=err,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self._root = psutil.Process(self._reaper.pid)
+        self._child: subprocess.Popen[bytes] | None = None
+        start = Start(argv, env, str(cwd), str(stdout), str(stderr))
+        with theirs:
+            if delegate:
+                self._root = psutil.Process(delegate(start, theirs.fileno()))
+            else:
+                self._child = start_reaper(start, theirs.fileno())
+                self._root = psutil.Process(self._child.pid)
         self._seen: list[psutil.Process] = []
         self._listener = threading.Thread(target=self._listen, args=[on_exit], daemon=True)
         self._listener.start()
@@ -73,9 +106,10 @@ class ProcessTree:
             self._socket.settimeout(patience)
             self._socket.recv(1)
             # For what a killed reaper left behind. Until it is reaped, its pid can name no other group.
-            os.killpg(self._reaper.pid, signal.SIGKILL)
-        with suppress(subprocess.TimeoutExpired):
-            self._reaper.wait(1)
+            os.killpg(self._root.pid, signal.SIGKILL)
+        if self._child:
+            with suppress(subprocess.TimeoutExpired):
+                self._child.wait(1)
         self._socket.close()
 
 

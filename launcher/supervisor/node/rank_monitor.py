@@ -6,9 +6,10 @@ import re
 import struct
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import BinaryIO, Literal
 
 import psutil
@@ -50,6 +51,21 @@ BYTES_PER_SECOND_OF_WORK = 10**6
 BYTES_SAVED_PER_SECOND = 5 * 10**8  # until an autosave has been timed
 
 
+class Roster:
+    """The ranks of one node, from the file in which each process notes its pid and the rank it claims."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._read = path, 0
+        self._claims: dict[int, int] = {}
+
+    def ranks(self) -> list[int]:
+        """A process's latest claim counts: its rank is a guess until it has joined a process group."""
+        with suppress(OSError):
+            lines, self._read = jsonlines.read_on(self._path, self._read)
+            self._claims |= {line["pid"]: line["rank"] for line in lines}
+        return sorted(set(self._claims.values()))
+
+
 @dataclass
 class RankMonitor:
     """What is known of one rank, from its heartbeat, its events and its process."""
@@ -71,6 +87,8 @@ class RankMonitor:
     autosave: AutosaveState = field(default_factory=AutosaveState)
     _beat_file: BinaryIO | None = None  # held open, as a cluster may clear /dev/shm at logout
     _read: int = 0
+    _peer: psutil.Process | None = None  # its process, if it is one of several ranks
+    _is_new: bool = False  # that process is yet to be looked for
     _ticks_at_exception: int | None = None
 
     def refresh(self) -> None:
@@ -96,6 +114,7 @@ class RankMonitor:
             case RankStarted():
                 self.lone_saves.append(event)
                 self.pid, self.ending = event.pid, None
+                self._peer, self._is_new = None, event.world > 1
             case LoneSave():
                 self.lone_saves.append(event)
             case CheckpointSaved():
@@ -122,6 +141,15 @@ class RankMonitor:
     def is_unwinding(self) -> bool:
         """Whether its last sign of life was an exception, which the script might still catch."""
         return self._ticks_at_exception is not None and self._ticks_at_exception == self.poll().ticks
+
+    def has_died(self, processes: Callable[[], list[psutil.Process]]) -> bool:
+        """Whether it was one of several, and its process is gone with no exit and no exception on record."""
+        if self._is_new:  # in a container its pid may be none of ours
+            self._peer, self._is_new = self.process(processes()), False
+        if self.ending or self._peer is None or is_alive(self._peer):
+            return False
+        self.refresh()  # for what it wrote last
+        return self.ending is None and not self.is_unwinding
 
     def process(self, among: list[psutil.Process]) -> psutil.Process | None:
         return next((process for process in among if process.pid == self.pid and is_alive(process)), None)
@@ -193,7 +221,7 @@ def gather_beats(folder: AttemptFolder, ranks: Iterable[int]) -> None:
             local.parent.rmdir()
 
 
-def ranks_in(folder: AttemptFolder) -> list[int]:
+def _ranks_in(folder: AttemptFolder) -> list[int]:
     try:
         names = os.listdir(folder.path)
     except OSError:
@@ -203,7 +231,7 @@ def ranks_in(folder: AttemptFolder) -> list[int]:
 
 def outcome_on_disk(folder: AttemptFolder) -> Outcome:
     """What an attempt left on disk when its supervisor vanished."""
-    ranks = ranks_in(folder)
+    ranks = _ranks_in(folder)
     events = decode_all(line for rank in ranks for line in jsonlines.read(folder.rank(rank, "events")))
     beats = [
         beat for rank in ranks if (beat := read_beat(folder.rank(rank, "beat"))) and beat.first_step_time

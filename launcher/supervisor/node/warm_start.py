@@ -214,6 +214,8 @@ def _never_warm(plan: Plan, invocation: Invocation) -> str | None:
         return "warm starts need Linux"
     if plan.prefix:
         return "the command runs under a prefix"
+    if plan.has_tasks and plan.nproc > 1:
+        return "a fork would not be in its own task of srun"
     program, *arguments = invocation.argv
     is_python = program == plan.python or re.fullmatch(r"python[\d.]*", os.path.basename(program))
     if not is_python or client.parse(arguments) is None:

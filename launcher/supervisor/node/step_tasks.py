@@ -1,0 +1,105 @@
+"""The tasks of the user's srun on this node: the first supervises, and the others start commands for it.
+
+A task lives for the whole allocation and is the parent of its copy of the command in every attempt. So that
+copy has the task's variables, CPUs, GPUs and container, exactly as if srun had started it.
+"""
+
+import json
+import os
+import socket
+import struct
+import subprocess
+import time
+from contextlib import suppress
+from functools import cache
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
+
+from launcher.slurm import allocation
+from launcher.supervisor.node.process_tree import Start, start_reaper
+
+PATIENCE = 300.0  # seconds for a node's tasks to find each other, from a cold shared disk
+_CREDENTIALS = struct.Struct("iII")  # pid, user, group
+
+
+class TaskGone(OSError):
+    """A task has died, and srun cannot replace it."""
+
+
+class Task:
+    """Another task of this node, as the supervisor sees it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.environ: dict[str, str] = json.loads(connection.recv_bytes())
+
+    def start_reaper(self, start: Start, descriptor: int) -> int:
+        """Have the task do `process_tree.start_reaper`. Returns the reaper's pid."""
+        try:
+            self._connection.send_bytes(json.dumps(start).encode())
+            send_handle(self._connection, descriptor, 0)
+            answer = json.loads(self._connection.recv_bytes())
+        except (OSError, EOFError) as error:
+            raise TaskGone(f"srun's task {self.environ['SLURM_PROCID']} has died") from error
+        if isinstance(answer, list):
+            raise OSError(*answer)
+        return int(answer)
+
+
+@cache
+def others() -> list[Task]:
+    """The node's other tasks, once all have called. They end when this process does."""
+    tasks: list[Task] = []
+    if (count := allocation.tasks_here() - 1) > 0:
+        with socket.socket(socket.AF_UNIX) as server:
+            server.bind(_address())
+            server.listen(count)
+            server.settimeout(PATIENCE)
+            try:
+                while len(tasks) < count:
+                    if connection := _if_ours(server.accept()[0]):
+                        tasks.append(Task(connection))
+            except (TimeoutError, EOFError) as error:
+                raise ConnectionError(f"only {len(tasks) + 1} of this node's tasks have started") from error
+    return tasks
+
+
+def serve() -> int:
+    """Start what the node's supervisor asks for, until it is gone."""
+    with _call() as connection, suppress(EOFError, ConnectionError):
+        connection.send_bytes(json.dumps(dict(os.environ)).encode())
+        reapers: list[subprocess.Popen[bytes]] = []
+        while True:
+            start, descriptor = Start(*json.loads(connection.recv_bytes())), recv_handle(connection)
+            # Collected only now, since the supervisor counts on a reaper's pid until the attempt is over.
+            reapers = [reaper for reaper in reapers if reaper.poll() is None]
+            try:
+                reapers.append(start_reaper(start, descriptor))
+                answer: object = reapers[-1].pid
+            except OSError as error:
+                answer = [error.errno, error.strerror, error.filename]
+            os.close(descriptor)
+            connection.send_bytes(json.dumps(answer, default=str).encode())
+    return 0
+
+
+def _call() -> Connection:
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        with socket.socket(socket.AF_UNIX) as caller:
+            if caller.connect_ex(_address()) == 0 and (connection := _if_ours(caller)):
+                return connection
+        time.sleep(0.05)
+    raise ConnectionError("cannot reach this node's supervisor")
+
+
+def _address() -> str:
+    step = (os.environ.get(f"SLURM_{name}") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID", "NODEID"))
+    return "\0launcher-tasks-{}-{}-{}-{}".format(*step)
+
+
+def _if_ours(peer: socket.socket) -> Connection | None:
+    """An abstract address has no permissions, so each side checks the other's user."""
+    with peer:
+        data = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        return Connection(peer.detach()) if _CREDENTIALS.unpack(data)[1] == os.geteuid() else None
