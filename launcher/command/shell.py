@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from launcher.command.invocation import Invocation
 from launcher.command.placeholders import fill
 from launcher.command.probe_copy import package
+from launcher.run import submitted_jobs
 from launcher.run.plan import Plan
 
 _SETUP = 'eval {line} || {{ s=$?; echo "launch: setup line {n} failed with status $s" >&2; exit $s; }}'
@@ -20,14 +21,19 @@ def wrap_in_shell(
     """The arguments and the full environment for Popen, with the plan's setup lines and prefix applied."""
     env = dict(invocation.env)
     path = _search_path(str(package(plan) / "probe" / "boot"), env.pop("PYTHONPATH", None))
+    noting = submitted_jobs.path_entry(plan.folder)
     if not plan.setup and not plan.prefix:
         inherited = {name: value for name, value in environ.items() if name not in invocation.unset}
         env["PYTHONPATH"] = _search_path(path, inherited.get("PYTHONPATH"))
+        if noting:
+            env["PATH"] = _search_path(str(noting), env.get("PATH", inherited.get("PATH")))
         return invocation.argv, inherited | env
     # Setup lines and containers may reset the environment, so ours is set by a shell that runs after them.
     lines = [f"unset {' '.join(invocation.unset)}"] if invocation.unset else []
     lines += [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
     lines.append(f"export PYTHONPATH={shlex.quote(path)}" + '"${PYTHONPATH:+:$PYTHONPATH}"')
+    if noting:
+        lines.append(f"command -v sbatch >/dev/null && PATH={shlex.quote(str(noting))}:$PATH")
     program, *words = invocation.argv
     lines.append(f"program={shlex.quote(program)}")
     if plan.follow_python and program == plan.python:

@@ -1,5 +1,6 @@
 """A Lightning job that writes to a new timestamped folder each time, and passes `fit` no checkpoint."""
 
+import os
 import time
 
 import lightning
@@ -28,6 +29,7 @@ lightning.seed_everything(0)
 lightning.Trainer(
     accelerator="cpu",
     devices=2,
+    num_nodes=int(os.environ.get("NODES", 1)),
     strategy="ddp",
     precision="bf16-mixed",
     max_steps=problem.STEPS,

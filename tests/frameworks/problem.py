@@ -2,10 +2,13 @@
 
 import json
 import os
+import signal
+from pathlib import Path
 
 import torch
 
 STEPS, WARMUP, SAVE_EVERY, BATCH = 150, 50, 15, 8
+KILLED_AT = 40  # the step at which the rank VICTIM dies, once
 
 
 def samples():
@@ -25,7 +28,7 @@ class WatchedSGD(torch.optim.SGD):
 
     def __init__(self, head, lr):
         super().__init__(head.parameters(), lr)
-        self.head, self.peak = head, lr
+        self.head, self.peak, self.steps = head, lr, 0
         head.register_forward_hook(lambda _, inputs, output: setattr(self, "dtype", str(output.dtype)))
 
     def step(self, closure=None):
@@ -38,8 +41,13 @@ class WatchedSGD(torch.optim.SGD):
             "from": before.tolist(),
             "dtype": self.dtype,
         }
-        with open(f"steps-{os.environ['RANK']}.jsonl", "a") as log:
+        rank = torch.distributed.get_rank()
+        with open(f"steps-{rank}.jsonl", "a") as log:
             print(json.dumps(entry), file=log)
+        self.steps += 1
+        if self.steps == KILLED_AT and os.environ.get("VICTIM") == str(rank) and not Path("killed").exists():
+            Path("killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
         return loss
 
 

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 
+from launcher.command import pyxis
 from launcher.executors.slurm import request
 from launcher.executors.slurm.slurm_scheduler import SlurmScheduler
 from launcher.report.live_reporter import LiveReporter
@@ -33,7 +34,8 @@ def in_allocation(plan: Plan) -> int | None:
         return None
     plan.folder.slurm.mkdir(mode=0o700, exist_ok=True)
     stopped_by = None
-    if plan.nodes > 1 or plan.srun is not None or (allocation.node_name() is None and shutil.which("srun")):
+    is_elsewhere = allocation.node_name() is None and shutil.which("srun")
+    if plan.nodes > 1 or plan.srun is not None or pyxis.is_used(plan) or is_elsewhere:
         stopped_by = _through_srun(plan)
     else:
         supervise(plan, SlurmScheduler(plan, [allocation.node_name() or socket.gethostname()]), LiveReporter)
@@ -57,6 +59,7 @@ def _through_srun(plan: Plan) -> int | None:
     task = ["env", *restored, *request.task()] if restored else request.task()
     argv = [*request.srun(plan), *options, *place, *task, plan.run_dir]
     env = {name: value for name, value in os.environ.items() if name not in hidden}
+    env["SLURM_OOM_KILL_STEP"] = "0"  # or a site's OOMKillStep would end the supervisors with the trainer
     try:
         srun = subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, start_new_session=True)
     except OSError as error:

@@ -2,6 +2,7 @@
 
 import sys
 
+from launcher.command import pyxis
 from launcher.command import srun as users_srun
 from launcher.run.plan import Plan
 from launcher.slurm.job_settings import Slurm, gpus_in, megabytes
@@ -45,20 +46,27 @@ def resources(plan: Plan, memory_scale: float = 1.0) -> Options:
 
 def _cpus(plan: Plan, slurm: Slurm) -> dict[str, int]:
     """Any request for CPUs turns off the site's default for each GPU, and narrows an exclusive job's step."""
-    tasks, gpus = plan.nproc if plan.has_tasks else 1, slurm.gpus_per_node(plan.nodes)
+    tasks, gpus = _tasks_per_node(plan), slurm.gpus_per_node(plan.nodes)
     if slurm.cpus:
-        per_node = slurm.cpus
-    elif any(map(slurm.options.get, ("cpus-per-gpu", "cpus-per-task", "exclusive"))):
+        return {"cpus-per-task": max(1, slurm.cpus // (tasks or plan.nproc))}
+    if any(map(slurm.options.get, ("cpus-per-gpu", "cpus-per-task", "exclusive"))):
         return {}
-    elif not slurm.asks_for_gpus:
-        per_node = plan.nproc  # SLURM's own default, one CPU for the task, would be shared by all the ranks
-    elif not slurm.cpus_per_gpu:
-        return {}
-    elif gpus:
-        per_node = max(gpus * slurm.cpus_per_gpu, plan.nproc)
-    else:
-        return {"cpus-per-gpu": slurm.cpus_per_gpu}
-    return {"cpus-per-task": max(1, per_node // tasks)}
+    if not slurm.asks_for_gpus:
+        # SLURM's own default, one CPU for a task, would be shared by all the ranks that the task starts.
+        return {"cpus-per-task": max(1, plan.nproc // (tasks or plan.nproc))}
+    if slurm.cpus_per_gpu and gpus and tasks:  # every way of selecting nodes knows this option
+        return {"cpus-per-task": max(1, max(gpus * slurm.cpus_per_gpu, plan.nproc) // tasks)}
+    return {"cpus-per-gpu": slurm.cpus_per_gpu} if slurm.cpus_per_gpu else {}
+
+
+def _tasks_per_node(plan: Plan) -> int | None:
+    """None if SLURM decides that."""
+    if not plan.has_tasks:
+        return 1
+    given = users_srun.by_name(plan.srun or ())
+    if given.get("ntasks-per-node", "").isdecimal():
+        return int(given["ntasks-per-node"])
+    return plan.nproc if {"nodes", "ntasks"} <= given.keys() else None
 
 
 def _users_options(plan: Plan) -> list[str]:
@@ -84,7 +92,8 @@ def srun(plan: Plan) -> list[str]:
     if not plan.has_tasks:
         shape = [f"--nodes={plan.nodes}", f"--ntasks={plan.nodes}", "--ntasks-per-node=1"]
         options = [*shape, "--whole", "--cpu-bind=none", "--mpi=none", *options]
-    return ["srun", "--export=ALL", *options, "--kill-on-bad-exit=0", "--wait=0", *plan.slurm.srun]
+    ours = ["--kill-on-bad-exit=0", "--wait=0"]
+    return pyxis.adapted(plan, ["srun", "--export=ALL", *options, *ours, *plan.slurm.srun])
 
 
 def task() -> list[str]:

@@ -12,8 +12,8 @@ from launcher.executors.slurm.slurm_scheduler import SlurmScheduler, discovery
 from launcher.report.live_reporter import LiveReporter
 from launcher.run.ledger import read_run
 from launcher.run.plan import Plan, load_plan
-from launcher.slurm import allocation
-from launcher.slurm.commands import SlurmError, ask
+from launcher.slurm import allocation, hostlist
+from launcher.slurm.commands import SlurmError
 from launcher.supervisor.loop import supervise
 from launcher.supervisor.multinode.follower import follow
 from launcher.supervisor.node import step_tasks
@@ -36,7 +36,7 @@ def run_on_node(run_dir: str, wakeup: Wakeup) -> int:
             return _follow(plan, node, host, wakeup)
         hosts = [host]
         if plan.nodes > 1:
-            hosts = ask("scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]).split()
+            hosts = hostlist.expand(os.environ["SLURM_STEP_NODELIST"])
         return _lead(plan, SlurmScheduler(plan, hosts, wakeup))
     except (UsageError, SlurmError, ConnectionError) as error:
         say(str(error))
