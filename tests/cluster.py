@@ -106,6 +106,11 @@ class Job(Launch):
     def training(self, *overrides, command):
         return super().training(f"executor={self.executor}", "warm=false", *overrides, command=command)
 
+    def sbatch(self, *options, script):
+        """Submits a batch script of the user's own, whose output goes to `self.log`."""
+        argv = ["sbatch", "--parsable", f"--output={self.log}", "--open-mode=append", *options]
+        return _output([*argv, f"--wrap={script}"], cwd=self.cwd, env=self.env)
+
     def acts(self, *acts, out=None):
         """The command for trainers/scripted.py."""
         return [sys.executable, TRAINERS / "scripted.py", out or self.out, "{node_rank}", "+".join(acts)]

@@ -7,12 +7,13 @@ import time
 from pathlib import Path
 
 from launcher.report import wording
+from launcher.report.lost_runs import announce
 from launcher.report.narration import short
 from launcher.run.ledger import read_run
 from launcher.run.quota import earlier_part
 from launcher.run.replay import Attempt, Run
 from launcher.run.states import ACTIVE
-from launcher.run.status_check import find_runs, state_of
+from launcher.run.status_check import find_runs, status_of
 from launcher.shared.paths import AttemptFolder, RunFolder
 from launcher.util.errors import UsageError
 from launcher.util.tail import Tail
@@ -39,6 +40,7 @@ def main(argv: list[str]) -> int:
         return 0
 
     run = read_run(folder)
+    announce([status_of(folder, run)])
     if not run.attempts and os.path.exists(folder.log):
         Printer().catch_up([folder.log])
         return 0
@@ -120,7 +122,8 @@ def _follow(folder: RunFolder, only: int | None, rank: str | None) -> None:
         run = read_run(folder)
         over = run.ended is not None
         if not over and time.monotonic() - checked >= STATE_INTERVAL:
-            over, checked = state_of(folder, run) not in ACTIVE, time.monotonic()
+            (status,) = announce([status_of(folder, run)])
+            over, checked = status.state not in ACTIVE, time.monotonic()
         for attempt in run.attempts:
             if attempt.number >= first and only in (None, attempt.number):
                 printer.catch_up(_logs(folder, attempt, rank))

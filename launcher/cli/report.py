@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from launcher.report import page
+from launcher.report.lost_runs import announce
 from launcher.report.narration import short
 from launcher.run.status_check import Status, survey_under
 from launcher.util.errors import UsageError
@@ -16,7 +17,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("dir", metavar="DIR", help="a run, or a folder of runs")
     root = Path(os.path.abspath(parser.parse_args(argv).dir))
-    statuses = survey_under(root)
+    statuses = announce(survey_under(root))
     try:
         if statuses[0].folder.path == root:
             written = page.write_run(statuses[0])

@@ -3,10 +3,12 @@
 import argparse
 import os
 
+from launcher.cli.requeued_script import is_requeued
 from launcher.cli.run import execute
 from launcher.config.compose import recompose
 from launcher.config.launch import Launch
 from launcher.config.settings import CALL_KEYS
+from launcher.report.lost_runs import announce
 from launcher.report.narration import short
 from launcher.report.overview import tally
 from launcher.run.plan import Plan, load_plan, relocated
@@ -31,9 +33,9 @@ def main(argv: list[str]) -> int:
     options = parser.parse_intermixed_args(argv)
     root = os.path.abspath(options.dir)
     call_options, overrides = _split(options.overrides)
-    statuses = _one_run_or_sweep(root)
+    statuses = announce(_one_run_or_sweep(root))
     states = RESUMABLE if options.step is None else (*RESUMABLE, "succeeded")
-    chosen = [status for status in statuses if status.state in states]
+    chosen = [status for status in statuses if status.state in states or is_requeued(status.run)]
     if not chosen:
         if any(status.state in ACTIVE for status in statuses):
             raise UsageError(f"There is nothing to resume in {short(root)} yet: {tally(statuses)}.")

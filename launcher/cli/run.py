@@ -1,15 +1,17 @@
 """`launch` with no verb: compose the plans, create the run folders, and hand the runs to an executor."""
 
 import dataclasses
-import os
+import signal
 from pathlib import Path
 
 from launcher import command
+from launcher.cli import requeued_script
 from launcher.command import banner
 from launcher.config import preflight
 from launcher.config.launch import Launch
 from launcher.executors import local
 from launcher.policy import remedies
+from launcher.report.lost_runs import announce
 from launcher.run import provenance
 from launcher.run.ledger import Ledger, read_run
 from launcher.run.lock import locked
@@ -17,7 +19,7 @@ from launcher.run.plan import Plan, load_plan
 from launcher.run.recent import remember
 from launcher.run.records import Ended, Opened
 from launcher.run.redaction import Redactor
-from launcher.run.status_check import state_of
+from launcher.run.status_check import status_of
 from launcher.util.errors import UsageError
 from launcher.util.terminal import say
 
@@ -37,9 +39,10 @@ def execute(launch: Launch) -> int:
         print(_dry_run_text(launch))
         return 0
 
-    plans = [plan for plan in launch.plans if _has_work_left(plan, launch)]
+    wanted = [plan for plan in launch.plans if not requeued_script.was_stopped(plan)]
+    plans = [plan for plan in wanted if _has_work_left(plan, launch)]
     if not plans:
-        return 0
+        return 0 if len(wanted) == len(launch.plans) else 128 + signal.SIGTERM
     launch = dataclasses.replace(launch, plans=[_open(plan, launch) for plan in plans])
     remember(launch.root)
     if launch.plans[0].executor == "local":
@@ -72,7 +75,9 @@ def _has_work_left(plan: Plan, launch: Launch) -> bool:
     if run.opened is None:
         return True
     # After a requeue, the user's batch script runs `launch` again. The job that looks active is then ours.
-    state = "lost" if _is_own_job(run.job_id) else state_of(plan.folder, run)
+    state = (
+        "lost" if requeued_script.is_own_job(run.job_id) else announce([status_of(plan.folder, run)])[0].state
+    )
     if state == "running" or (state == "pending" and run.job_id):
         raise UsageError(
             f"{plan.run_dir} is {state} already. `launch stop` ends it; another run_dir starts a new run."
@@ -97,20 +102,15 @@ def _is_other_experiment(plan: Plan) -> bool:
     return plan.folder.plan.exists() and _experiment(load_plan(plan.run_dir)) != _experiment(plan)
 
 
-def _is_own_job(job_id: str | None) -> bool:
-    element = f"{os.environ.get('SLURM_ARRAY_JOB_ID')}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
-    return job_id is not None and job_id in (os.environ.get("SLURM_JOB_ID"), element)
-
-
 def _open(plan: Plan, launch: Launch) -> Plan:
     """Save the plan in the run's folder, and record the launch, which resets the budget of attempts."""
     try:
         Path(plan.run_dir).mkdir(parents=True, exist_ok=True)
         with locked(plan.folder):
             ledger = Ledger(plan.folder)
-            requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-            if requeued and ledger.run.ended is None and _is_own_job(ledger.run.job_id):
-                return load_plan(plan.run_dir)  # a requeue keeps the plan and the budget
+            if requeued_script.is_requeued(ledger.run):
+                return requeued_script.continued(plan, ledger.run)  # with the budget that it has left
+            plan = requeued_script.without_endless_requeues(plan)
             fresh = not launch.resumes and bool(ledger.run.attempts) and _is_other_experiment(plan)
             if plan.snapshot:
                 plan = provenance.snapshot(plan)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.report import screen
+from launcher.report.lost_runs import announce
 from launcher.report.summary import summary
 from launcher.run import recent
 from launcher.run.states import ACTIVE
@@ -39,7 +40,7 @@ def main(argv: list[str]) -> int:
 
 def _screens(options: argparse.Namespace) -> Iterator[list[str]]:
     while True:
-        statuses = survey_under(options.dir) if options.dir else _recent()
+        statuses = announce(survey_under(options.dir) if options.dir else _recent())
         if options.json:
             yield [json.dumps(summary(status)) for status in statuses]
         else:

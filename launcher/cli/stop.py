@@ -5,13 +5,16 @@ import signal
 import time
 from contextlib import nullcontext
 
+from launcher.report.lost_runs import announce
 from launcher.report.narration import short
+from launcher.run import submitted_jobs
 from launcher.run.ledger import Ledger, read_run
 from launcher.run.lock import locked
 from launcher.run.plan import load_plan
 from launcher.run.records import Ended
 from launcher.run.states import ACTIVE
 from launcher.run.status_check import Status, survey, survey_under
+from launcher.shared.paths import is_copy
 from launcher.slurm import queue
 from launcher.util.errors import UsageError
 from launcher.util.terminal import say
@@ -29,38 +32,62 @@ def main(argv: list[str]) -> int:
     parser.add_argument("dir", metavar="DIR")
     parser.add_argument("--no-wait", action="store_true", help="return before the runs have ended")
     options = parser.parse_args(argv)
-    active = [status for status in survey_under(options.dir) if status.state in ACTIVE]
-    if not active:
+    statuses = announce(survey_under(options.dir))
+    if active := [status for status in statuses if status.state in ACTIVE]:
+        code = _stop(active, wait=not options.no_wait)
+    else:
+        code = 0
         say(f"Nothing is running or pending at or under {options.dir}.")
-        return 0
+    # Also of runs that have ended: a command may do no more than submit. A supervisor cancels later ones.
+    for status in statuses:
+        if not _is_copy(status) and (job_ids := submitted_jobs.cancel(status.folder)):
+            say(f"Cancelled the jobs that {short(status.folder.path)} had submitted: {', '.join(job_ids)}.")
+    return code
 
+
+def _is_copy(status: Status) -> bool:
+    try:
+        return is_copy(load_plan(status.folder.path).run_dir, str(status.folder.path))
+    except UsageError:  # its plan is another user's to read
+        return True
+
+
+def _stop(active: list[Status], wait: bool) -> int:
     grace = max(load_plan(status.folder.path).grace for status in active)
     # Pending runs go first. Otherwise one of them would start as soon as a running one stops.
-    for status in sorted(active, key=lambda status: status.state == "running"):
-        try:
-            status.folder.stop.touch()
-        except OSError as error:
-            raise UsageError(f"Cannot ask {short(status.folder.path)} to stop: {error.strerror}.") from error
-        _withdraw_if_pending(status)
-    if options.no_wait:
+    for state in ("pending", "running"):
+        chosen = [status for status in active if status.state == state]
+        for status in chosen:
+            try:
+                status.folder.stop.touch()
+            except OSError as error:
+                name = short(status.folder.path)
+                raise UsageError(f"Cannot ask {name} to stop: {error.strerror}.") from error
+        _withdraw_pending(chosen)
+    if not wait:
         say(f"Asked {counted(len(active), 'run')} to stop.")
         return 0
 
     unresponsive = _wait(active, grace + MARGIN)
+    _cancel_own_jobs(unresponsive)
     for status in unresponsive:
-        if status.submitted and status.run.job_id:
-            queue.cancel(status.run.job_id)
         cancelled = ", so its job was cancelled" if status.submitted else ""
         say(f"{short(status.folder.path)} did not answer{cancelled}.")
     say(f"Stopped {counted(len(active) - len(unresponsive), 'run')}. `launch resume` continues from there.")
     return 1 if unresponsive else 0
 
 
-def _withdraw_if_pending(status: Status) -> None:
-    """Cancel a pending run and record its end, since it has no supervisor yet to do so."""
-    if status.state == "pending":
-        if status.submitted and status.run.job_id:
-            queue.cancel(status.run.job_id)
+def _cancel_own_jobs(statuses: list[Status]) -> None:
+    """In one call, or the end of one part of a sweep would let the next one start."""
+    if job_ids := [status.run.job_id for status in statuses if status.submitted and status.run.job_id]:
+        queue.cancel(*job_ids)
+
+
+def _withdraw_pending(statuses: list[Status]) -> None:
+    """Cancel the pending runs and record their ends, since they have no supervisor yet to do so."""
+    pending = [status for status in statuses if status.state == "pending"]
+    _cancel_own_jobs(pending)
+    for status in pending:
         Ledger(status.folder).write(
             Ended("cancelled", "it was stopped while it waited", 128 + signal.SIGTERM)
         )
@@ -84,10 +111,8 @@ def _wait(statuses: list[Status], patience: float) -> list[Status]:
         time.sleep(POLL)
         statuses = [status for status in statuses if not _over(status)]
         if time.monotonic() - checked >= STATE_INTERVAL:
-            statuses = [
-                status for status in survey(each.folder for each in statuses) if status.state in ACTIVE
-            ]
-            for status in statuses:  # requeued meanwhile
-                _withdraw_if_pending(status)
+            surveyed = announce(survey(each.folder for each in statuses))
+            statuses = [status for status in surveyed if status.state in ACTIVE]
+            _withdraw_pending(statuses)  # requeued meanwhile
             checked = time.monotonic()
     return statuses

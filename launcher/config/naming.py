@@ -3,9 +3,13 @@
 import json
 import os
 import re
+import socket
 import zlib
+from contextlib import suppress
 from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -13,6 +17,9 @@ from launcher.config.settings import Settings
 from launcher.run.plan import Plan
 from launcher.run.redaction import Redactor
 from launcher.slurm import allocation
+
+# Not a port: that may be all that tells two lines of one script apart.
+_RENDEZVOUS = re.compile(r"--(rdzv.id|master.addr|main.process.ip)")
 
 
 def run_name(plan: Plan, redactor: Redactor) -> str:
@@ -28,10 +35,34 @@ def default_run_dir(name: str, settings: Settings, command: list[str], now: date
     stamp = f"{now:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
     if job and os.environ.get("ENVIRONMENT") == "BATCH":
         # When SLURM requeues the user's batch script, each `launch` line in it must find its folder again.
-        # So the name is a hash of the settings, and any change to their keys or defaults changes it.
-        said = json.dumps([msgspec.to_builtins(settings), command], sort_keys=True)
+        said = _stable_text(settings, command)
         stamp = f"{job}-{zlib.crc32(said.encode()):08x}"
     return os.path.join(os.path.expandvars(scratch or "runs"), f"{_folder_name(name)}-{stamp}")
+
+
+def _stable_text(settings: Settings, command: list[str]) -> str:
+    """What a line says, less what a script works out anew in each allocation, and less our defaults."""
+    words = [word for before, word in pairwise(["", *command]) if not _RENDEZVOUS.fullmatch(before)]
+    words = [word for word in words if not _RENDEZVOUS.fullmatch(word.partition("=")[0])]
+    changed = _differences(msgspec.to_builtins(settings), msgspec.to_builtins(Settings()))
+    text = json.dumps([changed, words], sort_keys=True)
+    return host_pattern(node).sub("", text) if (node := allocation.node_name()) else text
+
+
+def _differences(value: Any, default: Any) -> Any:
+    if not (isinstance(value, dict) and isinstance(default, dict)):
+        return value
+    return {
+        key: _differences(each, default.get(key)) for key, each in value.items() if each != default.get(key)
+    }
+
+
+def host_pattern(node: str) -> re.Pattern[str]:
+    """Matches a node's name or address in a text."""
+    names = [node]
+    with suppress(OSError):
+        names.append(socket.gethostbyname(node))
+    return re.compile(rf"(?<![\w.])({'|'.join(map(re.escape, names))})(?!\w)")
 
 
 def _folder_name(text: str) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.command import switches, torchrun
+from launcher.command import srun, switches, torchrun
 from launcher.command.placeholders import PLACEHOLDER, fill
-from launcher.config import needs_checks, slurm_checks
+from launcher.config import needs_checks, site_checks, slurm_checks
 from launcher.config.launch import Launch
 from launcher.config.paths import existing_part, nearest_file
 from launcher.policy import remedies
@@ -30,6 +30,7 @@ def check(launch: Launch) -> None:
         launch.notes += dict.fromkeys(lacking)
     elif found := list(dict.fromkeys(wrong + lacking)):
         raise UsageError(found[0] if len(found) == 1 else _listing(launch.plans[0], found))
+    launch.notes += site_checks.notes(launch.plans[0])
 
 
 def _listing(plan: Plan, problems: list[str]) -> str:
@@ -51,6 +52,7 @@ def _problems(plan: Plan, dry_run: bool) -> Iterator[str]:
         yield f"nodes={plan.nodes} needs executor=slurm, or an allocation of your own."
     yield from _run_folder(plan)
     yield from slurm_checks.missing(plan, dry_run)
+    yield from site_checks.problems(plan)
     yield from _remedies(plan)
     yield from _script_multirun(plan)
     yield from (
@@ -81,7 +83,13 @@ def _script_multirun(plan: Plan) -> Iterator[str]:
         )
 
 
+def _is_in_container(plan: Plan) -> bool:
+    return srun.starts_container([*plan.slurm.srun, *(plan.srun or ())])
+
+
 def _program(plan: Plan) -> Iterator[str]:
+    if _is_in_container(plan):
+        return
     if not os.path.isdir(plan.cwd):
         yield f"cwd: there is no folder {plan.cwd}."
         return
@@ -128,7 +136,7 @@ def _no_program(word: str, plan: Plan) -> str:
 
 def _interpreter(plan: Plan) -> Iterator[str]:
     unknown_yet = plan.prefix or (plan.setup and (plan.follow_python or "/" not in plan.python))
-    if not unknown_yet and not _which(plan.python, plan):
+    if not unknown_yet and not _is_in_container(plan) and not _which(plan.python, plan):
         yield f"python: there is no interpreter {plan.python}."
 
 

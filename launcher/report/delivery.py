@@ -14,7 +14,7 @@ import time
 from threading import Thread
 from typing import Any
 
-KINDS = {"succeeded": "success", "failed": "failure"}
+KINDS = {"succeeded": "success", "failed": "failure", "lost": "failure"}
 # Chat services would turn these, when they come from a log, into a call to everyone in the channel.
 _MENTION = re.compile(r"(?<=@)(?=everyone|here|channel|all\b)|(?<=<)(?=[!@#])")
 

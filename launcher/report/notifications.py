@@ -42,14 +42,18 @@ def event_for(plan: Plan, record: AnyRecord, run: Run) -> dict[str, Any] | None:
     if not (found := notable_event(record, run)):
         return None
     name, news = found
-    lines = [*narration.history_lines(run, run.state), ("Folder", plan.run_dir)]
     title = wording.outcome(run, record.state) if isinstance(record, Ended) else name.replace("_", " ")
+    return make_event(plan, Status(plan.folder, run, run.state), name, title, news, record.time)
+
+
+def make_event(plan: Plan, status: Status, name: str, title: str, news: str, when: float) -> dict[str, Any]:
+    lines = [*narration.history_lines(status.run, status.state), ("Folder", plan.run_dir)]
     event = {
         "event": name,
-        "time": record.time,
+        "time": when,
         "title": visible(f"{plan.name}: {title.lower()}"),
         "text": visible("\n".join([news, *(f"{label}: {text}" for label, text in lines)])),
-        **summary(Status(plan.folder, run, run.state)),
+        **summary(status),
     }
     return dict(Redactor(plan).data(event))
 
@@ -63,14 +67,14 @@ class Notifier:
 
     def record(self, record: AnyRecord, run: Run) -> None:
         if (self._plan.notify or self._plan.hook) and (event := event_for(self._plan, record, run)):
-            self._deliveries.append(threading.Thread(target=self._deliver, args=(event,), daemon=True))
+            self._deliveries.append(threading.Thread(target=self.deliver, args=(event,), daemon=True))
             self._deliveries[-1].start()
 
     def close(self) -> None:
         for delivery in self._deliveries:
             delivery.join()
 
-    def _deliver(self, event: dict[str, Any]) -> None:
+    def deliver(self, event: dict[str, Any]) -> None:
         plan = self._plan
         # Sent on stdin, since URLs may hold tokens and every user of the machine can read a command line.
         request = {

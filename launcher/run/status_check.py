@@ -77,8 +77,12 @@ def survey_under(root: Path | str) -> list[Status]:
     return statuses
 
 
+def status_of(folder: RunFolder, run: Run) -> Status:
+    return _checked([(folder, run)])[0]
+
+
 def state_of(folder: RunFolder, run: Run) -> State:
-    return _checked([(folder, run)])[0].state
+    return status_of(folder, run).state
 
 
 def _checked(runs: list[tuple[RunFolder, Run]]) -> list[Status]:

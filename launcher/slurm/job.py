@@ -6,9 +6,11 @@ RestartCnt and EndTime; the reasons TimeLimit and NodeDown; updates of ExcNodeLi
 tasks on SIGTERM were read in 26.05 or later.
 """
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 
+from launcher.slurm import hostlist
 from launcher.slurm.commands import SlurmError, ask, table
 
 _HURRY = 10.0  # after SIGTERM, SLURM's default leaves us 30 s
@@ -25,6 +27,7 @@ class Condition:
     preempted: bool
     end: float | None
     reason: str
+    start: float | None = None
 
     @property
     def running(self) -> bool:
@@ -32,12 +35,31 @@ class Condition:
 
 
 def condition(job_id: str) -> Condition:
-    columns = "State:|,RestartCnt:|,PreemptTime:|,EndTime:|,Reason:"
+    columns = "State:|,RestartCnt:|,PreemptTime:|,EndTime:|,StartTime:|,Reason:"
     argv = ("squeue", "-ahr", "--states=all", f"--jobs={job_id}", f"--Format={columns}")
-    for state, restarts, preempted, end, reason in table(*argv, columns=5, timeout=_HURRY):
+    for state, restarts, preempted, end, start, reason in table(*argv, columns=6, timeout=_HURRY):
         if restarts.isdecimal():
-            return Condition(state, int(restarts), bool(_time(preempted)), _time(end), reason)
+            return Condition(state, int(restarts), bool(_time(preempted)), _time(end), reason, _time(start))
     raise SlurmError(f"squeue does not list job {job_id}")
+
+
+def requeue_obstacle(job_id: str) -> str | None:
+    """Why a requeue would be refused, or would not bring us back. None also where SLURM cannot be asked."""
+    if not runs_batch_script():
+        return "the allocation is interactive"
+    argv = ("squeue", "-ahr", "--states=all", f"--jobs={job_id}", "--Format=BatchFlag:|,Requeue:")
+    with suppress(SlurmError):
+        for is_batch, may_requeue in table(*argv, columns=2, timeout=_HURRY):
+            if is_batch == "0":
+                return "the allocation is interactive"
+            if may_requeue == "0":
+                return "it was submitted with --no-requeue, or needs `#SBATCH --requeue` on this cluster"
+    return None
+
+
+def runs_batch_script() -> bool:
+    """Whether this process comes from the job's script, and so would be started again after a requeue."""
+    return os.environ.get("ENVIRONMENT") == "BATCH"
 
 
 def _time(text: str) -> float | None:
@@ -57,10 +79,11 @@ def past_state(job_id: str, when: float) -> str | None:
 
 @dataclass
 class Machine:
-    """A node's state and memory as sinfo shows them."""
+    """A node as sinfo shows it."""
 
     state: str
     megabytes: int
+    equipment: str = ""  # its CPUs, GPUs and features
 
     @property
     def down(self) -> bool:
@@ -70,10 +93,35 @@ class Machine:
     def usable(self) -> bool:
         return not self.down and not self.state.startswith(_UNUSABLE)
 
+    def can_replace(self, other: "Machine") -> bool:
+        return self.equipment == other.equipment and self.megabytes >= other.megabytes
 
-def machines() -> dict[str, Machine]:
-    rows = table("sinfo", "-ahN", "--format=%N|%T|%m", columns=3, timeout=_HURRY)
-    return {name: Machine(state, int(memory)) for name, state, memory in rows if memory.isdecimal()}
+
+def machines(partition: str | None = None) -> dict[str, Machine]:
+    where = f"--partition={partition}" if partition else "--all"
+    rows = table("sinfo", "-hN", where, "--format=%N|%T|%m|%c %G %f", columns=4, timeout=_HURRY)
+    return {name: Machine(state, int(size), rest) for name, state, size, rest in rows if size.isdecimal()}
+
+
+def has_spares(job_id: str, hosts: list[str]) -> bool:
+    """Whether the job's partition has, for each of `hosts`, another node that is up and is its equal.
+
+    That shows that the job could do without them, whatever it has asked for.
+    """
+    argv = ("squeue", "-ahr", f"--jobs={job_id}", "--format=%P|%N|%n|%v")
+    for partition, own, required, reservation in table(*argv, columns=4, timeout=_HURRY):
+        if {required, reservation} - {"", "(null)"}:
+            return False
+        nodes = machines(partition)
+        taken = hostlist.expand(",".join([own, *excluded(job_id)]))
+        spares = [node for name, node in nodes.items() if node.usable and name not in taken]
+        for host in hosts:
+            equals = [spare for spare in spares if host in nodes and spare.can_replace(nodes[host])]
+            if not equals:
+                return False
+            spares.remove(equals[0])
+        return True
+    return False
 
 
 def excluded(job_id: str) -> list[str]:

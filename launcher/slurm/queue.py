@@ -1,5 +1,6 @@
 """Jobs as seen from outside: which are queued, how the others ended, and cancelling one."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ FINAL = frozenset(
     "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT".split()  # noqa: SIM905
 )
 _PATIENCE = 20.0
+_CLOCK_SLACK = 300.0  # seconds; munge refuses machines whose clocks differ by more
 
 
 @dataclass
@@ -40,11 +42,32 @@ def ends(job_ids: Iterable[str]) -> dict[str, str]:
     return {job_id: state for job_id, state in states.items() if state in FINAL}
 
 
-def cancel(job_id: str) -> None:
+def cancel(*job_ids: str) -> None:
     try:
-        ask("scancel", job_id)
+        ask("scancel", *job_ids)
     except SlurmError as error:
-        raise UsageError(f"Cannot cancel job {job_id}: {error}") from error
+        raise UsageError(f"Cannot cancel job {', '.join(job_ids)}: {error}") from error
+
+
+def submitted_at(times: dict[str, float]) -> list[str]:
+    """Those of the user's unfinished jobs and arrays that were submitted at the time given for their id.
+
+    The time tells a job from a later one with its id. A requeue resets it, so it is not asked of such a job.
+    """
+    if not times:
+        return []
+    columns = "ArrayJobID:|,SubmitTime:|,RestartCnt:|,State:"
+    try:
+        rows = table("squeue", "-ah", f"--user={os.getuid()}", f"--Format={columns}", columns=4)
+    except SlurmError as error:
+        raise UsageError(f"Cannot look for the jobs that the command has submitted: {error}") from error
+    found = {
+        job_id
+        for job_id, submitted, restarts, state in rows
+        if job_id in times and submitted.isdecimal() and (state != "COMPLETING" or restarts != "0")
+        if restarts != "0" or abs(int(submitted) - times[job_id]) < _CLOCK_SLACK
+    }
+    return sorted(found, key=int)
 
 
 def _arrays(job_ids: set[str]) -> str:

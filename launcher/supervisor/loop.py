@@ -19,7 +19,7 @@ from launcher.policy.decide import decide
 from launcher.policy.ladder import Options
 from launcher.policy.remedies import Remedies, staged
 from launcher.policy.rules import Decision
-from launcher.run import provenance
+from launcher.run import provenance, submitted_jobs
 from launcher.run.lock import locked
 from launcher.run.plan import Plan
 from launcher.run.records import Began, Decided, Ended, Requeued, Started
@@ -42,7 +42,7 @@ from launcher.supervisor.scheduler import Interruption, Scheduler
 from launcher.supervisor.sick_nodes import SickNodes
 from launcher.supervisor.stall_watch import StallWatch
 from launcher.supervisor.wakeup import Wakeup
-from launcher.util.errors import GiveUp
+from launcher.util.errors import GiveUp, UsageError
 from launcher.util.terminal import say
 
 
@@ -78,6 +78,8 @@ def _lead(plan: Plan, scheduler: Scheduler, wakeup: Wakeup, log: RunLog) -> Ende
         if ending:  # the error came while tidying up
             log.note(reason, warning=True)
         ending = ending or Ended("failed", reason, 1)
+    if os.path.exists(plan.folder.stop):
+        _cancel_submitted_jobs(plan, log)
     log.write(ending)
     if supervisor:
         supervisor.space.flush_ledger()
@@ -87,6 +89,15 @@ def _lead(plan: Plan, scheduler: Scheduler, wakeup: Wakeup, log: RunLog) -> Ende
                 if ending.state == "succeeded":
                     supervisor.checkpoints.autosaves.remove_all()
     return ending
+
+
+def _cancel_submitted_jobs(plan: Plan, log: RunLog) -> None:
+    """Only now has the command ended, and can submit no more."""
+    try:
+        if job_ids := submitted_jobs.cancel(plan.folder):
+            log.note(f"cancelled the jobs that the command had submitted: {', '.join(job_ids)}")
+    except UsageError as error:
+        log.note(str(error), warning=True)
 
 
 class Supervisor:
@@ -139,6 +150,8 @@ class Supervisor:
             say(line)
         with suppress(OSError):  # the job may have been queued by an older release
             command.copy_probe(self.plan)
+        with suppress(OSError):  # the command then finds the real sbatch
+            submitted_jobs.prepare(self.plan.folder)
         last = self.run.last
         end = self.scheduler.last_end(self.run) if last and not last.finished else None
         hosts = [node.host for node in self.runner.nodes]

@@ -8,6 +8,8 @@ from .import_notes import changes, stamp
 
 # These change from one attempt to the next, and no native library reads them when it is loaded.
 PER_ATTEMPT = ("LAUNCHER_", "MASTER_", "TORCHELASTIC_", "WANDB_")
+# These last as long as the server. They only seem to change, as the probe sets some after a rank's start.
+PER_ALLOCATION = "SLURM_"
 # A restart loads a checkpoint on its way to the first step, which the first attempt may not have done.
 FOR_LOADING = "torch.utils.serialization"
 
@@ -70,6 +72,5 @@ def edited(preload: Preload) -> str | None:
 
 def stale_variable(old: dict[str, str], new: dict[str, str], read: Iterable[str] = ()) -> str | None:
     """A changed variable that may matter to an import. `read` names those known to have been read."""
-    return next(
-        (name for name in changes(old, new) if name in read or not name.startswith(PER_ATTEMPT)), None
-    )
+    changed = (name for name in changes(old, new) if not name.startswith(PER_ALLOCATION))
+    return next((name for name in changed if name in read or not name.startswith(PER_ATTEMPT)), None)

@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+import socket
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,11 +11,13 @@ import pytest
 from harness import wait_for
 from ledgers import failed, fold, recovered
 
+from launcher.cli.main import main
 from launcher.policy.rules import Decision
 from launcher.report import notifications, page
 from launcher.report.live_reporter import LiveReporter
+from launcher.run.ledger import Ledger
 from launcher.run.plan import Plan
-from launcher.run.records import Began, Decided, Ended
+from launcher.run.records import Began, Decided, Ended, Opened, Started
 
 
 @pytest.fixture
@@ -124,3 +128,43 @@ def test_a_broken_report_is_a_warning(plan, capfd, monkeypatch):
     reporter.close()
     said = capfd.readouterr().err
     assert "Warning: the report failed: ZeroDivisionError" in said and "Finished at step 100" in said
+
+
+def lose(plan):
+    """A run whose supervisor is gone: its pid names a process that began at another time."""
+    plan.save()
+    ledger = Ledger(plan.folder)
+    ledger.write(Opened("toy", []))
+    ledger.write(Started([socket.gethostname()], os.getpid(), 0.0))
+    ledger.write(Began(len(ledger.run.attempts) + 1))
+
+
+@pytest.mark.parametrize("verb", ["status", "report", "logs", "stop"])
+def test_a_loss_is_notified_once_by_whatever_looks_first(plan, tmp_path, verb):
+    plan.hook = ["sh", "-c", "cat >>events"]
+    lose(plan)
+    main([verb, plan.run_dir])
+    (event,) = map(json.loads, (tmp_path / "events").read_text().splitlines())
+    main(["status", plan.run_dir])
+
+    assert (event["event"], event["state"]) == ("lost", "lost") and "is gone" in event["text"]
+    assert len((tmp_path / "events").read_text().splitlines()) == 1
+
+
+def test_each_loss_is_notified_and_a_failing_hook_is_a_warning(plan, capfd):
+    plan.hook = ["false"]
+    for _ in range(2):
+        lose(plan)
+        assert main(["status", "--json", plan.run_dir]) == 0
+        out, err = capfd.readouterr()
+        assert json.loads(out)["state"] == "lost"
+        assert "the notification `lost` made the hook exit with status 1" in err
+
+
+def test_looking_at_a_copy_runs_no_hook(plan, tmp_path, tmp_path_factory):
+    plan.hook = ["touch", "called"]
+    lose(plan)
+    copy = shutil.copytree(tmp_path, tmp_path_factory.mktemp("copies") / "run")
+
+    assert main(["status", str(copy)]) == 0
+    assert not (tmp_path / "called").exists()

@@ -62,3 +62,6 @@ def test_launch_stop_lets_the_trainer_save_and_leaves_nothing(job):
     assert job.run().state == "cancelled"
     assert (job.out / "signal-0").read_text() == "SIGUSR1"
     wait_for(lambda: not job.processes())
+    if job.cluster:
+        wait_for(lambda: job.cluster.accounted(job.id) not in ([], ["PENDING"], ["RUNNING"]))
+        assert job.cluster.accounted(job.id) == ["CANCELLED"]

@@ -131,8 +131,7 @@ def test_a_refusal_is_one_message(job):
 
 def test_launch_uses_the_allocation_of_the_users_own_script(cluster, job):
     line = shlex.join(["launch", f"run_dir={job.run_dir}", "--", *map(str, job.acts("1=io", "ok"))])
-    sbatch = ["sbatch", "--parsable", "--nodes=2", f"--output={job.log}", f"--wrap={line}; echo $? >status"]
-    job_id = subprocess.check_output(sbatch, cwd=job.cwd, env=job.env, text=True).strip()
+    job_id = job.sbatch("--nodes=2", script=f"{line}; echo $? >status")
     wait_for(lambda: not cluster.queued(job_id))
 
     assert (job.cwd / "status").read_text() == "0\n", job.log.read_text()

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from launcher.executors.slurm.request import resources, srun, task
+from launcher.executors.slurm.time_limit import notice
 from launcher.run.plan import Plan
 from launcher.shared.paths import RunFolder
 from launcher.slurm.job_settings import seconds
@@ -13,10 +14,7 @@ EXIT_FILE = "exit"
 
 def warning(plan: Plan) -> int:
     """Seconds before the time limit at which the job is told to save."""
-    if plan.slurm.warning is not None:
-        return plan.slurm.warning
-    limit = seconds(str(resources(plan).get("time", "infinite"))) or float("inf")
-    return int(min(plan.grace + 30, limit / 4, 65535))
+    return notice(plan, seconds(str(resources(plan).get("time", "infinite"))) or float("inf"))
 
 
 def log_pattern(path: Path, name: str) -> str:
@@ -39,6 +37,7 @@ def script(plans: list[Plan], array: bool) -> str:
             *choice,
             f'exec >>"{folder.log}" 2>&1',
             "trap : TERM USR1 USR2  # if this shell ended, so would the trainer's time to save",
+            "export SLURM_OOM_KILL_STEP=0  # or a site's OOMKillStep would kill the supervisors too",
             f"rm -f {result}",
             f'{shlex.join(srun(plans[0]))} --chdir="{folder.slurm}" {shlex.join(task())} "$run"',
             "# Not srun's status: that is a failure after any OOM kill, though the run has recovered.",

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from launcher.diagnosis.result import Diagnosis
-from launcher.executors.slurm import causes, memory, request
+from launcher.executors.slurm import causes, memory, request, time_limit
 from launcher.run.plan import Plan
 from launcher.run.replay import Run
 from launcher.slurm import allocation, job
@@ -41,8 +41,14 @@ class SlurmScheduler(Scheduler):
         self.job_id = allocation.job_id() or ""
         if len(hosts) > 1:
             self.master_addr = _address(self.host)
-        # The user's own job would run the whole of their script again, so that one is not ours to requeue.
-        self._may_requeue = plan.executor == "slurm" and "requeue" in request.resources(plan)
+        time_limit.shield_commands(plan)
+        self._is_submitted = plan.executor == "slurm"
+        # The user's own job would run the whole of their script again, so that takes their permission.
+        is_allowed = "requeue" in request.resources(plan) if self._is_submitted else plan.slurm.requeue
+        self._obstacle = job.requeue_obstacle(self.job_id) if is_allowed else self._how_to_allow()
+        self._may_requeue = self._obstacle is None
+        must_watch = self._may_requeue and not self._is_submitted
+        self._end_time = time_limit.EndTimeWatch(plan, self.job_id) if must_watch else None
         self._restarts = allocation.number("SLURM_RESTART_COUNT")
         self.can_requeue = self._may_requeue or self._restarts > 0  # or SLURM does so by itself
         self._early = early.signals if early else []
@@ -57,6 +63,8 @@ class SlurmScheduler(Scheduler):
         return list(self._followers)
 
     def interruption(self, signals: list[int]) -> Interruption | None:
+        if not signals and self._end_time and self._end_time.is_due():
+            signals.append(causes.WARNINGS[0])
         if not signals:
             return None
         if by_hand := [number for number in signals if number in (signal.SIGINT, signal.SIGHUP)]:
@@ -80,6 +88,8 @@ class SlurmScheduler(Scheduler):
         if not self._may_requeue:
             return False
         try:
+            if not self._is_submitted:  # its request is not known well enough to be tried again
+                return job.has_spares(self.job_id, host.split(","))
             unusable = [name for name, machine in job.machines().items() if not machine.usable]
             without = ",".join([*job.excluded(self.job_id), *unusable, host])
             options = request.resources(self.plan) | {"exclude": without}
@@ -90,7 +100,7 @@ class SlurmScheduler(Scheduler):
         return True
 
     def can_grow(self, memory_scale: float) -> bool:
-        if not self._may_requeue:
+        if not (self._may_requeue and self._is_submitted):
             return False
         try:
             caps = [machine.megabytes for name, machine in job.machines().items() if name in self.hosts]
@@ -116,6 +126,7 @@ class SlurmScheduler(Scheduler):
                 job.update(self.job_id, "ExcNodeList=" + ",".join([*job.excluded(self.job_id), exclude]))
             if (
                 memory_scale > 1
+                and self._is_submitted
                 and (wanted := int(memory.original(self.plan) * memory_scale)) > memory.granted()
             ):
                 job.update(self.job_id, f"MinMemoryNode={wanted}")
@@ -130,6 +141,14 @@ class SlurmScheduler(Scheduler):
                     replace(discovery(self.plan), patience=remote_node.EXIT_TIMEOUT), Wakeup()
                 )
         remote_node.dismiss(self._followers or [])
+        if self._is_submitted and exit_code > 128 and os.path.exists(self.plan.folder.stop):
+            with suppress(SlurmError):  # only the accounts suffer: they show the job as failed
+                ask("scancel", self.job_id)
+
+    def _how_to_allow(self) -> str:
+        if self._is_submitted:
+            return "it was submitted with --no-requeue"
+        return f"job {self.job_id} is not the launcher's to requeue without slurm.requeue=true"
 
     def _connect_all(self, discovery: Discovery, wakeup: Wakeup) -> list[remote_node.RemoteNode]:
         others = self.hosts[1:]
@@ -166,8 +185,8 @@ class SlurmScheduler(Scheduler):
         before = job.condition(self.job_id)
         if before.restarts > self._restarts:
             return None
-        if not self._may_requeue:
-            return f"job {self.job_id} is not the launcher's to requeue"
+        if self._obstacle:
+            return self._obstacle
         refusal = f"SLURM has ended job {self.job_id}"
         try:
             job.requeue(self.job_id, even_if_ended=not before.running and before.reason == "TimeLimit")

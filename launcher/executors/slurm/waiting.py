@@ -6,9 +6,11 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from launcher.report.lost_runs import announce
 from launcher.run.ledger import Ledger, read_run
 from launcher.run.plan import Plan
 from launcher.run.records import Ended
+from launcher.run.status_check import Status
 from launcher.slurm import queue
 from launcher.supervisor.wakeup import Wakeup
 from launcher.util.tail import Tail
@@ -58,6 +60,9 @@ class Watch:
         state = queue.ends([self.job_id]).get(self.job_id, "no record")
         if state != "CANCELLED":
             reason = f"Its supervisor left no result (SLURM: {state}). See {self.plan.folder.log}."
+            run = read_run(self.plan.folder)
+            if run.job_id == self.job_id and not run.ended:  # or it has been resumed meanwhile
+                announce([Status(self.plan.folder, run, "lost", f"job {self.job_id} ended as {state}")])
             return Ended("lost", reason, 1)
         ended = Ended("cancelled", "The job was cancelled.", 128 + signal.SIGTERM)
         Ledger(self.plan.folder).write(ended)

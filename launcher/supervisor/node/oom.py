@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
+OWN_GROUPS = Path("/proc/self/cgroup")
 SCARCE = 0.02  # of the machine's memory
 
 
@@ -34,10 +35,13 @@ class OomWatch:
 
 
 def _counter_files() -> list[Path]:
-    """Ranks inherit our cgroup, and a kill is counted in its victim's, whichever limit was hit."""
+    """A kill is counted in its victim's cgroup, whichever limit was hit.
+
+    Ranks inherit ours, or that of another task of the same SLURM step.
+    """
     files = []
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in OWN_GROUPS.read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             if "memory" in controllers.split(","):
                 root, name = CGROUPS / "memory", "memory.oom_control"
@@ -45,6 +49,10 @@ def _counter_files() -> list[Path]:
                 root, name = CGROUPS, "memory.events"
             else:
                 continue
-            # In a container the mount's root may be our own group.
-            files += [path for path in (root / group.lstrip("/") / name, root / name) if path.exists()][:1]
+            own = root / group.lstrip("/")
+            if own.name.startswith("task_") and (tasks := list(own.parent.glob(f"task_*/{name}"))):
+                files += tasks
+                continue
+            # Version 2 may count only further up, and in a container the mount's root may be our own group.
+            files += [each / name for each in (own, *own.parents) if (each / name).exists()][:1]
     return files

@@ -11,6 +11,7 @@ import select
 import sys
 import time
 
+IGNORED_VARIABLE = "LAUNCHER_IGNORED_SIGNALS"  # the numbers of signals that the command starts out ignoring
 PR_SET_CHILD_SUBREAPER = 36
 LINGER = 3.0  # seconds that helpers get to end by themselves after a clean exit
 
@@ -23,6 +24,8 @@ def main(supervisor: int, psutil_folder: str, argv: list[str]) -> None:
     # A scheduler may signal every process of a job. Handlers, unlike SIG_IGN, are not inherited.
     for name in ("SIGCHLD", "SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), lambda *_: None)
+    for number in os.environ.pop(IGNORED_VARIABLE, "").split():
+        signal.signal(int(number), signal.SIG_IGN)
     if sys.platform == "linux":
         import ctypes
 

@@ -1,0 +1,62 @@
+"""What the supervisors need when pyxis' options on their srun put them in the trainer's container."""
+
+import os
+import sys
+from itertools import pairwise
+
+from launcher.command import srun
+from launcher.run.plan import Plan
+from launcher.shared.paths import PACKAGE, is_under
+from launcher.slurm import relay
+
+_SYSTEM = ("/", "/usr", "/usr/local")  # mounting one of these would hide the image's own
+
+
+def _options(plan: Plan) -> list[str]:
+    return [*(plan.srun or ()), *plan.slurm.srun]
+
+
+def _values(plan: Plan, name: str) -> list[str]:
+    words = _options(plan)
+    joined = [f"{word}={after}" if word == name else word for word, after in pairwise([*words, ""])]
+    return [word.partition("=")[2] for word in joined if word.startswith(f"{name}=")]
+
+
+def is_used(plan: Plan) -> bool:
+    has_srun = plan.executor == "slurm" or "SLURM_JOB_ID" in os.environ
+    return has_srun and bool(_values(plan, "--container-image") or _values(plan, "--container-name"))
+
+
+def workdir(plan: Plan) -> str | None:
+    return next(map(os.path.normpath, reversed(_values(plan, "--container-workdir"))), None)
+
+
+def system_folder() -> str | None:
+    """The folder of the launcher's Python, if that is one that cannot be mounted."""
+    return sys.base_prefix if sys.base_prefix in _SYSTEM else None
+
+
+def mounts(plan: Plan) -> list[str]:
+    """The folders that must be in the container under their own names, less those that the user mounts."""
+    pairs = [each.split(":") for value in _values(plan, "--container-mounts") for each in value.split(",")]
+    targets = [os.path.normpath(pair[:2][-1]) for pair in pairs]
+    # All the elements of an array share one srun line.
+    runs = os.path.dirname(plan.run_dir) if plan.swept else plan.run_dir
+    python = os.path.dirname(os.path.dirname(os.path.realpath(sys.executable)))
+    wanted = {runs, sys.prefix, sys.base_prefix, python, str(PACKAGE.parent)}
+    wanted |= {plan.cwd} if os.path.isdir(plan.cwd) else set()
+    found: list[str] = []
+    for path in sorted(wanted.difference(_SYSTEM)):
+        if not any(is_under(path, folder) for folder in (*targets, *found)):
+            found.append(path)
+    return found
+
+
+def adapted(plan: Plan, argv: list[str]) -> list[str]:
+    """The supervisors' srun command, with what they need if it starts a container."""
+    if not srun.starts_container(_options(plan)):
+        return argv
+    pairs = [f"{path}:{path}" for path in mounts(plan)] if is_used(plan) else []
+    # Ours come first, so that the user's mounts further down are not hidden.
+    ours = [f"--container-mounts={','.join(pairs)}"] if pairs else []
+    return [sys.executable, "-I", "-S", relay.__file__, argv[0], *ours, *argv[1:]]
