@@ -111,6 +111,33 @@ def test_one_world_survives_a_killed_rank_and_a_preemption(cluster, job):
             assert [under_torchrun[name] for name in names] == [under_srun[name] for name in names]
 
 
+def test_each_attempt_of_an_mpi_job_has_a_step_of_its_own(job):
+    """`init` is the first thing that an MPI library says to srun, which accepts it once from each task."""
+    init = """
+import os, socket, sys
+channel = socket.socket(fileno=int(os.environ["PMI_FD"]))
+channel.settimeout(20)
+channel.send(b"cmd=init pmi_version=1 pmi_subversion=1\\n")
+assert b"rc=0" in channel.recv(99)
+if os.environ["SLURM_STEP_ID"] == "0":
+    raise OSError(5, "Input/output error", "/data/shard-0007.tar")
+"""
+    ours = line(job, "srun", "--mpi=pmi2", sys.executable, "-c", init)
+    finish(job, sbatch(job, f"exec {ours}", *TWO_BY_TWO))
+    assert (job.run().state, job.classes()) == ("succeeded", ["io_error", None])
+
+    job.run_dir = job.cwd / "submitted"
+    job.train("wait=true", command=["srun", "-n2", "--mpi=pmi2", sys.executable, "-c", init], check=0)
+    assert job.classes() == ["io_error", None]
+
+
+def test_a_run_whose_srun_refuses_an_option_has_failed(job):
+    printed = finish(job, sbatch(job, f"exec {line(job, 'srun', '--mpi=pigeons', 'true')}"))
+
+    assert "pigeons" in printed
+    assert job.run().state == "failed"
+
+
 def test_srun_on_the_login_node_makes_a_job_of_its_options(job):
     srun = ["srun", "-N2", "-n", "3", "-J", "mine", "--mem=2G", "-lK", sys.executable, "witness.py", "seen"]
     job(f"run_dir={job.run_dir}", "--", *srun, check=0)

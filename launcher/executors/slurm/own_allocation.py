@@ -5,16 +5,20 @@ import shutil
 import signal
 import socket
 import subprocess
+from contextlib import suppress
+from pathlib import Path
 
 from launcher.command import pyxis
 from launcher.executors.slurm import request
+from launcher.executors.slurm.batch_script import EXIT_FILE
 from launcher.executors.slurm.slurm_scheduler import SlurmScheduler
 from launcher.report.live_reporter import LiveReporter
-from launcher.run.ledger import read_run
+from launcher.run.ledger import Ledger, read_run
 from launcher.run.plan import Plan
-from launcher.run.records import Requeued
+from launcher.run.records import Ended, Opened, Requeued
 from launcher.slurm import allocation, hardware
 from launcher.supervisor.loop import supervise
+from launcher.supervisor.node.step_tasks import NEW_STEP
 from launcher.supervisor.wakeup import Wakeup
 from launcher.util.errors import UsageError
 from launcher.util.terminal import say
@@ -47,12 +51,22 @@ def in_allocation(plan: Plan) -> int | None:
 
 
 def _through_srun(plan: Plan) -> int | None:
-    """Start a supervisor on each node. Returns the signal that stopped us, if one did.
-
-    srun answers SIGTERM by killing its tasks, so it gets none: the leader stops when its input ends.
-    """
-    wakeup = Wakeup()
+    """Start a supervisor on each node, as often as they ask. Returns the signal that stopped us, if any."""
+    wakeup, verdict = Wakeup(), plan.folder.slurm / EXIT_FILE
     wakeup.listen(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+    while True:
+        verdict.unlink(missing_ok=True)
+        srun = _start_srun(plan)
+        stopped_by = _wait_for(srun, wakeup)
+        if stopped_by or not _asks_for_new_step(verdict):
+            break
+    ledger = Ledger(plan.folder)
+    if isinstance(ledger.run.records[-1], Opened) and not stopped_by:
+        ledger.write(Ended("failed", f"srun exited with {srun.returncode} before the run had begun", 2))
+    return stopped_by
+
+
+def _start_srun(plan: Plan) -> subprocess.Popen[bytes]:
     place = ["--overlap", "--input=0", f"--chdir={plan.folder.slurm}"]
     options, hidden = ([], {}) if plan.has_tasks else _for_whole_nodes(plan)
     restored = [f"{name}={value}" for name, value in hidden.items() if name in _READ_BY_SCRIPTS]
@@ -61,9 +75,13 @@ def _through_srun(plan: Plan) -> int | None:
     env = {name: value for name, value in os.environ.items() if name not in hidden}
     env["SLURM_OOM_KILL_STEP"] = "0"  # or a site's OOMKillStep would end the supervisors with the trainer
     try:
-        srun = subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, start_new_session=True)
+        return subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, start_new_session=True)
     except OSError as error:
         raise UsageError(f"Cannot run srun in job {allocation.job_id()}: {error.strerror}.") from error
+
+
+def _wait_for(srun: subprocess.Popen[bytes], wakeup: Wakeup) -> int | None:
+    """srun answers SIGTERM by killing its tasks, so it gets none: the leader stops when its input ends."""
     assert srun.stdin
     stopped_by = None
     while srun.poll() is None:
@@ -75,6 +93,13 @@ def _through_srun(plan: Plan) -> int | None:
                 stopped_by = stopped_by or number
                 srun.stdin.close()
     return stopped_by
+
+
+def _asks_for_new_step(verdict: Path) -> bool:
+    with suppress(OSError):
+        os.listdir(verdict.parent)  # or NFS goes on believing that the file is not there
+        return verdict.read_text() == str(NEW_STEP)
+    return False
 
 
 def _for_whole_nodes(plan: Plan) -> tuple[list[str], dict[str, str]]:

@@ -92,8 +92,8 @@ def srun(plan: Plan) -> list[str]:
     if not plan.has_tasks:
         shape = [f"--nodes={plan.nodes}", f"--ntasks={plan.nodes}", "--ntasks-per-node=1"]
         options = [*shape, "--whole", "--cpu-bind=none", "--mpi=none", *options]
-    ours = ["--kill-on-bad-exit=0", "--wait=0"]
-    return pyxis.adapted(plan, ["srun", "--export=ALL", *options, *ours, *plan.slurm.srun])
+    defaults, ours = ["--export=ALL", "--open-mode=append"], ["--kill-on-bad-exit=0", "--wait=0"]
+    return pyxis.adapted(plan, ["srun", *defaults, *options, *ours, *plan.slurm.srun])
 
 
 def task() -> list[str]:

@@ -54,7 +54,7 @@ def _lead(plan: Plan, scheduler: SlurmScheduler) -> int:
         code = supervise(plan, scheduler, LiveReporter)
     with suppress(OSError):
         (plan.folder.slurm / EXIT_FILE).write_text(str(code))
-    return code
+    return 0 if code == step_tasks.NEW_STEP else code
 
 
 def _stop_with_launch() -> None:

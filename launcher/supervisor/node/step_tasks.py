@@ -15,10 +15,12 @@ from functools import cache
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 
+from launcher.run.plan import Plan
 from launcher.slurm import allocation
 from launcher.supervisor.node.process_tree import Start, start_reaper
 
 PATIENCE = 300.0  # seconds for a node's tasks to find each other, from a cold shared disk
+NEW_STEP = 75  # in place of a run's exit status: its next attempt needs srun to be run again
 _CREDENTIALS = struct.Struct("iII")  # pid, user, group
 
 
@@ -44,6 +46,11 @@ class Task:
         if isinstance(answer, list):
             raise OSError(*answer)
         return int(answer)
+
+
+def are_single_use(plan: Plan) -> bool:
+    """Whether srun offers these tasks MPI, which can be initialised only once in a step."""
+    return plan.has_tasks and ("PMI_RANK" in os.environ or "PMIX_RANK" in os.environ)
 
 
 @cache
