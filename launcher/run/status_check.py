@@ -21,6 +21,7 @@ from launcher.util.errors import UsageError
 
 SILENCE = 300.0  # seconds without a word after which a supervisor that we cannot see counts as lost
 SILENCE_BETWEEN_ATTEMPTS = 3900.0  # it may wait an hour for disk space
+BETWEEN_STEPS = 60.0  # seconds that srun may take to start the next supervisor
 CLOCK_SLACK = 5.0  # a process's start time moves when the system's clock is set
 OWN_FOLDERS = {"attempts", "kept", "slurm", "code", "probe"}
 ON_ITS_NODES = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT")
@@ -119,6 +120,10 @@ def _check_active(status: Status, jobs: dict[str, queue.Job] | None) -> tuple[St
             return "pending", job.reason or job.state.lower()
         if status.submitted or run.state == "pending":
             return run.state, "starting" if run.state == "pending" else ""
+        # Between two attempts an MPI job has no supervisor, while srun starts a new step.
+        decision = run.last.decision if run.last else None
+        if decision and time.time() - run.records[-1].time < decision.delay + BETWEEN_STEPS:
+            return "running", ""
     if run.state == "running" and run.started:
         alive = is_alive(run.started.hosts[0], run.started.pid, run.started.process_start)
         if alive is None:

@@ -34,6 +34,7 @@ from launcher.supervisor.hang_detector import HangDetector
 from launcher.supervisor.interruptions import Interruptions
 from launcher.supervisor.listener import Listener
 from launcher.supervisor.live_progress import LiveProgress
+from launcher.supervisor.node import step_tasks
 from launcher.supervisor.node.local_node import LocalNode
 from launcher.supervisor.node.rank_monitor import outcome_on_disk
 from launcher.supervisor.review import Reviewer
@@ -49,7 +50,7 @@ from launcher.util.terminal import say
 def supervise(
     plan: Plan, scheduler: Scheduler, make_listener: Callable[[Plan], Listener], wakeup: Wakeup | None = None
 ) -> int:
-    """Lead the run until it ends or is requeued. Returns the exit status."""
+    """Lead the run until it ends or is requeued. Returns the exit status, or `step_tasks.NEW_STEP`."""
     wakeup = wakeup or Wakeup()
     wakeup.listen(*scheduler.signals)
     code = 1
@@ -57,7 +58,7 @@ def supervise(
         log = RunLog(plan, make_listener(plan))
         try:
             ending = _lead(plan, scheduler, wakeup, log)
-            code = ending.exit_code if isinstance(ending, Ended) else 0
+            code = ending.exit_code if isinstance(ending, Ended) else 0 if ending else step_tasks.NEW_STEP
         finally:
             log.ledger.release()
             log.listener.close()
@@ -65,7 +66,7 @@ def supervise(
     return code
 
 
-def _lead(plan: Plan, scheduler: Scheduler, wakeup: Wakeup, log: RunLog) -> Ended | Requeued:
+def _lead(plan: Plan, scheduler: Scheduler, wakeup: Wakeup, log: RunLog) -> Ended | Requeued | None:
     """Run the loop, and record how the run ended even if the launcher itself fails."""
     ending: Ended | Requeued | None = None
     supervisor = None
@@ -80,7 +81,8 @@ def _lead(plan: Plan, scheduler: Scheduler, wakeup: Wakeup, log: RunLog) -> Ende
         ending = ending or Ended("failed", reason, 1)
     if os.path.exists(plan.folder.stop):
         _cancel_submitted_jobs(plan, log)
-    log.write(ending)
+    if ending:
+        log.write(ending)
     if supervisor:
         supervisor.space.flush_ledger()
         if isinstance(ending, Ended):
@@ -121,8 +123,8 @@ class Supervisor:
         )
         self.runner = AttemptRunner(plan, nodes, interruptions, log, live_progress, checkpoints, *watches)
 
-    def lead(self) -> Ended | Requeued:
-        """Run attempts until the run ends or goes back to the queue."""
+    def lead(self) -> Ended | Requeued | None:
+        """Run attempts until the run ends or goes back to the queue. None: the next needs a new job step."""
         self._take_over()
         inherited = len(self.run.attempts)
         try:
@@ -139,6 +141,8 @@ class Supervisor:
                     return left
                 if interruption := self.interruptions.check():
                     return self._leave(interruption)
+                if len(self.run.attempts) > inherited and step_tasks.are_single_use(self.plan):
+                    return None
                 self._attempt(last)
         except GiveUp as reason:
             interruption = self.interruptions.check()

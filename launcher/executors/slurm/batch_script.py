@@ -8,6 +8,7 @@ from launcher.executors.slurm.time_limit import notice
 from launcher.run.plan import Plan
 from launcher.shared.paths import RunFolder
 from launcher.slurm.job_settings import seconds
+from launcher.supervisor.node.step_tasks import NEW_STEP, are_single_use
 
 EXIT_FILE = "exit"
 
@@ -31,6 +32,17 @@ def script(plans: list[Plan], array: bool) -> str:
         choice = [f"run={paths[0]}"]
     folder = RunFolder("$run")
     result = f'"{folder.slurm / EXIT_FILE}"'
+    step = [
+        f"rm -f {result}",
+        f'{shlex.join(srun(plans[0]))} --chdir="{folder.slurm}" {shlex.join(task())} "$run"',
+    ]
+    if any(map(are_single_use, plans)):
+        again = f'[ "$(cat {result})" = {NEW_STEP} ] || break'
+        step = [
+            "while :; do  # each attempt needs a step of its own",
+            *(f"  {line}" for line in (*step, again)),
+            "done",
+        ]
     return "\n".join(
         [
             "unset SUBMITIT_EXECUTOR  # or a trainer would take itself for submitit's task",
@@ -38,8 +50,7 @@ def script(plans: list[Plan], array: bool) -> str:
             f'exec >>"{folder.log}" 2>&1',
             "trap : TERM USR1 USR2  # if this shell ended, so would the trainer's time to save",
             "export SLURM_OOM_KILL_STEP=0  # or a site's OOMKillStep would kill the supervisors too",
-            f"rm -f {result}",
-            f'{shlex.join(srun(plans[0]))} --chdir="{folder.slurm}" {shlex.join(task())} "$run"',
+            *step,
             "# Not srun's status: that is a failure after any OOM kill, though the run has recovered.",
             f'exit "$(cat {result} || echo 1)"',
         ]

@@ -141,7 +141,7 @@ class SlurmScheduler(Scheduler):
                     replace(discovery(self.plan), patience=remote_node.EXIT_TIMEOUT), Wakeup()
                 )
         remote_node.dismiss(self._followers or [])
-        if self._is_submitted and exit_code > 128 and os.path.exists(self.plan.folder.stop):
+        if self._is_submitted and exit_code == 128 + signal.SIGTERM and os.path.exists(self.plan.folder.stop):
             with suppress(SlurmError):  # only the accounts suffer: they show the job as failed
                 ask("scancel", self.job_id)
 
