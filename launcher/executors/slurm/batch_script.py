@@ -8,7 +8,7 @@ from launcher.executors.slurm.time_limit import notice
 from launcher.run.plan import Plan
 from launcher.shared.paths import RunFolder
 from launcher.slurm.job_settings import seconds
-from launcher.supervisor.node.step_tasks import NEW_STEP, are_single_use
+from launcher.supervisor.node.step_tasks import NEW_STEP
 
 EXIT_FILE = "exit"
 
@@ -36,10 +36,10 @@ def script(plans: list[Plan], array: bool) -> str:
         f"rm -f {result}",
         f'{shlex.join(srun(plans[0]))} --chdir="{folder.slurm}" {shlex.join(task())} "$run"',
     ]
-    if any(map(are_single_use, plans)):
+    if any(plan.has_tasks for plan in plans):
         again = f'[ "$(cat {result})" = {NEW_STEP} ] || break'
         step = [
-            "while :; do  # each attempt needs a step of its own",
+            "while :; do  # with MPI, each attempt needs a step of its own",
             *(f"  {line}" for line in (*step, again)),
             "done",
         ]
