@@ -1,14 +1,11 @@
 """The preflight checks for SLURM: the job's settings, or the allocation that we are running in."""
 
 import math
-import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
-from launcher.command.rewordings import as_typed, other_ways, with_srun
+from launcher.config import one_training
 from launcher.run.plan import Plan
 from launcher.slurm import allocation
 from launcher.slurm.job_settings import GPU_FLAGS, Slurm, megabytes, seconds
@@ -31,7 +28,7 @@ _OURS = {
 
 def missing(plan: Plan, dry_run: bool = False) -> list[str]:
     """The problems that would keep the plan from starting on SLURM."""
-    problems = list(_one_training(plan))
+    problems = list(one_training.obstacles(plan))
     if plan.executor != "slurm":
         if allocation.job_id():
             problems += _allocation(plan)
@@ -80,42 +77,3 @@ def _settings(slurm: Slurm) -> Iterator[str]:
 def _allocation(plan: Plan) -> Iterator[str]:
     if plan.nodes > allocation.node_count():
         yield f"nodes={plan.nodes}, but job {allocation.job_id()} has {allocation.node_count()}."
-    given = {word.lstrip("+").partition("=")[0] for word in plan.overrides}
-    # With --pty only the first task runs the user's shell.
-    copies = 1 if "SLURM_PTY_PORT" in os.environ else allocation.number("SLURM_STEP_NUM_TASKS", 1)
-    if copies > 1 and (plan.nodes > 1 or given.isdisjoint({"nodes", "run_dir"})):
-        line = with_srun(plan) if plan.runs_once_per_node else as_typed(plan)
-        yield f"srun has started {copies} copies of `launch`, and one is enough. Write: {line}"
-    tasks = allocation.number("SLURM_NTASKS") if copies == 1 and "nproc" not in given else 0
-    if tasks > allocation.node_count() and plan.runs_once_per_node and _reads_task_rank(plan):
-        yield (
-            f"The job has {tasks} tasks and the script mentions SLURM_PROCID, but the command would run only "
-            f"once on each node, which nproc=1 allows. For one rank in each task, write: {with_srun(plan)}"
-        )
-
-
-def _reads_task_rank(plan: Plan) -> bool:
-    with suppress(OSError):
-        script = plan.command[1] if plan.command[0] == plan.python and plan.command[1:] else ""
-        return script.endswith(".py") and b"SLURM_PROCID" in Path(plan.cwd, script).read_bytes()
-    return False
-
-
-def _one_training(plan: Plan) -> Iterator[str]:
-    """The launchers that are known not to join the nodes, unless they are told to."""
-    program, options = Path(plan.command[0]).name, " ".join(plan.command[1:]).replace("-", "_")
-    if program == "deepspeed":
-        is_told = "__no_ssh" in options
-    elif program == "accelerate":
-        is_told = "__num_machines" in options or "__config_file" in options or _accelerate_is_configured(plan)
-    else:
-        return
-    if not is_told and plan.nodes > 1 and plan.runs_once_per_node:
-        yield f"{program} would start a separate training on each of {plan.nodes} nodes. {other_ways(plan)}"
-
-
-def _accelerate_is_configured(plan: Plan) -> bool:
-    env = os.environ | plan.env
-    home = env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    is_elsewhere = bool(plan.setup or plan.prefix)
-    return is_elsewhere or Path(home, "accelerate", "default_config.yaml").expanduser().exists()

@@ -184,6 +184,23 @@ def test_a_launcher_that_is_not_told_of_the_other_nodes_is_refused(shell, comman
     assert all("`launch executor=slurm nodes=2 -- train.py --lr 1`" in problem for problem in problems)
 
 
+@pytest.mark.parametrize(
+    ("script", "is_refused"),
+    [
+        ("module load cuda\r\n  time OMP_NUM_THREADS=1 srun \\\n python train.py", True),
+        ("cd code && srun python train.py", True),
+        ("# was: srun python train.py\necho no srun here\npython train.py", False),
+        ('[ "$NODE_RANK" = 0 ] && srun python train.py', False),
+    ],
+)
+def test_a_shell_script_that_would_call_srun_on_each_node_is_refused(shell, allocation, script, is_refused):
+    allocation(NTASKS=4)
+    shell.write("job.sh", script)
+
+    for command in (["bash", "-e", "job.sh"], ["./job.sh"], ["sh", "-c", script]):
+        assert len(slurm_checks.missing(shell.plan("--", *command))) == is_refused
+
+
 def test_tasks_keep_slurms_variables_and_get_no_rendezvous_of_ours(shell, allocation):
     allocation(NTASKS=4)
     invocation = render(shell.plan("-- srun python train.py"), AttemptSpec(1, "node1", 1234), 0)
