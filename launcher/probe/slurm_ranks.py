@@ -26,6 +26,7 @@ def set_variables(probe: Probe) -> None:
         "LOCALID": env["LOCAL_RANK"],
         "GTIDS": ",".join(map(str, range(first, first + here))),
         **dict.fromkeys(("NTASKS", "NPROCS", "STEP_NUM_TASKS"), str(world)),
+        **dict.fromkeys(("NNODES", "STEP_NUM_NODES"), str(nodes)),
     }
     if here * nodes == world:
         values["NTASKS_PER_NODE"] = str(here)
