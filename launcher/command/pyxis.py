@@ -16,19 +16,25 @@ def _options(plan: Plan) -> list[str]:
     return [*(plan.srun or ()), *plan.slurm.srun]
 
 
-def _values(plan: Plan, name: str) -> list[str]:
+def _value(plan: Plan, name: str) -> str:
+    """The option's value, or nothing. Of several mentions, srun passes on only the last."""
     words = _options(plan)
     joined = [f"{word}={after}" if word == name else word for word, after in pairwise([*words, ""])]
-    return [word.partition("=")[2] for word in joined if word.startswith(f"{name}=")]
+    return next((word.partition("=")[2] for word in reversed(joined) if word.startswith(f"{name}=")), "")
+
+
+def _users_mounts(plan: Plan) -> list[str]:
+    value = _value(plan, "--container-mounts") or os.environ.get("PYXIS_CONTAINER_MOUNTS", "")
+    return value.split(",") if value else []
 
 
 def is_used(plan: Plan) -> bool:
     has_srun = plan.executor == "slurm" or "SLURM_JOB_ID" in os.environ
-    return has_srun and bool(_values(plan, "--container-image") or _values(plan, "--container-name"))
+    return has_srun and bool(_value(plan, "--container-image") or _value(plan, "--container-name"))
 
 
 def workdir(plan: Plan) -> str | None:
-    return next(map(os.path.normpath, reversed(_values(plan, "--container-workdir"))), None)
+    return os.path.normpath(folder) if (folder := _value(plan, "--container-workdir")) else None
 
 
 def system_folder() -> str | None:
@@ -38,8 +44,7 @@ def system_folder() -> str | None:
 
 def mounts(plan: Plan) -> list[str]:
     """The folders that must be in the container under their own names, less those that the user mounts."""
-    pairs = [each.split(":") for value in _values(plan, "--container-mounts") for each in value.split(",")]
-    targets = [os.path.normpath(pair[:2][-1]) for pair in pairs]
+    targets = [os.path.normpath(mount.split(":")[:2][-1]) for mount in _users_mounts(plan)]
     # All the elements of an array share one srun line.
     runs = os.path.dirname(plan.run_dir) if plan.swept else plan.run_dir
     python = os.path.dirname(os.path.dirname(os.path.realpath(sys.executable)))
@@ -58,5 +63,5 @@ def adapted(plan: Plan, argv: list[str]) -> list[str]:
         return argv
     pairs = [f"{path}:{path}" for path in mounts(plan)] if is_used(plan) else []
     # Ours come first, so that the user's mounts further down are not hidden.
-    ours = [f"--container-mounts={','.join(pairs)}"] if pairs else []
-    return [sys.executable, "-I", "-S", relay.__file__, argv[0], *ours, *argv[1:]]
+    ours = [f"--container-mounts={','.join(pairs + _users_mounts(plan))}"] if pairs else []
+    return [sys.executable, "-I", "-S", relay.__file__, *argv, *ours]

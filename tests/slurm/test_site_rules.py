@@ -115,6 +115,9 @@ def test_a_container_gets_the_folders_that_the_user_has_not_mounted():
     assert "/runs/a" in mounts()
     assert any(sys.executable.startswith(f"{path}/") for path in mounts()) or pyxis.system_folder()
     assert "/runs/a" not in mounts("--container-mounts", "/data,/runs:/runs")
+    with_data = plan(slurm=Slurm(srun=["--container-image=x.sqsh", "--container-mounts=/data:/data"]))
+    last = pyxis.adapted(with_data, ["srun", *with_data.slurm.srun])[-1]
+    assert "/runs/a:/runs/a" in last and last.endswith(",/data:/data")
 
 
 def test_the_preflight_names_a_container_that_cannot_work():
