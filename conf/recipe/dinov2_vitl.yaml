@@ -1,5 +1,7 @@
 about: DINOv2 ViT-L from facebookresearch/dinov2, on ImageNet or on a folder of unlabelled images
 executor: slurm
+slurm:
+  cpus_per_gpu: 11  # a rank and its train.num_workers=10
 vars:
   checkout: null
   data: null
@@ -10,13 +12,14 @@ needs:
     checkout: {about: a checkout of github.com/facebookresearch/dinov2, holds: [dinov2/train/train.py]}
     data: {about: "a folder of images at any depth, or ImageNet's root (with vars.extra)"}
     extra: {about: the folder of ImageNet's prebuilt indexes, holds: ["*.npy"]}
-  modules: [torchvision, xformers, fvcore, omegaconf]
+  modules: [torchvision, fvcore, omegaconf]
+  check: "{recipes}/dinov2_vitl/check.py"
   gpus: 1
   disk: 50G
 cwd: "{checkout}"
 env:
   PYTHONPATH: "{checkout}"
-unset: [SLURM_JOB_ID]  # with it, every rank of a node believes that it is rank 0
+unset: [SLURM_JOB_ID]  # with it, DINOv2 ignores torchrun's ranks and address
 command: >-
   {recipes}/dinov2_vitl/train.py --data {data} --extra {extra} --lr-scale 1.0
   --config-file {config} --output-dir {run_dir}/out
@@ -24,24 +27,21 @@ progress: 'Training +\[ *(?P<step>\d+)/(?P<total>\d+)\].* total_loss: (?P<loss>\
 checkpoints:
   patterns: ["{run_dir}/out/model_*.rank_*.pth"]
   pointers: ["{run_dir}/out/last_checkpoint.rank_*"]
-remedies:
+remedies:  # the probe applies bf16 and fp32 to FSDP, as only the compute node knows whether its GPU has bf16
   lr_scale: {multiply: [--lr-scale]}
-  fp32:  # FSDP sets the precision here, not autocast
-    args:
-      - compute_precision.student.backbone.mixed_precision.param_dtype=fp32
-      - compute_precision.student.backbone.mixed_precision.reduce_dtype=fp32
-      - compute_precision.student.dino_head.mixed_precision.param_dtype=fp32
-      - compute_precision.student.ibot_head.mixed_precision.param_dtype=fp32
-      - compute_precision.teacher.backbone.mixed_precision.param_dtype=fp32
-      - compute_precision.teacher.dino_head.mixed_precision.param_dtype=fp32
-      - compute_precision.teacher.ibot_head.mixed_precision.param_dtype=fp32
-forbid: [plain_attention]  # its nested tensors need xformers
+forbid: [plain_attention]  # it would make one dense mask for all crops of a batch
 policy:
   ladders:
-    nan_loss:  # fp32 comes second: it needs much more memory and time at this size
+    nan_loss:  # fp32 comes last: it needs much more memory and time at this size
+      # If the NaN returns later, a lower rate only delayed the overflow.
+      - {action: rollback, remedies: [bf16], when: [bf16_possible, recurring]}
+      - {action: rollback, remedies: [fp32], when: [half_precision, recurring], unless: [bf16_possible]}
       - {action: rollback, remedies: ["lr_scale:0.5"]}
-      - {action: rollback, remedies: ["lr_scale:0.5", fp32]}
-      - {action: rollback, remedies: ["lr_scale:0.25", fp32], depth: 2}
+      - {action: rollback, remedies: [bf16], when: [bf16_possible]}
+      - {action: rollback, remedies: ["lr_scale:0.5", bf16], when: [bf16_possible]}
+      - {action: rollback, remedies: ["lr_scale:0.5", fp32], when: [half_precision]}
+      - {action: rollback, remedies: ["lr_scale:0.25", fp32], when: [half_precision], depth: 2}
+      - {action: rollback, remedies: ["lr_scale:0.25"], depth: 2}
 advice:
   nan_loss: >-
     `(inf)` in a running mean is harmless: KoLeo's epsilon rounds to zero in fp16. A NaN soon after step 1250
@@ -50,3 +50,5 @@ advice:
   cuda_oom: >-
     DINOv2 cannot accumulate gradients. Lower train.batch_size_per_gpu after `--`, and add nodes to keep the
     global batch: the learning rate follows its square root.
+  attention_kernel: >-
+    Start with env.XFORMERS_DISABLED=1, which makes the recipe use torch's own attention.

@@ -30,6 +30,7 @@ class Needs:
     paths: dict[str, RequiredPath] = field(default_factory=dict)
     values: dict[str, str] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)
+    check: str | None = None  # a script for the trainer's interpreter, which prints `problem: TEXT` lines
     gpus: int = 0  # per node
     disk: str | None = None
 

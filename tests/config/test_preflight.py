@@ -1,5 +1,6 @@
 """What is missing, all at once; and the bundled recipes."""
 
+import json
 import re
 import sys
 
@@ -69,13 +70,50 @@ def test_a_dry_run_only_notes_what_this_machine_lacks(shell):
     shell.write("code/dinov2/train/train.py")
     launch = shell.launch("+recipe=dinov2_vitl vars.checkout=code vars.data=. dry_run=true")
     preflight.check(launch)
-    assert any("xformers" in note for note in launch.notes)
+    assert any("fvcore" in note for note in launch.notes)
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("import os; print('noise'); print('problem: no', os.environ['PART'], os.listdir())", "no a ['x']"),
+        ("print('no problem: all is well')", None),
+        ("raise ImportError('libcuda.so.1')", None),  # the compute nodes may have it
+        ("import time; time.sleep(60); print('problem: late')", None),
+    ],
+)
+def test_a_recipes_check_refuses_only_by_what_it_prints(shell, monkeypatch, script, expected):
+    if "sleep" in script:
+        monkeypatch.setattr("launcher.config.interpreter_checks.PATIENCE", 0.2)
+    shell.write("code/x")
+    recipe = {"command": "true", "cwd": "code", "vars": {"part": "a"}, "env": {"PART": "{part}"}}
+    recipe["needs"] = {"check": str(shell.write("check.py", script))}
+    shell.write("conf/launcher/recipe/mine.yaml", json.dumps(recipe))
+    if expected:
+        assert expected in problems(shell, "+recipe=mine")
+    preflight.check(shell.launch("+recipe=mine", *["recipe.needs.check=null"] * bool(expected)))
+
+
+@pytest.mark.parametrize(("cuda", "is_refused"), [(None, True), ("13.0", False)])
+def test_a_torch_for_cpus_is_refused_where_gpus_are_needed(shell, monkeypatch, cuda, is_refused):
+    monkeypatch.setattr("launcher.command.machine.gpus", lambda env: 1)
+    shell.write("site/torch/version.py", f"cuda = {cuda!r}")
+    shell.write("site/torch/__init__.py", "__version__ = '9'\ndef zeros(n): raise AssertionError")
+    line = f"env.PYTHONPATH={shell.cwd}/site recipe.needs.gpus=1 dry_run=true -- train.py"
+    preflight.check(launch := shell.launch(line))
+    assert any("torch 9 is built for CPUs only" in note for note in launch.notes) == is_refused
+
+
+def test_dinov2_asks_for_its_loaders_cpus_and_keeps_the_sites_keys(shell):
+    shell.write("conf/launcher/site.yaml", "slurm: {partition: gpu, cpus_per_gpu: 2}")
+    slurm = shell.plan("+recipe=dinov2_vitl").slurm
+    assert (slurm.partition, slurm.cpus_per_gpu) == ("gpu", 11)
 
 
 def test_a_bare_dinov2_lists_everything_and_points_to_the_toy(shell, monkeypatch):
     monkeypatch.setenv("PATH", str(shell.cwd))
     message = problems(shell, "+recipe=dinov2_vitl")
-    for word in ("vars.checkout", "vars.data", "python=", "xformers", "slurm.gpus", "sbatch", "dinov2_tiny"):
+    for word in ("vars.checkout", "vars.data", "python=", "fvcore", "slurm.gpus", "sbatch", "dinov2_tiny"):
         assert word in message
     assert [path.name for path in shell.cwd.iterdir()] == ["train.py"]
 

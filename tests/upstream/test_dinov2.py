@@ -1,4 +1,4 @@
-"""The unedited DINOv2 at toy size: two ranks and real FSDP, with cpu/xformers for xformers and CUDA."""
+"""The unedited DINOv2 with real FSDP: its own ViT-S, shrunk by its own keys, and cpu/ in place of CUDA."""
 
 import json
 import math
@@ -7,20 +7,32 @@ from pathlib import Path
 
 import pytest
 from cluster import Job
+from omegaconf import OmegaConf
 
-TOY = [
-    *("student.arch=vit_toy", "student.patch_size=8", "student.block_chunks=2"),
-    "student.layerscale=1.0",  # or all images have the same features in fp16, and KoLeo is infinite
+SMALL = [
+    *(
+        "student.arch=vit_small",
+        "student.ffn_layer=identity",
+        "student.patch_size=8",
+        "student.block_chunks=2",
+    ),
+    "student.layerscale=0.1",  # or all images have the same features in fp16, and KoLeo is infinite
     *("crops.global_crops_size=32", "crops.local_crops_size=16", "crops.local_crops_number=2"),
     *("dino.head_n_prototypes=32", "dino.head_hidden_dim=32", "dino.head_bottleneck_dim=16"),
-    *("train.batch_size_per_gpu=8", "train.num_workers=0", "train.OFFICIAL_EPOCH_LENGTH=2"),
+    *("train.batch_size_per_gpu=4", "train.num_workers=0", "train.OFFICIAL_EPOCH_LENGTH=2"),
     *("teacher.warmup_teacher_temp_epochs=1", "evaluation.eval_period_iterations=0"),
 ]
-# AdamW multiplies the weights by 1 - lr * decay. At the end of the warm-up that is -2.5, so they grow until
-# fp16 overflows; at half the rate it is -0.75, and they do not.
-UNSTABLE = [
-    *("optim.epochs=25", "optim.warmup_epochs=10", "optim.base_lr=0.08"),
-    *("optim.weight_decay=350", "optim.weight_decay_end=350", "optim.min_lr=0.005"),
+# AdamW multiplies the weights by 1 - lr * decay. At the end of the warm-up that is -2.9, so they grow until
+# fp16 overflows; at half the rate it is -0.95, and they do not.
+RATE_TOO_HIGH = [
+    *("optim.epochs=15", "optim.warmup_epochs=6", "optim.base_lr=0.1", "optim.min_lr=0.0044"),
+    *("optim.weight_decay=440", "optim.weight_decay_end=440"),
+]
+# With a momentum above 1 the teacher moves away from the student by that factor at each step, whatever the
+# rate. Its activations leave the range of fp16, but not that of bf16.
+TEACHER_OVERFLOWS = [
+    *("optim.epochs=12", "optim.warmup_epochs=1"),
+    *("teacher.momentum_teacher=2.4", "teacher.final_momentum_teacher=2.4"),
 ]
 
 
@@ -35,57 +47,70 @@ def dinov2(upstream, launch, pictures):
     ]
 
 
+def logged(launch, pattern):
+    """What upstream's log says in each attempt. Both ranks must agree."""
+    folder = launch.run_dir / "out" / "logs"
+    first, second = (
+        re.findall(pattern, (folder / name).read_text()) for name in ("log.txt", "log.txt.rank1")
+    )
+    assert first == second
+    return first
+
+
+def assert_finished_from_a_checkpoint(launch):
+    first, *_, last = launch.run().attempts
+    assert set(launch.classes()[:-1]) == {"nan_loss"}
+    assert last.began.checkpoint.step > 0 and last.finished.resumed
+    starts = logged(launch, r"Starting training from iteration (\d+)")
+    assert (starts[0], starts[-1]) == ("0", str(last.began.checkpoint.step))
+    assert len(list((launch.run_dir / "out").glob("model_final.rank_*.pth"))) == 2
+    assert math.isfinite(last_loss(launch))
+
+
+def assert_switched(launch, precision):
+    last = launch.run().attempts[-1]
+    assert last.began.remedies[precision] and not {"bf16", "fp32"} - {precision} & last.began.remedies.keys()
+    for part in ("student backbone", "teacher dino_head"):
+        *before, now = logged(launch, rf"{part} computes in (\w+)")
+        assert (set(before), now) == ({"fp16"}, precision)
+    config = OmegaConf.load(launch.run_dir / "out" / "config.yaml")
+    assert config.compute_precision.teacher.backbone.mixed_precision.param_dtype == precision
+    assert config.student.drop_path_rate == 0.3
+    (status,) = map(json.loads, launch("status", "--json", launch.run_dir, check=0).out.splitlines())
+    assert not [warning for warning in status["warnings"] if precision in warning]
+
+
 def last_loss(launch):
     lines = (launch.run_dir / "out" / "training_metrics.json").read_text().splitlines()
     return json.loads(lines[-1])["total_loss"]
 
 
-def assert_recovered(launch):
-    first, second = launch.run().attempts
-    assert first.diagnosis.cls == "nan_loss"
-    assert second.began.remedies == {"lr_scale": 0.5}
-    assert 0 < second.began.checkpoint.step < first.finished.step
-    assert second.finished.resumed
-    out = launch.run_dir / "out"
-    logs = [(out / "logs" / name).read_text() for name in ("log.txt", "log.txt.rank1")]
-    for log in logs:
-        assert re.findall(r"Starting training from iteration (\d+)", log)[0] == "0"
-        assert re.findall(r"sqrt scaling learning rate; base: ([\d.]+)", log) == ["0.08", "0.04"]
-    starts = {re.findall(r"Starting training from iteration (\d+)", log)[1] for log in logs}
-    assert len(starts) == 1 and starts != {"0"}
-    assert len(list(out.glob("model_final.rank_*.pth"))) == 2
-    assert math.isfinite(last_loss(launch))
-
-
-def test_nan_is_rolled_back_on_every_rank_and_ends_at_a_lower_rate(launch, dinov2):
-    launch.train(*dinov2, "executor=local", "nproc=2", command=TOY + UNSTABLE, check=0)
-    assert_recovered(launch)
-
-
-def test_a_nan_before_its_first_checkpoint_goes_back_to_an_autosave(launch, dinov2):
-    """It saves every third epoch, and has only two."""
-    long_epochs = ["train.OFFICIAL_EPOCH_LENGTH=20", "optim.epochs=2", "optim.warmup_epochs=1"]
-    keys = "executor=local", "nproc=2", "autosave.every=4"
-    launch.train(*dinov2, *keys, command=TOY + UNSTABLE + long_epochs, check=0)
-    first, second = launch.run().attempts
-    assert first.diagnosis.cls == "nan_loss" and second.began.checkpoint is None
-    assert 0 < second.landed[1].step < first.finished.step
-    assert second.finished.step == 40 and math.isfinite(last_loss(launch))
-
-
-def test_a_rollback_on_two_nodes_of_a_cluster(dinov2, launch, cluster):
+def test_two_nodes_recover_by_the_rate(dinov2, launch, cluster):
     with Job(launch.cwd, cluster) as job:
-        job.train(*dinov2, "nodes=2", "nproc=1", "wait=true", command=TOY + UNSTABLE, check=0)
-        assert_recovered(job)
+        job.train(*dinov2, "nodes=2", "nproc=1", "wait=true", command=SMALL + RATE_TOO_HIGH, check=0)
+        assert_finished_from_a_checkpoint(job)
+        assert [attempt.began.remedies for attempt in job.run().attempts] == [{}, {"lr_scale": 0.5}]
+        assert logged(job, r"sqrt scaling learning rate; base: ([\d.]+)") == ["0.1", "0.05"]
 
 
-def test_fp32_keeps_stochastic_depth_without_the_fp16_only_kernels(launch, dinov2):
-    short = ["optim.epochs=3", "optim.warmup_epochs=1"]
-    launch.train(*dinov2, "executor=local", "nproc=2", "apply=[fp32]", command=TOY + short, check=0)
-    config = (launch.run_dir / "out" / "config.yaml").read_text()
-    assert "param_dtype: fp16" not in config
-    assert "drop_path_rate: 0.3" in config
-    assert math.isfinite(last_loss(launch))
+@pytest.mark.parametrize(("capability", "precision"), [(8, "bf16"), (7, "fp32")])
+def test_two_nodes_recover_by_precision(dinov2, launch, cluster, capability, precision):
+    keys = "nodes=2", "nproc=1", "wait=true", f"env.STAND_IN_CAPABILITY={capability}"
+    with Job(launch.cwd, cluster) as job:
+        job.train(*dinov2, *keys, command=SMALL + TEACHER_OVERFLOWS, check=0)
+        assert_finished_from_a_checkpoint(job)
+        assert_switched(job, precision)
+
+
+def test_precision_is_switched_at_an_autosave_before_the_first_checkpoint(launch, dinov2):
+    """It saves every third epoch, and has only two."""
+    command = [*SMALL, *TEACHER_OVERFLOWS, "train.OFFICIAL_EPOCH_LENGTH=12", "optim.epochs=2"]
+    launch.train(*dinov2, "executor=local", "nproc=2", "autosave.every=4", command=command, check=0)
+    first, *_, last = launch.run().attempts
+    assert first.diagnosis.cls == "nan_loss" and last.began.checkpoint is None
+    assert 0 < last.landed[1].step < first.finished.step
+    assert last.finished.step == 24 and math.isfinite(last_loss(launch))
+    assert_switched(launch, "bf16")
 
 
 def test_a_misspelt_override_stops_at_once(launch, dinov2):
