@@ -7,6 +7,7 @@ import contextlib
 import functools
 import math
 import os
+import pickle
 import random
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -52,8 +53,7 @@ class RankGroup:
 
     def exchange(self, place: str, value: Any) -> list[Any]:
         """Gather `value` from every rank. Gives up unless all have come to the same `place` in the script."""
-        arrivals: list[Any] = [None] * self.world
-        dist.all_gather_object(arrivals, (place, value))
+        arrivals = _all_gather((place, value), self.world)
         first = arrivals[0][0]
         if first == END:  # only rank 0's work counts, and that is done
             if place != END:
@@ -91,6 +91,17 @@ class RankGroup:
         if not hasattr(sys, "last_value"):  # an uncaught exception is the failure to report
             with contextlib.suppress(RuntimeError):
                 self.exchange(END, None)
+
+
+def _all_gather(value: Any, world: int) -> list[Any]:
+    """Like torch's `all_gather_object`, which needs NumPy where the script may not."""
+    mine = pickle.dumps(value)
+    longest = torch.tensor([len(mine)], device="cpu")
+    dist.all_reduce(longest, dist.ReduceOp.MAX)
+    buffers = [bytearray(mine.ljust(int(longest))) for _ in range(world + 1)]  # pickle ignores the padding
+    sent, *received = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers)
+    dist.all_gather(received, sent)
+    return [pickle.loads(buffer) for buffer in buffers[1:]]
 
 
 def _alike(one: Fingerprint, other: Fingerprint) -> bool:
