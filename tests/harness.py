@@ -18,6 +18,7 @@ from launcher.supervisor.node import process_tree
 
 ROOT = Path(__file__).resolve().parents[1]
 TRAINERS = ROOT / "tests" / "trainers"
+STARTUP = ROOT / "tests" / "startup"
 TOY = TRAINERS / "toy.py"
 # The trainer's interpreter, which may be another environment with another torch.
 PYTHON = os.environ.get("LAUNCHER_TEST_PYTHON", sys.executable)
@@ -59,6 +60,7 @@ class Launch:
             "OMP_NUM_THREADS": "1",
             "STARTED_BY_TEST": str(self.cwd),
         }
+        self.client = []  # words before `launch`, if a call is waited for and so needs no process of its own
         self._started = []
 
     def __enter__(self):
@@ -71,8 +73,9 @@ class Launch:
 
     def __call__(self, *arguments, check=None, input=None):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        argv = [*self.client, *self._argv(arguments)]
         with subprocess.Popen(
-            self._argv(arguments), cwd=self.cwd, env=self.env, text=True, errors="replace", **pipes
+            argv, cwd=self.cwd, env=self.env, text=True, errors="replace", **pipes
         ) as process:
             try:
                 out, err = process.communicate(input or "", timeout=PATIENCE + 100)

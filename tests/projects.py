@@ -1,4 +1,4 @@
-"""The real `launch` and the real probe, around scripts that are forked from one imported torch."""
+"""The real `launch` and the real probe, each forked from a server that has done its imports."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import zipfile
+from contextlib import contextmanager
 
 import pytest
 from harness import PYTHON, TRAINERS, Launch
@@ -24,23 +25,36 @@ os.makedirs("out", exist_ok=True)
 """
 
 
-@pytest.fixture(scope="session")
-def server():
+@contextmanager
+def serving(python, script, *path):
     address = f"launcher-tests-{secrets.token_hex(8)}"
-    path = os.pathsep.join(map(str, [PACKAGE / "probe" / "boot", TRAINERS]))
+    path = os.pathsep.join(map(str, path))
     env = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
-    argv = [PYTHON, TRAINERS / "forking.py", address]
+    argv = [python, TRAINERS / script, address]
     with subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline() == b"ready\n"
+        yield address
+
+
+@pytest.fixture(scope="session")
+def server():
+    with serving(PYTHON, "forking.py", PACKAGE / "probe" / "boot", TRAINERS) as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def launch_server():
+    with serving(sys.executable, "forking_launch.py") as address:
         yield address
 
 
 class Project(Launch):
     HANDED = "resume_args='--resume {checkpoint}'"
 
-    def __init__(self, folder, server):
+    def __init__(self, folder, server, launch_server):
         super().__init__(folder)
         self.env["FORKING_SERVER"] = server
+        self.client = [sys.executable, "-IS", TRAINERS / "forked.py", f"@{launch_server}"]
 
     def script(self, source, name="train.py"):
         """Write the script, and return the command that runs it."""
@@ -109,11 +123,11 @@ class Project(Launch):
 
 
 @pytest.fixture
-def make_project(server, tmp_path):
+def make_project(server, launch_server, tmp_path):
     made = []
 
     def make(name="project"):
-        made.append(Project(tmp_path.resolve() / name, server))
+        made.append(Project(tmp_path.resolve() / name, server, launch_server))
         return made[-1]
 
     yield make

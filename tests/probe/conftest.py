@@ -6,14 +6,16 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from probe.bench import PYTHON, Attempt, environment
+from harness import STARTUP
+from probe.bench import BOOT, PYTHON, Attempt, environment
 
 
 @pytest.fixture(scope="session")
 def forker():
     command = [PYTHON, str(Path(__file__).with_name("forker.py"))]
+    env = environment(PYTHONPATH=f"{BOOT}:{STARTUP}")
     with subprocess.Popen(
-        command, env=environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as server:
         yield server
         server.kill()

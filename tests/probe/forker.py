@@ -1,5 +1,6 @@
 """Imports torch once and runs each script that it is sent in a fork, as a warm restart does."""
 
+import gc
 import json
 import os
 import sys
@@ -11,6 +12,7 @@ install = import_module("_launcher.probe.install")
 install.prepare()
 for name in ("torch", "torch._dynamo", "torch.utils.checkpoint"):
     import_module(name)
+gc.freeze()  # or each fork's collections would copy all pages
 
 
 def run(request):

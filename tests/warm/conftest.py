@@ -84,6 +84,12 @@ class Attempts:
         self.warm_start.close()
 
 
+@pytest.fixture(autouse=True)
+def plain_interpreters(monkeypatch):
+    """Warm starts and endings are compared with Python's own, so these go without `tests/startup`."""
+    monkeypatch.delenv("PYTHONPATH")
+
+
 @pytest.fixture
 def attempts(tmp_path):
     made = []
