@@ -1,17 +1,18 @@
-"""The launcher on a real GPU, with real NCCL. One GPU is enough. Skipped where there is none."""
+"""The launcher on a real GPU, with real NCCL, beyond what `scripts/gpu-check` tries. One GPU is enough."""
 
+import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from harness import ROOT
 
 from launcher.command.machine import gpus
 from launcher.supervisor.node import health
 from launcher.supervisor.node.interface import Health
 
 pytestmark = pytest.mark.skipif(not gpus({}), reason="there is no GPU")
-JOB = Path(__file__).with_name("cuda_job.py")
+JOB = ROOT / "scripts" / "gpu_check" / "jobs" / "trainer.py"
 
 
 def command(ranks, *arguments):
@@ -20,7 +21,7 @@ def command(ranks, *arguments):
 
 
 def digest(launch):
-    return (launch.cwd / "digest").read_text()
+    return json.loads((launch.cwd / "seen.json").read_text())["digest"]
 
 
 def bare_digest(launch, ranks, *arguments):
@@ -28,10 +29,7 @@ def bare_digest(launch, ranks, *arguments):
     return digest(launch)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "options"),
-    [(0, ""), (0, "--half --fused"), (0, "--compile"), (2, "--half"), (2, "--fsdp")],
-)
+@pytest.mark.parametrize(("ranks", "options"), [(0, ""), (0, "--compile"), (2, "--fsdp")])
 def test_a_killed_run_lands_on_its_autosave_with_the_same_weights(launch, ranks, options):
     job = command(ranks, *options.split(), "--fault=kill@45")
     launch.train("autosave.every=10", command=job, check=0)
@@ -48,23 +46,11 @@ def test_a_healthy_run_is_left_alone(launch):
     assert digest(launch) == bare_digest(launch, 2, "--half")
 
 
-def test_a_label_out_of_range_stops_the_run(launch):
-    launch.train(command=command(0, "--fault=label@5"), check=1)
-    assert launch.classes() == ["index_out_of_range"]
-
-
-@pytest.mark.parametrize(
-    ("ranks", "options", "remedy"),
-    [
-        (0, "--half --fused --fault=overflow@25 --steps=100", "bf16"),
-        (2, "--fault=batch@25", "drop_bad_updates"),
-        (2, "--fsdp --fault=batch@25", "drop_bad_updates"),
-    ],
-)
-def test_a_divergence_is_cured(launch, ranks, options, remedy):
-    launch.train("autosave.every=10", command=command(ranks, *options.split()), check=0)
+@pytest.mark.parametrize("options", ["", "--fsdp"])
+def test_a_bad_batch_on_one_rank_is_dropped(launch, options):
+    launch.train("autosave.every=10", command=command(2, *options.split(), "--fault=batch@25"), check=0)
     assert launch.classes() == ["nan_loss", None]
-    assert (launch.run().last.finished.applied, launch.run().doubts) == ([remedy], [])
+    assert (launch.run().last.finished.applied, launch.run().doubts) == (["drop_bad_updates"], [])
 
 
 @pytest.mark.parametrize("options", ["", "--half"])
