@@ -147,6 +147,15 @@ def test_srun_on_the_login_node_makes_a_job_of_its_options(job):
     assert {(each["SLURM_JOB_NAME"], each["SLURM_MEM_PER_NODE"]) for each in seen} == {("mine", "2048")}
 
 
+def test_steps_side_by_side_get_a_gpu_each(job):
+    wait = "touch $0; until [ -e a -a -e b ]; do sleep 0.1; done; echo $SLURM_STEP_GPUS >$0"
+    srun = ["srun", "--exclusive", "-n1", "--gres=gpu:1", "--mem=500M", "sh", "-c", wait]
+    lines = [shlex.join(["launch", f"run_dir=run-{name}", "--", *srun, name]) for name in "ab"]
+    finish(job, sbatch(job, "{} & {}; wait".format(*lines), "--ntasks=2", "--nodes=1", "--gres=gpu:2"))
+
+    assert {(job.cwd / name).read_text() for name in "ab"} == {"0\n", "1\n"}
+
+
 def test_a_job_of_gpus_and_cpus_for_each_task_gives_them_all_to_its_ranks(job):
     script = f"exec {line(job, sys.executable, 'witness.py', 'seen', keys=['nproc=1'])}"
     finish(job, sbatch(job, script, *TWO_BY_TWO, "--gpus-per-task=1", "--cpus-per-task=3"))

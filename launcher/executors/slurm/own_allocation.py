@@ -67,7 +67,8 @@ def _through_srun(plan: Plan) -> int | None:
 
 
 def _start_srun(plan: Plan) -> subprocess.Popen[bytes]:
-    place = ["--overlap", "--input=0", f"--chdir={plan.folder.slurm}"]
+    # Our own step shares the nodes with the shell's. The user's gets CPUs and GPUs as it would without us.
+    place = [*(["--overlap"] if plan.srun is None else []), "--input=0", f"--chdir={plan.folder.slurm}"]
     options, hidden = ([], {}) if plan.has_tasks else _for_whole_nodes(plan)
     restored = [f"{name}={value}" for name, value in hidden.items() if name in _READ_BY_SCRIPTS]
     task = ["env", *restored, *request.task()] if restored else request.task()
