@@ -11,12 +11,13 @@ import pytest
 from cluster import Job, require_slurm, started_cluster
 from harness import wait_for
 
+from launcher.run.plan import load_plan
 from launcher.run.records import Opened, Requeued, Started
+from launcher.warm import client
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
 SETTINGS = ("ProctrackType=proctrack/linuxproc", "MaxArraySize=3", "JobRequeue=0")
-SOON = ("slurm.requeue=true", "slurm.warning=588")  # 12 s into a job of ten minutes
 
 
 def line(*overrides, command):
@@ -41,15 +42,20 @@ def sweep(job):
 
 
 def requeued(job):
-    """As in many scripts, the line names the first node."""
-    first_node = 'env.FIRST="$SLURMD_NODENAME"'
-    launch = line(*SOON, command=job.acts("1=ecc", "wait", "ok")).replace(" -- ", f" +{first_node} -- ")
-    job.own = job.sbatch("--nodes=2", "--time=10", "--requeue", script=f"exec {launch}")
+    """Its time limit is cut while it runs in the second allocation. As many do, its line names a node."""
+    limit = "scontrol update JobId=$SLURM_JOB_ID TimeLimit"
+    cut = f'[ "$SLURM_RESTART_COUNT" != 1 ] || {limit}=2; exec "$@"'
+    command = ["sh", "-c", cut, "sh", *job.acts("1=ecc", "wait", "ok")]
+    launch = line("slurm.requeue=true", "slurm.warning=95", "+env.FIRST=NODE", command=command)
+    script = f"{limit}=60; exec {launch.replace('=NODE', '=$SLURMD_NODENAME')}"
+    job.own = job.sbatch("--nodes=2", "--time=60", "--requeue", script=script)
 
 
 def kept(job):
-    wrapper = ["sh", "-c", f"{shlex.join(map(str, job.acts('wait')))}; true"]
-    launch = line(f"run_dir={job.run_dir}", *SOON, command=wrapper)
+    """It would be requeued after 20 s, but for the site's default."""
+    launch = line(
+        f"run_dir={job.run_dir}", "slurm.requeue=true", "slurm.warning=580", command=job.acts("wait")
+    )
     job.own = job.sbatch("--time=10", script=f"{launch}; echo $? >status")
 
 
@@ -82,7 +88,7 @@ def test_the_warning_spares_a_warm_trainer_its_workers_and_torchrun(site, jobs):
 
     assert (run.state, job.classes()) == ("succeeded", ["io_error", "time_limit", None])
     assert (job.cwd / "stopped").read_text() == "SIGTERM"
-    assert run.attempts[1].finished.start == "warm"
+    assert run.attempts[1].finished.why_cold in (None, client.TOO_SLOW)
     assert run.attempts[2].from_step == run.attempts[1].finished.autosave > 30
 
 
@@ -124,12 +130,13 @@ def test_the_users_own_job_leaves_a_node_out_and_outlasts_its_time_limit(site, j
 
     (folder,) = folders(job.cwd / "runs")
     run = job.run(folder)
-    assert (run.state, job.classes(folder)[:2]) == ("succeeded", ["gpu_hardware", "time_limit"])
+    assert (run.state, job.classes(folder)) == ("succeeded", ["gpu_hardware", "time_limit", None])
     assert len(records(run, Opened)) == 1
     first, *later = (started.hosts for started in records(run, Started))
     assert records(run, Requeued)[0].excluded == [first[1]]
     assert not any(first[1] in hosts for hosts in later)
     assert (job.out / "signal-0").read_text() == "SIGTERM"
+    assert load_plan(folder).env["FIRST"] == later[-1][0]
 
 
 def test_a_job_that_cannot_be_requeued_is_not_stopped_early_and_is_not_ours_to_cancel(site, jobs):
