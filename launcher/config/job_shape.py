@@ -75,10 +75,11 @@ def srun_options(settings: Settings, command: Command, ranks: int, cwd: str) -> 
     is_ours = settings.executor == "slurm"
     if "nodes" not in given and settings.nodes != (1 if is_ours else allocation.node_count()):
         options.append(f"--nodes={settings.nodes}")
-    if given.keys().isdisjoint(srun.TASK_COUNTS) and (is_ours or settings.nproc != "auto"):
+    is_asked = settings.nproc != "auto" or (is_ours and settings.slurm.asks_for_gpus)
+    if is_asked and given.keys().isdisjoint(srun.TASK_COUNTS):
         tasks = 1 if Path(command.words[0]).name in _START_RANKS else ranks
-        options += [f"--ntasks-per-node={tasks}", f"--ntasks={tasks * settings.nodes}"]
-        options += [] if "nodes" in srun.by_name(options) else [f"--nodes={settings.nodes}"]
+        options.append(f"--ntasks-per-node={tasks}")
+        options += [] if is_ours else [f"--ntasks={tasks * settings.nodes}"]  # or the job's own number counts
     return options
 
 

@@ -33,7 +33,10 @@ def missing(plan: Plan, dry_run: bool = False) -> list[str]:
         if allocation.job_id():
             problems += _allocation(plan)
         elif plan.srun is not None:
-            problems.append("A command with srun needs executor=slurm, or an allocation of your own.")
+            problems.append(
+                "A command with srun needs a job. If it had one of yours, submit that script again, with "
+                f"run_dir={plan.run_dir} on its `launch` line. Otherwise set executor=slurm."
+            )
         return problems
     problems += _settings(plan.slurm)
     if not dry_run and shutil.which("sbatch") is None:

@@ -63,7 +63,10 @@ _ADVICE: dict[FailureClass, str] = {
         "sacct's MaxRSS."
     ),
     "preempted": "Requeue the job and resume from its last checkpoint.",
-    "time_limit": "Resume from the last checkpoint, or ask for more time.",
+    "time_limit": (
+        "Resume from the last checkpoint, or ask for more time. In a batch script of your own, "
+        "`launch slurm.requeue=true` outlasts the limit."
+    ),
     "disk_full": (
         "Free some space or quota, then resume. The checkpoint that was being written may be incomplete."
     ),

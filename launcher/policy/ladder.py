@@ -97,7 +97,7 @@ class LadderSearch:
         if rung.action == "restart" and not extra and self._is_deterministic():
             return "it has failed the same way after the same work"
         if rung.action == "requeue" and not self.options.scheduler:
-            return "there is no job to requeue"
+            return "there is no job that the launcher may requeue"
         if "lr_scale" in extra and float(total["lr_scale"]) < self.policy.min_lr_scale:
             return "that is below policy.min_lr_scale"
         return self.options.obstacle(total) if extra else None

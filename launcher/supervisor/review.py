@@ -15,7 +15,7 @@ from launcher.diagnosis.stalls.desync import UNEVEN
 from launcher.policy import remedies
 from launcher.run.plan import Plan
 from launcher.run.records import Began, Finished
-from launcher.shared.events import Event
+from launcher.shared.events import Event, SignalHandled, of_type
 from launcher.shared.fileio import write_atomically
 from launcher.shared.loss_curve import last_stage, read_losses
 from launcher.supervisor import cross_rank, evidence
@@ -65,7 +65,7 @@ class Reviewer:
                 self.checkpoints.reopen()
         blamed = finished.diagnosis
         if reason is None or reason.cls not in ("cancelled", *STALLS, *SCHEDULER_CLASSES):
-            self._blame_interruption(finished)
+            self._blame_interruption(finished, outcomes)
         elif reason.cls not in STALLS:
             finished.diagnosis = own
         if finished.guess in ("wrong", "skips") and finished.diagnosis is not blamed:
@@ -134,15 +134,18 @@ class Reviewer:
                     return not filecmp.cmp(before, now, shallow=False)
         return True
 
-    def _blame_interruption(self, finished: Finished) -> None:
-        """Blame an interruption for any failure during it, and for an exit 0 that was not watched."""
+    def _blame_interruption(self, finished: Finished, outcomes: list[Outcome]) -> None:
+        """Blame an interruption for any failure during it, and for an exit 0 that may be the answer to it."""
         failure = finished.diagnosis if self.interruptions.scheduler.job_id else None
         if failure and failure.cls == "cancelled":
             # The scheduler's SIGTERM can reach the ranks before it reaches us.
             self.interruptions.wakeup.signals.append(signal.SIGTERM)
         elif failure and failure.cls == "killed" and TERMINATED.search(failure.summary):
             self.interruptions.pause(SIGNAL_LAG)
-        if (finished.diagnosis or not finished.watched) and (interruption := self.interruptions.check()):
+        handled = any(of_type(each.events, SignalHandled) for each in outcomes)
+        if (finished.diagnosis or handled or not finished.watched) and (
+            interruption := self.interruptions.check()
+        ):
             finished.diagnosis = interruption.diagnosis()
 
 

@@ -105,7 +105,7 @@ def test_outside_an_allocation_srun_makes_a_job_and_waits(shell):
     [
         (
             "nodes=2 slurm.gpus=4 -- srun python train.py",
-            "nodes=2 ntasks=8 ntasks-per-node=4 cpus-per-task=6",
+            "nodes=2 ntasks-per-node=4 cpus-per-task=6",
         ),
         ("slurm.gpus=4 -- srun accelerate launch train.py", "ntasks-per-node=1 cpus-per-task=24"),
         ("nproc=2 slurm.cpus=16 -- srun python train.py", "ntasks-per-node=2 cpus-per-task=8"),
@@ -123,6 +123,11 @@ def test_the_job_has_the_tasks_and_several_cpus_for_each_gpu(shell, line, expect
 
     assert {f"--{option}" for option in expected.split()} <= asked
     assert len([option for option in asked if option.startswith("--cpus")]) == 1
+
+
+@pytest.mark.parametrize("options", ["-N2 --gres=gpu:2", "-w node2,node3"])
+def test_a_line_that_counts_no_tasks_has_one_on_each_node_as_without_us(shell, options):
+    assert not [each for each in job(shell, f"-- srun {options} python train.py") if "ntasks" in each]
 
 
 def test_no_more_cpus_are_asked_for_than_a_gpu_has_in_the_partition(shell):

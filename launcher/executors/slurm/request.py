@@ -61,9 +61,9 @@ def _cpus(plan: Plan, slurm: Slurm) -> dict[str, int]:
 
 def _tasks_per_node(plan: Plan) -> int | None:
     """None if SLURM decides that."""
-    if not plan.has_tasks:
-        return 1
     given = users_srun.by_name(plan.srun or ())
+    if not plan.has_tasks or given.keys().isdisjoint(users_srun.TASK_COUNTS):
+        return 1
     if given.get("ntasks-per-node", "").isdecimal():
         return int(given["ntasks-per-node"])
     return plan.nproc if {"nodes", "ntasks"} <= given.keys() else None

@@ -290,6 +290,7 @@ class LocalNode:
         self._drop_beats()
         if self.relay:
             self.relay.finish(2.0)
+        may_have_failed = self.exit_code != 0 or self.plan.nodes > 1  # elsewhere, because these ranks left
         return Outcome(
             exit_code=self.exit_code,
             diagnosis=diagnosis,
@@ -297,7 +298,7 @@ class LocalNode:
             step=max((beat.step for beat in beats if beat.first_step_time), default=None),
             first_step_time=min((b.first_step_time for b in beats if b.first_step_time), default=None),
             why_cold=self.why_cold,
-            positions=self.positions.final(list(self.ranks.values())) if self.exit_code != 0 else [],
+            positions=self.positions.final(list(self.ranks.values())) if may_have_failed else [],
             host=self.host,
             survivor=self._survivor(),
         )

@@ -15,6 +15,7 @@ from functools import cache
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 
+from launcher.diagnosis.result import Diagnosis
 from launcher.run.plan import Plan
 from launcher.slurm import allocation
 from launcher.supervisor.node.process_tree import Start, start_reaper
@@ -51,6 +52,16 @@ class Task:
 def are_single_use(plan: Plan) -> bool:
     """Whether srun offers these tasks MPI, which can be initialised only once in a step."""
     return plan.has_tasks and ("PMI_RANK" in os.environ or "PMIX_RANK" in os.environ)
+
+
+def are_spent(plan: Plan, failure: Diagnosis | None) -> bool:
+    """Whether the step's tasks cannot serve the attempt after this failure.
+
+    One of them may be what was lost, and not its node. And MPI can be initialised only once in a step.
+    """
+    if failure and failure.cls == "node_failure" and (plan.has_tasks or plan.nodes > 1):
+        return True
+    return are_single_use(plan)
 
 
 @cache
