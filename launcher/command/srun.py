@@ -124,6 +124,11 @@ def without(options: Iterable[str], names: Iterable[str]) -> list[str]:
     return [option for option in options if _long(option)[0] not in unwanted]
 
 
+def wants_exact_share(options: Iterable[str]) -> bool:
+    """Whether the step is to have only what it asks for, and that to itself."""
+    return not by_name(options).keys().isdisjoint({"exact", "exclusive"})
+
+
 def starts_container(options: Iterable[str]) -> bool:
     """Whether pyxis or SLURM itself puts the tasks in a container."""
     return not by_name(options).keys().isdisjoint({"container", "container-image", "container-name"})

@@ -37,7 +37,7 @@ def has_gpus(settings: Settings, command: Command, env: dict[str, str]) -> bool:
     if settings.executor == "slurm":
         return srun.with_job_options(settings.slurm, command.srun).asks_for_gpus
     job_id = allocation.job_id()
-    return bool(machine.gpus(env) or (job_id and any(hardware.granted_gpus(job_id))))
+    return bool(machine.gpus(env) or (job_id and any(hardware.granted_gpus(job_id).counts)))
 
 
 def counts_gpus(settings: Settings, command: Command) -> bool:

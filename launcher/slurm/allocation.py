@@ -33,12 +33,6 @@ def gpus_here() -> int:
     return number("SLURM_GPUS_ON_NODE") if job_id() else 0
 
 
-def counts_gpus_apart_from_nodes() -> bool:
-    """Whether the job asked for its GPUs in all, or for each task or socket."""
-    names = ("SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET")
-    return any(name in os.environ for name in names) or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
-
-
 def variables() -> list[str]:
     """The variables that describe this allocation, and would mislead a job that is submitted from it."""
     ours = (name for name in os.environ if name.startswith(("SLURM_", "SLURMD_")))

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from functools import cache
+from typing import NamedTuple
 
 from launcher.slurm import site
 from launcher.slurm.commands import SlurmError, ask, table
@@ -11,12 +12,20 @@ from launcher.slurm.job_settings import gpus_in
 _PATIENCE = 10.0
 
 
-def granted_gpus(job_id: str) -> list[int]:
-    """The job's GPUs on each of its nodes, once for nodes that have the same. Empty if SLURM does not say."""
+class GrantedGpus(NamedTuple):
+    """A job's GPUs."""
+
+    counts: list[int]  # on each of its nodes, once for nodes that have the same
+    are_per_node: bool  # they were requested so, and not in all, for each task or by taking whole nodes
+
+
+def granted_gpus(job_id: str) -> GrantedGpus:
+    """There are no counts if SLURM does not say."""
+    details = ""
     with suppress(SlurmError):
         details = ask("scontrol", "--details", "show", "job", job_id, timeout=_PATIENCE)
-        return [gpus_in(gres) for gres in re.findall(r"^ +Nodes=.* GRES=(.*)", details, re.MULTILINE)]
-    return []
+    counts = [gpus_in(gres) for gres in re.findall(r"^ +Nodes=.* GRES=(.*)", details, re.MULTILINE)]
+    return GrantedGpus(counts, bool(re.search(r"^ +TresPerNode=\S*gpu", details, re.MULTILINE)))
 
 
 @cache

@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+import re
 
 from launcher.checkpoints.ownership import REFUSAL
+from launcher.command.rewordings import with_srun
 from launcher.diagnosis.classes import DIVERGENCES
 from launcher.diagnosis.device_memory import AFTER_A_LOAD
 from launcher.diagnosis.result import Diagnosis
@@ -26,6 +28,8 @@ from launcher.shared.events import (
 )
 from launcher.supervisor import data_faults
 from launcher.supervisor.node.interface import Outcome
+
+MISSES_A_TASK = re.compile(r"KeyError: 'SLURM_(PROCID|LOCALID|NTASKS|NPROCS|NTASKS_PER_NODE)'")
 
 
 def conclude(
@@ -65,6 +69,8 @@ def conclude(
     if diagnosis.cls == "user_error" and any(REFUSAL in text for text in (diagnosis.summary, *errors)):
         facts.add("load_refused")
     own_advice = plan.recipe.advice.get(diagnosis.cls, diagnosis.advice)
+    if plan.runs_once_per_node and MISSES_A_TASK.search(diagnosis.summary):
+        own_advice = f"The script expects to be a task of srun. In a SLURM job, write `{with_srun(plan)}`."
     finished.diagnosis = dataclasses.replace(diagnosis, facts=sorted(facts), advice=own_advice)
     return finished
 

@@ -156,12 +156,43 @@ def test_steps_side_by_side_get_a_gpu_each(job):
     assert {(job.cwd / name).read_text() for name in "ab"} == {"0\n", "1\n"}
 
 
-def test_a_job_of_gpus_and_cpus_for_each_task_gives_them_all_to_its_ranks(job):
+def test_launch_can_be_stopped_while_srun_waits_for_its_step(job):
+    ours = line(job, "srun", "--exclusive", "true")
+    script = (
+        f"srun sh -c 'touch busy; sleep 99' & until [ -e busy ]; do sleep 0.1; done; timeout -sINT 5 {ours}"
+    )
+    finish(job, sbatch(job, f"{script}; kill $!"))
+
+    assert (job.run().state, job.run().attempts) == ("cancelled", [])
+
+
+def test_a_task_that_is_killed_is_replaced_by_a_new_step(job):
+    """The parent of a command's parent is its task."""
+    once = (
+        '[ $SLURM_STEP_ID$SLURM_PROCID != 01 ] || { kill -9 $(cut -d" " -f4 /proc/$PPID/stat); kill -9 $$; }'
+    )
+    finish(job, sbatch(job, f"exec {line(job, 'srun', 'sh', '-c', once)}", "--nodes=1", "--ntasks=2"))
+
+    assert (job.run().state, job.classes()) == ("succeeded", ["killed", "node_failure", None])
+
+
+def test_a_script_that_misses_its_task_is_shown_the_line_with_srun(job):
+    command = [sys.executable, "-c", "import os; os.environ['SLURM_PROCID']"]
+
+    assert line(job, "srun", *command) in finish(job, sbatch(job, line(job, *command)))
+
+
+@pytest.mark.parametrize(
+    ("options", "cpus"),
+    [(["--ntasks-per-node=2", "--gpus-per-task=1"], "6"), (["--exclusive"], "8")],
+    ids=["per task", "exclusive"],
+)
+def test_all_the_gpus_and_cpus_of_a_job_reach_its_ranks(job, options, cpus):
     script = f"exec {line(job, sys.executable, 'witness.py', 'seen', keys=['nproc=1'])}"
-    finish(job, sbatch(job, script, *TWO_BY_TWO, "--gpus-per-task=1", "--cpus-per-task=3"))
+    finish(job, sbatch(job, script, "--nodes=2", *options, "--cpus-per-task=3"))
 
     names = ("CUDA_VISIBLE_DEVICES", "SLURM_CPUS_ON_NODE", "SLURM_CPUS_PER_TASK")
-    assert [[each[name] for name in names] for each in witnessed(job, "seen")] == [["0,1", "6", "3"]] * 2
+    assert [[each[name] for name in names] for each in witnessed(job, "seen")] == [["0,1", cpus, "3"]] * 2
 
 
 def test_the_lines_that_would_not_make_one_world_are_refused_with_the_one_that_does(job):

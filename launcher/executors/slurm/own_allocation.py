@@ -9,13 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.command import pyxis
+from launcher.command import srun as users_srun
 from launcher.executors.slurm import request
 from launcher.executors.slurm.batch_script import EXIT_FILE
 from launcher.executors.slurm.slurm_scheduler import SlurmScheduler
 from launcher.report.live_reporter import LiveReporter
 from launcher.run.ledger import Ledger, read_run
 from launcher.run.plan import Plan
-from launcher.run.records import Ended, Opened, Requeued
+from launcher.run.records import Ended, Opened, Requeued, Started
 from launcher.slurm import allocation, hardware
 from launcher.supervisor.loop import supervise
 from launcher.supervisor.node.step_tasks import NEW_STEP
@@ -56,19 +57,24 @@ def _through_srun(plan: Plan) -> int | None:
     wakeup.listen(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
     while True:
         verdict.unlink(missing_ok=True)
+        known = len(read_run(plan.folder).records)
         srun = _start_srun(plan)
-        stopped_by = _wait_for(srun, wakeup)
+        stopped_by = _wait_for(srun, wakeup, plan, known)
         if stopped_by or not _asks_for_new_step(verdict):
             break
-    ledger = Ledger(plan.folder)
-    if isinstance(ledger.run.records[-1], Opened) and not stopped_by:
-        ledger.write(Ended("failed", f"srun exited with {srun.returncode} before the run had begun", 2))
+    if not _has_begun(plan, known) and not (ledger := Ledger(plan.folder)).run.ended:
+        ending = Ended("failed", f"srun exited with {srun.returncode} before its tasks had begun", 2)
+        if stopped_by:
+            ending = Ended("cancelled", "it was stopped while it waited for srun", 128 + stopped_by)
+        # SLURM refuses a step to a job that it is requeueing, and the script will then come back to this run.
+        if isinstance(ledger.run.records[-1], Opened) or stopped_by == signal.SIGINT:
+            ledger.write(ending)
+        say(f"The run has not started: {ending.reason}.")
     return stopped_by
 
 
 def _start_srun(plan: Plan) -> subprocess.Popen[bytes]:
-    # Our own step shares the nodes with the shell's. The user's gets CPUs and GPUs as it would without us.
-    place = [*(["--overlap"] if plan.srun is None else []), "--input=0", f"--chdir={plan.folder.slurm}"]
+    place = [*(["--overlap"] if _overlaps(plan) else []), "--input=all", f"--chdir={plan.folder.slurm}"]
     options, hidden = ([], {}) if plan.has_tasks else _for_whole_nodes(plan)
     restored = [f"{name}={value}" for name, value in hidden.items() if name in _READ_BY_SCRIPTS]
     task = ["env", *restored, *request.task()] if restored else request.task()
@@ -81,8 +87,15 @@ def _start_srun(plan: Plan) -> subprocess.Popen[bytes]:
         raise UsageError(f"Cannot run srun in job {allocation.job_id()}: {error.strerror}.") from error
 
 
-def _wait_for(srun: subprocess.Popen[bytes], wakeup: Wakeup) -> int | None:
-    """srun answers SIGTERM by killing its tasks, so it gets none: the leader stops when its input ends."""
+def _overlaps(plan: Plan) -> bool:
+    """The user's srun gets CPUs and GPUs as it would without us, unless a shell's own step holds them all."""
+    if plan.srun is None:
+        return True
+    return "SLURM_STEP_ID" in os.environ and not users_srun.wants_exact_share(plan.srun)
+
+
+def _wait_for(srun: subprocess.Popen[bytes], wakeup: Wakeup, plan: Plan, known: int) -> int | None:
+    """srun answers SIGTERM by killing its tasks, so a running leader is told by the end of its input."""
     assert srun.stdin
     stopped_by = None
     while srun.poll() is None:
@@ -93,7 +106,14 @@ def _wait_for(srun: subprocess.Popen[bytes], wakeup: Wakeup) -> int | None:
             else:
                 stopped_by = stopped_by or number
                 srun.stdin.close()
+                if not _has_begun(plan, known):  # srun may wait for its step for ever
+                    srun.terminate()
     return stopped_by
+
+
+def _has_begun(plan: Plan, known: int) -> bool:
+    """Whether a leader has taken the run over since its ledger had `known` records."""
+    return any(isinstance(record, Started) for record in read_run(plan.folder).records[known:])
 
 
 def _asks_for_new_step(verdict: Path) -> bool:
@@ -106,12 +126,11 @@ def _asks_for_new_step(verdict: Path) -> bool:
 def _for_whole_nodes(plan: Plan) -> tuple[list[str], dict[str, str]]:
     """The options to add and the variables to hide, so that one task gets all that the job has on a node."""
     hidden = {name: os.environ[name] for name in _PER_TASK if name in os.environ}
-    is_chosen = any(
-        option.startswith(("--gpus", "--gres")) for option in (*(plan.srun or ()), *plan.slurm.srun)
-    )
-    if is_chosen or not allocation.counts_gpus_apart_from_nodes():
+    if any(option.startswith(("--gpus", "--gres")) for option in (*(plan.srun or ()), *plan.slurm.srun)):
         return [], hidden
-    counts = hardware.granted_gpus(allocation.job_id() or "") or [allocation.gpus_here()]
+    counts, are_per_node = hardware.granted_gpus(allocation.job_id() or "")
+    if are_per_node or not any(counts):
+        return [], hidden
     if min(counts) < max(counts):
         say(
             f"warning: the job's nodes have from {min(counts)} to {max(counts)} GPUs, and only {min(counts)} "

@@ -91,7 +91,7 @@ def srun(plan: Plan) -> list[str]:
             options.append(f"--cpus-per-task={cpus}")  # srun 22.05 does not take it from the job
     if not plan.has_tasks:
         shape = [f"--nodes={plan.nodes}", f"--ntasks={plan.nodes}", "--ntasks-per-node=1"]
-        share = ["--whole"] if users_srun.by_name(options).keys().isdisjoint({"exact", "exclusive"}) else []
+        share = [] if users_srun.wants_exact_share(options) else ["--whole"]
         options = [*shape, *share, "--cpu-bind=none", "--mpi=none", *options]
     defaults, ours = ["--export=ALL", "--open-mode=append"], ["--kill-on-bad-exit=0", "--wait=0"]
     return pyxis.adapted(plan, ["srun", *defaults, *options, *ours, *plan.slurm.srun])
