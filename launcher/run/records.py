@@ -136,6 +136,7 @@ class Finished(Record, tag="finished"):
     refused: bool = False  # it failed only because it could not go on from an autosave
     dropped: list[DroppedUpdate] = []  # by the remedy `drop_bad_updates`
     skipped: list[Sample] = []  # by the remedy `skip_bad_samples`
+    ranks: int | None = None  # how many trained together, where SLURM settled that
 
 
 class Collapsed(Record, tag="collapsed"):

@@ -120,7 +120,7 @@ def _check_active(status: Status, jobs: dict[str, queue.Job] | None) -> tuple[St
             return "pending", job.reason or job.state.lower()
         if status.submitted or run.state == "pending":
             return run.state, "starting" if run.state == "pending" else ""
-        # Between two attempts an MPI job has no supervisor, while srun starts a new step.
+        # Between two attempts a job may have no supervisor, while srun starts a new step.
         decision = run.last.decision if run.last else None
         if decision and time.time() - run.records[-1].time < decision.delay + BETWEEN_STEPS:
             return "running", ""

@@ -1,9 +1,7 @@
 """Questions and requests about the job that this process is in, and about the cluster's nodes.
 
-The source of SLURM 22.05 to 26.05 has all that we rely on: `requeue Incomplete`; squeue's PreemptTime,
-RestartCnt and EndTime; the reasons TimeLimit and NodeDown; updates of ExcNodeList and MinMemoryNode; and
-`srun --whole`. What a requeue does to a job's state, the signals of a grace time, and that srun kills its
-tasks on SIGTERM were read in 26.05 or later.
+They rely on `requeue Incomplete`; squeue's PreemptTime, RestartCnt and EndTime; the reasons TimeLimit and
+NodeDown; and updates of ExcNodeList and MinMemoryNode. SLURM 22.05 to 26.05 has all of these.
 """
 
 import os

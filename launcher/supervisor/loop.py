@@ -141,12 +141,15 @@ class Supervisor:
                     return left
                 if interruption := self.interruptions.check():
                     return self._leave(interruption)
-                if len(self.run.attempts) > inherited and step_tasks.are_single_use(self.plan):
+                if last and last.number > inherited and self._needs_new_step(last):
                     return None
                 self._attempt(last)
         except GiveUp as reason:
             interruption = self.interruptions.check()
             return self._leave(interruption) if interruption else Ended("failed", str(reason), 1)
+
+    def _needs_new_step(self, last: Attempt) -> bool:
+        return self.scheduler.can_renew_step and step_tasks.are_spent(self.plan, last.diagnosis)
 
     def _take_over(self) -> None:
         """Record that we lead the run now, and close any attempt that an earlier supervisor left open."""

@@ -33,6 +33,7 @@ class Scheduler:
     signals: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     job_id: str | None = None
     can_requeue = False
+    can_renew_step = False  # whether new supervisors are started if these leave between two attempts
     master_addr = "127.0.0.1"
 
     def __init__(self) -> None:

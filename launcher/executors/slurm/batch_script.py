@@ -11,6 +11,7 @@ from launcher.slurm.job_settings import seconds
 from launcher.supervisor.node.step_tasks import NEW_STEP
 
 EXIT_FILE = "exit"
+REPEATS_VARIABLE = "LAUNCHER_REPEATS_STEP"  # the scripts of the first release run srun only once
 
 
 def warning(plan: Plan) -> int:
@@ -32,17 +33,6 @@ def script(plans: list[Plan], array: bool) -> str:
         choice = [f"run={paths[0]}"]
     folder = RunFolder("$run")
     result = f'"{folder.slurm / EXIT_FILE}"'
-    step = [
-        f"rm -f {result}",
-        f'{shlex.join(srun(plans[0]))} --chdir="{folder.slurm}" {shlex.join(task())} "$run"',
-    ]
-    if any(plan.has_tasks for plan in plans):
-        again = f'[ "$(cat {result})" = {NEW_STEP} ] || break'
-        step = [
-            "while :; do  # with MPI, each attempt needs a step of its own",
-            *(f"  {line}" for line in (*step, again)),
-            "done",
-        ]
     return "\n".join(
         [
             "unset SUBMITIT_EXECUTOR  # or a trainer would take itself for submitit's task",
@@ -50,7 +40,12 @@ def script(plans: list[Plan], array: bool) -> str:
             f'exec >>"{folder.log}" 2>&1',
             "trap : TERM USR1 USR2  # if this shell ended, so would the trainer's time to save",
             "export SLURM_OOM_KILL_STEP=0  # or a site's OOMKillStep would kill the supervisors too",
-            *step,
+            f"export {REPEATS_VARIABLE}=1",
+            "while :; do  # a new step, after an attempt that its tasks cannot follow with another",
+            f"  rm -f {result}",
+            f'  {shlex.join(srun(plans[0]))} --chdir="{folder.slurm}" {shlex.join(task())} "$run"',
+            f"  grep -qsx {NEW_STEP} {result} || break",
+            "done",
             "# Not srun's status: that is a failure after any OOM kill, though the run has recovered.",
             f'exit "$(cat {result} || echo 1)"',
         ]

@@ -31,7 +31,7 @@ class _Executor(submitit.SlurmExecutor):
         if any(name.startswith("SBATCH_") for name in os.environ):
             self.arguments = options  # those variables outrank a script, but not the command line
         # Its defaults for these are refused by some sites, or hide the partition's own.
-        self.update_parameters(job_name=None, time=None, wckey=None)
+        self.update_parameters(job_name=None, nodes=None, time=None, wckey=None)
         self.update_parameters(use_srun=False, stderr_to_stdout=True)
         self.update_parameters(additional_parameters={"output": "/dev/null"} | directives)
 

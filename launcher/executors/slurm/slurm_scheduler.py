@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from launcher.diagnosis.result import Diagnosis
 from launcher.executors.slurm import causes, memory, request, time_limit
+from launcher.executors.slurm.batch_script import REPEATS_VARIABLE
 from launcher.run.plan import Plan
 from launcher.run.replay import Run
 from launcher.slurm import allocation, job
@@ -51,6 +52,7 @@ class SlurmScheduler(Scheduler):
         self._end_time = time_limit.EndTimeWatch(plan, self.job_id) if must_watch else None
         self._restarts = allocation.number("SLURM_RESTART_COUNT")
         self.can_requeue = self._may_requeue or self._restarts > 0  # or SLURM does so by itself
+        self.can_renew_step = not self._is_submitted or REPEATS_VARIABLE in os.environ
         self._early = early.signals if early else []
         self._followers: list[remote_node.RemoteNode] | None = None
         self._interruption: Interruption | None = None
