@@ -1,7 +1,7 @@
 """Writes the batch script and calls sbatch, through submitit. The only file that uses submitit.
 
 submitit's public `submit` runs its own task runner, which unpickles a function, swallows SIGTERM and guesses
-a time-out from the elapsed time. Submitting a plain command takes three of its private methods, so its
+a time-out from the elapsed time. Submitting a plain command takes four of its private methods, so its
 version is pinned, and `tests/slurm/test_submitit.py` checks them.
 """
 
@@ -38,6 +38,9 @@ class _Executor(submitit.SlurmExecutor):
     @classmethod
     def affinity(cls) -> int:
         return 1  # a dry run needs no SLURM
+
+    def _num_tasks(self) -> int:
+        return 1  # submitit's own count needs `nodes`, and serves only its task runner
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
         sbatch = ["sbatch", *flags(self.arguments), str(submission_file_path)]
