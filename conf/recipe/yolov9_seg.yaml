@@ -9,7 +9,7 @@ needs:
   paths:
     checkout: {about: a checkout of github.com/WongKinYiu/yolov9, holds: [segment/train.py]}
     data: {about: the data set's YAML file}
-  modules: [torchvision, cv2, pandas, seaborn, IPython]
+  modules: [torchvision, cv2, pandas, seaborn, IPython, pkg_resources]  # the last needs setuptools<81
   gpus: 1
 cwd: "{checkout}"
 env:

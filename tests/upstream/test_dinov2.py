@@ -2,13 +2,16 @@
 
 import json
 import math
+import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
 from cluster import Job
 from omegaconf import OmegaConf
 
+TWO_NODES = "nodes=2", "nproc=1", "slurm.mem=4G", "wait=true"
 SMALL = [
     *(
         "student.arch=vit_small",
@@ -31,7 +34,7 @@ RATE_TOO_HIGH = [
 # With a momentum above 1 the teacher moves away from the student by that factor at each step, whatever the
 # rate. Its activations leave the range of fp16, but not that of bf16.
 TEACHER_OVERFLOWS = [
-    *("optim.epochs=12", "optim.warmup_epochs=1"),
+    *("optim.epochs=13", "optim.warmup_epochs=1"),
     *("teacher.momentum_teacher=2.4", "teacher.final_momentum_teacher=2.4"),
 ]
 
@@ -87,7 +90,7 @@ def last_loss(launch):
 
 def test_two_nodes_recover_by_the_rate(dinov2, launch, cluster):
     with Job(launch.cwd, cluster) as job:
-        job.train(*dinov2, "nodes=2", "nproc=1", "wait=true", command=SMALL + RATE_TOO_HIGH, check=0)
+        job.train(*dinov2, *TWO_NODES, command=SMALL + RATE_TOO_HIGH, check=0)
         assert_finished_from_a_checkpoint(job)
         assert [attempt.began.remedies for attempt in job.run().attempts] == [{}, {"lr_scale": 0.5}]
         assert logged(job, r"sqrt scaling learning rate; base: ([\d.]+)") == ["0.1", "0.05"]
@@ -95,7 +98,7 @@ def test_two_nodes_recover_by_the_rate(dinov2, launch, cluster):
 
 @pytest.mark.parametrize(("capability", "precision"), [(8, "bf16"), (7, "fp32")])
 def test_two_nodes_recover_by_precision(dinov2, launch, cluster, capability, precision):
-    keys = "nodes=2", "nproc=1", "wait=true", f"env.STAND_IN_CAPABILITY={capability}"
+    keys = *TWO_NODES, f"env.STAND_IN_CAPABILITY={capability}"
     with Job(launch.cwd, cluster) as job:
         job.train(*dinov2, *keys, command=SMALL + TEACHER_OVERFLOWS, check=0)
         assert_finished_from_a_checkpoint(job)
@@ -103,14 +106,40 @@ def test_two_nodes_recover_by_precision(dinov2, launch, cluster, capability, pre
 
 
 def test_precision_is_switched_at_an_autosave_before_the_first_checkpoint(launch, dinov2):
-    """It saves every third epoch, and has only two."""
-    command = [*SMALL, *TEACHER_OVERFLOWS, "train.OFFICIAL_EPOCH_LENGTH=12", "optim.epochs=2"]
+    """It saves every third epoch, and has only two. Its xformers has stochastic depth for fp16 only."""
+    launch.env["PYTHONPATH"] = str(Path(__file__).with_name("kernels"))
+    command = [*SMALL, *TEACHER_OVERFLOWS, "train.OFFICIAL_EPOCH_LENGTH=13", "optim.epochs=2"]
     launch.train(*dinov2, "executor=local", "nproc=2", "autosave.every=4", command=command, check=0)
     first, *_, last = launch.run().attempts
     assert first.diagnosis.cls == "nan_loss" and last.began.checkpoint is None
     assert 0 < last.landed[1].step < first.finished.step
-    assert last.finished.step == 24 and math.isfinite(last_loss(launch))
+    assert last.finished.step == 26 and math.isfinite(last_loss(launch))
     assert_switched(launch, "bf16")
+    assert set(logged(launch, r"\] attention: (\w+)")) == {"xformers"}
+    *before, now = logged(launch, r"stochastic depth: (\w+)")
+    assert (set(before), now) == ({"xformers"}, "plain")
+
+
+def test_one_rank_of_the_vitl14_config_evaluates_and_resumes(launch, dinov2):
+    """FSDP does not shard for one rank. This config has SwiGLU, Sinkhorn centring and a second head."""
+    keys = "executor=local", "nproc=1", "vars.config=dinov2/configs/train/vitl14.yaml", "autosave.every=4"
+    command = [
+        *SMALL,
+        "student.ffn_layer=swiglufused",
+        "ibot.head_n_prototypes=32",
+        "ibot.head_hidden_dim=32",
+    ]
+    command += ["optim.epochs=7", "optim.warmup_epochs=1", "evaluation.eval_period_iterations=5"]
+    process = launch.start(*dinov2, *keys, command=[*command, "train.num_workers=1"])
+    launch.wait_for((launch.run_dir / "out" / "eval" / "training_9").exists)
+    events = launch.run_dir / "attempts" / "001" / "rank-0.events"
+    os.kill(json.loads(events.read_text().splitlines()[0])["pid"], signal.SIGKILL)
+    assert process.wait() == 0, launch.log.read_text()[-6000:]
+    assert launch.classes() == ["killed", None]
+    second = launch.run().attempts[1]
+    assert second.began.checkpoint.step >= 6 and second.finished.resumed and second.finished.step == 14
+    assert not second.is_refused
+    assert (launch.run_dir / "out" / "eval" / "training_9" / "teacher_checkpoint.pth").exists()
 
 
 def test_a_misspelt_override_stops_at_once(launch, dinov2):

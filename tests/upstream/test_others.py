@@ -8,12 +8,22 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
+from cluster import Job
 from harness import wait_for
+from PIL import ImageFont
 
 from launcher.command import render
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.config.compose import compose
 from launcher.policy import remedies
+
+STAND_IN = Path(__file__).with_name("cpu")
+TWO_NODES = "nodes=2", "nproc=1", "slurm.mem=4G"
+VISSL_ON_CPU = [
+    *("config.MACHINE.DEVICE=cpu", "config.DISTRIBUTED.BACKEND=gloo"),
+    *("config.DATA.TRAIN.BATCHSIZE_PER_REPLICA=2", "config.DATA.NUM_DATALOADER_WORKERS=0"),
+]
 
 
 def kill_the_trainer_after_a_checkpoint(launch, process):
@@ -29,7 +39,8 @@ def kill_the_trainer_after_a_checkpoint(launch, process):
     return first, second
 
 
-def test_yolov9_trains_and_resumes(upstream, launch, pictures):
+@pytest.fixture
+def yolov9(upstream, launch, pictures):
     trainer = upstream("YOLOV9")
     labels = launch.cwd / "data" / "labels"
     labels.mkdir(parents=True)
@@ -37,13 +48,22 @@ def test_yolov9_trains_and_resumes(upstream, launch, pictures):
         (labels / f"{path.stem}.txt").write_text("0 .25 .25 .75 .25 .75 .75 .25 .75\n")
     data = {"path": str(labels.parent), "train": "images", "val": "images", "names": ["square"]}
     (launch.cwd / "data.yaml").write_text(json.dumps(data))
-    (launch.cwd / "Arial.ttf").touch()  # or it would be downloaded
-    process = launch.start(
+    (launch.cwd / "Arial.ttf").write_bytes(ImageFont.load_default().font_bytes)  # or it is downloaded
+    return [
         *trainer.keys("yolov9_seg"),
-        *(f"vars.checkout={trainer.checkout}", "vars.data=data.yaml", "vars.start=python"),
+        *(f"vars.checkout={trainer.checkout}", "vars.data=data.yaml"),
         *(f"env.YOLOV5_CONFIG_DIR={launch.cwd}", "env.NO_ALBUMENTATIONS_UPDATE=1"),
-        command=["--device=cpu", "--imgsz=64", "--batch-size=4", "--workers=0", "--epochs=4", "--noplots"],
-    )
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags"),
+    [(["vars.start=python"], ["--device=cpu", "--noplots"]), (["nproc=2", f"env.PYTHONPATH={STAND_IN}"], [])],
+    ids=["alone", "torchrun"],
+)
+def test_yolov9_trains_and_resumes(launch, yolov9, keys, flags):
+    small = ["--imgsz=64", "--batch-size=4", "--workers=0", "--epochs=4"]
+    process = launch.start(*yolov9, *keys, command=[*flags, *small])
     _, second = kill_the_trainer_after_a_checkpoint(launch, process)
     assert f"Resuming training from {second.began.checkpoint.path}" in launch.log.read_text()
     rows = (launch.run_dir / "out" / "results.csv").read_text().splitlines()[1:]
@@ -90,19 +110,35 @@ def test_super_gradients_trains_and_resumes_with_a_smaller_micro_batch(upstream,
     assert re.search(r"Batch size per GPU: +4 .*\n.*Batch Accumulate: +2 ", log)
 
 
-def test_vissl_stops_on_labels_that_its_head_cannot_hold(upstream, launch, pictures):
+@pytest.fixture
+def vissl(upstream, launch, pictures):
     trainer = upstream("VISSL")
     np.save(launch.cwd / "images.npy", [str(path) for path in pictures(launch.cwd / "images")])
+    np.save(launch.cwd / "labels.npy", np.arange(8))
+    paths = f"vars.checkout={trainer.checkout}", "vars.images=images.npy", "vars.labels=labels.npy"
+    return [*trainer.keys("vissl_clusterfit"), *paths]
+
+
+def test_vissl_resumes_on_two_nodes(vissl, launch, cluster):
+    with Job(launch.cwd, cluster) as job:
+        short = ["config.OPTIMIZER.num_epochs=12", "config.CHECKPOINT.CHECKPOINT_FREQUENCY=1"]
+        # Upstream's broadcast of a checkpoint takes eight times its size, and a minute for ResNet-50.
+        short += ["config.MODEL.TRUNK.RESNETS.DEPTH=18", "config.MODEL.HEAD.PARAMS.0.1.dims=[512,8]"]
+        rates = "config.OPTIMIZER.param_schedulers.lr.schedulers.1"
+        short += [f"{rates}.milestones=[2]", f"{rates}.values=[0.1,0.01]"]
+        job.train(*vissl, *TWO_NODES, "wait=false", command=VISSL_ON_CPU + short, check=0)
+        events = job.run_dir / "attempts" / "001" / "rank-0.events"
+        job.until(lambda: (job.run_dir / "out" / "checkpoint.torch").exists())
+        pid = json.loads(events.read_text().splitlines()[0])["pid"]
+        cluster.manage("exec", job.run().started.hosts[0], "kill", "-KILL", str(pid))
+        first, second = job.result().attempts
+        assert first.diagnosis.cls == "killed" and second.finished.resumed
+        assert second.finished.step == 24 and list((job.run_dir / "out").glob("model_final*"))
+
+
+def test_vissl_stops_on_labels_that_its_head_cannot_hold(vissl, launch):
     np.save(launch.cwd / "labels.npy", np.arange(8) + 16000)
-    result = launch.train(
-        *trainer.keys("vissl_clusterfit"),
-        *(f"vars.checkout={trainer.checkout}", "vars.images=images.npy", "vars.labels=labels.npy", "nproc=2"),
-        command=[
-            *("config.MACHINE.DEVICE=cpu", "config.DISTRIBUTED.BACKEND=gloo"),
-            *("config.DATA.TRAIN.BATCHSIZE_PER_REPLICA=2", "config.DATA.NUM_DATALOADER_WORKERS=0"),
-        ],
-        check=1,
-    )
+    result = launch.train(*vissl, "nproc=2", command=VISSL_ON_CPU, check=1)
     assert launch.classes() == ["index_out_of_range"]
     assert "three stages" in " ".join(result.text.replace("[launch]", "").split())
 

@@ -32,11 +32,11 @@ def install(torch: Any, probe: Probe) -> None:
     def reshard() -> None:
         """A root keeps its gathered weights until the backward pass, and would miss those of a landing."""
         for module in modules:
-            for handle in filter(
-                None, getattr(module, "_handles", None) or [getattr(module, "_handle", None)]
-            ):
-                handle.reshard(True)
-                handle.post_reshard()
+            handles = getattr(module, "_handles", None) or [getattr(module, "_handle", None)]
+            for handle in filter(None, handles if module._is_root is not None else ()):  # None until it runs
+                if handle.uses_sharded_strategy and not handle.needs_unshard():  # or torch 2.0 would assert
+                    handle.reshard(True)
+                    handle.post_reshard()
 
     probe.on("dry forward", reshard)
 

@@ -4,6 +4,7 @@ It knows no trainer and repairs none. STAND_IN_CAPABILITY is the pretended GPU's
 """
 
 import functools
+import inspect
 import os
 import sys
 
@@ -18,7 +19,13 @@ CPU = torch.device("cpu")
 
 def force(owner, name, **forced):
     original = getattr(owner, name)
-    call = functools.wraps(original)(lambda *args, **kwargs: original(*args, **{**kwargs, **forced}))
+
+    @functools.wraps(original)
+    def call(*args, **kwargs):
+        bound = inspect.signature(original).bind(*args, **kwargs)
+        bound.arguments.update(forced)
+        return original(*bound.args, **bound.kwargs)
+
     setattr(owner, name, call)
 
 

@@ -1,0 +1,1 @@
+"""A stand-in for an xformers whose CUDA kernels work. See `ops`."""
