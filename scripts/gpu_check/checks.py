@@ -46,17 +46,18 @@ def nan_cost(runner: Runner) -> str:
 
 def bf16(runner: Runner) -> str:
     if not runner.machine.has_bf16:
-        return "This GPU has no bf16, so the launcher had to pass it over. " + _overflow(runner, "fp32")
+        observed = _overflow(runner, "fp32", "drop_bad_updates")
+        return f"This GPU has no bf16, so the launcher had to pass it over. {observed}"
     return _overflow(runner, "bf16")
 
 
 def fp32(runner: Runner) -> str:
-    return _overflow(runner, "fp32", "bf16")
+    return _overflow(runner, "fp32", "bf16", "drop_bad_updates")  # the ladder has both before fp32
 
 
 def _overflow(runner: Runner, remedy: str, *forbidden: str) -> str:
     job = f"{TRAINER} --half --fused --fault=overflow@25"
-    launched = runner.launch(job, AUTOSAVE, _forbid("drop_bad_updates", *forbidden))
+    launched = runner.launch(job, AUTOSAVE, _forbid(*forbidden))
     seen = launched.finished("nan_loss", remedy)
     require(len(launched.ends) == 2, f"it took more than one restart: {launched.history}")
     dtype = {"bf16": "bfloat16", "fp32": "float32"}[remedy]
@@ -91,7 +92,7 @@ def oom_micro_batch(runner: Runner) -> str:
 
 
 def _too_large(runner: Runner, remedy: str, other: str) -> tuple[Seen, Seen, str]:
-    job = f"{TRAINER} --steps=20 --rows={4096 if runner.machine.gpu else 16}"
+    job = f"{TRAINER} --steps=20 --rows={4096 if runner.machine.gpu else 64}"
     bare = runner.bare(job)
     cap = MEMORY_SHARE * bare["peak"]
     launched = runner.launch(f"{job} --megabytes={cap:.3f}", _forbid("expandable_segments", other))

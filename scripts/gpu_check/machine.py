@@ -40,7 +40,7 @@ def find(rehearse: bool) -> Machine:
         )
     if not (machine.gpu or rehearse) and gpus({}):
         raise UsageError(
-            f"nvidia-smi lists a GPU, but torch {machine.torch} in {sys.executable} cannot use it. "
+            f"This machine has a GPU, but torch {machine.torch} in {sys.executable} cannot use it. "
             "Name another interpreter in PYTHON, or rehearse with --cpu."
         )
     if machine.gpu and machine.free_megabytes < NEEDED_MEGABYTES:

@@ -29,7 +29,7 @@ else:
 def classifier() -> nn.Module:
     blocks = [
         nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), device.ReLU(), nn.Dropout(0.1))
-        for _ in range(12)
+        for _ in range(device.BLOCKS)
     ]
     return nn.Sequential(*blocks, nn.Linear(64, 10)).to(device.TYPE)
 

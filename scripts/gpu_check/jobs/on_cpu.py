@@ -12,6 +12,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 TYPE, BACKEND = "cpu", "gloo"
+BLOCKS = 3
 MEGABYTE = 2**20
 _KERNEL = (
     "TensorCompare.cu:112: _assert_async_cuda_kernel: block: [0,0,0], thread: [0,0,0] Assertion `` failed."

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 TYPE, BACKEND = "cuda", "nccl"
+BLOCKS = 12  # of the model
 MEGABYTE = 2**20
 ReLU = nn.ReLU
 
