@@ -9,6 +9,7 @@ needs:
     checkout: {about: a checkout of github.com/NVlabs/ODISE, holds: [tools/train_net.py]}
     data: {about: detectron2's folder of data sets, holds: [coco]}
   modules: [detectron2, mask2former, ldm, open_clip]
+  check: "{recipes}/odise/check.py"
   gpus: 1
 cwd: "{checkout}"
 env:

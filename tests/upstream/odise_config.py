@@ -10,9 +10,7 @@ import runpy
 import sys
 import types
 
-from PIL import Image
-
-ABSENT = ("mask2former", "odise.modeling", "odise.data", "odise.evaluation", "torch._six", "wandb")
+ABSENT = ("mask2former", "odise.modeling", "odise.data", "odise.evaluation", "wandb")
 
 
 class Anything(types.ModuleType):
@@ -43,7 +41,6 @@ def report(config, args):
 
 
 sys.meta_path.insert(0, StandIns())
-Image.LINEAR = Image.BILINEAR  # detectron2 0.6 predates Pillow 10
 script = runpy.run_path("tools/train_net.py")
 script["main"].__globals__.update(default_setup=report, setup_logger=lambda *_, **__: sys.exit())
 for arguments in json.loads(sys.argv[1]):

@@ -38,11 +38,17 @@ def install(torch: Any, probe: Probe) -> None:
                     handle.reshard(True)
                     handle.post_reshard()
 
+    def unscale(original: Any, scaler: Any, optimizer: Any, inverse: Any, found: Any, *args: Any) -> Any:
+        """A dry step has no gradients to check, which the scaler of torch 2.0 takes for an error."""
+        return original(scaler, optimizer, inverse, found, *args) or {found.device: found}
+
     probe.on("dry forward", reshard)
 
     probe.patch_method("torch.distributed.fsdp", "FullyShardedDataParallel", "__init__", construct)
     scaler = "torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler"
     probe.patch_method(*scaler, "scale", probe.steps.scale)
+    if torch.__version__.startswith("2.0."):
+        probe.patch_method(*scaler, "_unscale_grads_", unscale)
 
 
 def remedied(torch: Any, probe: Probe, policy: Any, types: tuple[str, ...]) -> Any:
