@@ -10,6 +10,10 @@ def as_typed(plan: Plan) -> str:
     return _line(plan, plan.source.command)
 
 
+def from_word(plan: Plan, index: int) -> str:
+    return _line(plan, plan.command[index:])
+
+
 def with_srun(plan: Plan) -> str:
     """The line that runs the plan's command once in each task of srun."""
     return _line(plan, ["srun", *plan.source.command])

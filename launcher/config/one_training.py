@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.command.rewordings import as_typed, other_ways, with_srun
+from launcher.command.rewordings import as_typed, from_word, other_ways, with_srun
 from launcher.run.plan import Plan
 from launcher.slurm import allocation
 
@@ -42,6 +42,11 @@ def _once_per_node(plan: Plan, tasks: int) -> Iterator[str]:
                 "only once on each node, which nproc=1 allows. For one rank in each task, write: "
                 + with_srun(plan)
             )
+    elif (tasks or plan.nodes > 1) and "srun" in (programs := [Path(word).name for word in plan.command]):
+        yield (
+            f"srun must come first after `--`, or each node would call it. Put `{program}` and its "
+            f"arguments before `launch`, and write: {from_word(plan, programs.index('srun'))}"
+        )
     elif program in _SHELLS or program.endswith((".sh", ".sbatch", ".slurm")):
         text = "\n".join([*plan.command, _script(plan, plan.command[program in _SHELLS :])])
         if (tasks or plan.nodes > 1) and _CALLS_SRUN.search(text) and "node_rank" not in text.lower():

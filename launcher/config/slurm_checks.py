@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 
+from launcher.command import srun
 from launcher.config import one_training
 from launcher.run.plan import Plan
 from launcher.slurm import allocation
@@ -14,8 +15,7 @@ from launcher.slurm.job_settings import GPU_FLAGS, Slurm, megabytes, seconds
 _OURS = {
     "array": "`launch -m` makes the array",
     "nodes": "set `nodes`",
-    "ntasks": "`nproc` sets the ranks on each node, or the options of an srun after `--`",
-    "ntasks-per-node": "`nproc` sets the ranks on each node, or the options of an srun after `--`",
+    **dict.fromkeys(srun.TASK_COUNTS, "`nproc` sets the ranks on each node, or an srun after `--`"),
     "signal": "set `slurm.warning` and `stop_signal`",
     "output": "the job writes to supervisor.log in the run's folder",
     "error": "the job writes to supervisor.log in the run's folder",

@@ -183,12 +183,14 @@ def _stream(
     watched = bool(of_type(events, RankStarted))
     gave_up = any(event.type.endswith("SystemExit") for event in of_type(events, ExceptionRaised))
     known = {finding.text for finding in witnessed}
+    is_signalled = not 0 <= (node.exit_code or 0) <= 128
     kept = []
     for finding in findings:
         if finding.raised and finding.text in known:
             _locate(finding, witnessed)
             continue
-        if watched and rank is not None and not gave_up and finding.raised and finding.tier <= Tier.LIKELY:
+        is_a_ranks = rank is not None or (is_signalled and not finding.uncaught)  # such as a thread's
+        if watched and is_a_ranks and not gave_up and finding.raised and finding.tier <= Tier.LIKELY:
             finding.tier = Tier.DOUBTFUL  # the probe would have seen it, had it been fatal
         kept.append(finding)
     return Ending(read, kept)

@@ -33,9 +33,6 @@ def install(torch: Any, probe: Probe) -> None:
     def init_process_group(original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         claim_to_train(probe)
-        with probe.guard("finding its rank"):
-            probe.joined |= torch.distributed.get_world_size() > 1
-            probe.emit(JoinedGroup(torch.distributed.get_world_size()))
         return result
 
     if torch.distributed.is_available():
@@ -67,6 +64,9 @@ def claim_to_train(probe: Probe) -> None:
             _claim(probe, JOINED, distributed.get_rank(), distributed.get_world_size(), own_streams=True)
         else:
             _claim(probe, JOINED if joined else TRAINING, *(named or (node(), 1)), own_streams=False)
+        if joined:  # noted here, as a wrapper of the site's may have hidden `init_process_group` from us
+            probe.joined |= distributed.get_world_size() > 1
+            probe.emit(JoinedGroup(distributed.get_world_size()))
 
 
 def claim_if_vacant(probe: Probe) -> None:

@@ -332,6 +332,14 @@ class NonFinite(Event):
 
 
 @dataclass
+class LossesFailed(Event):
+    """The rank's model is not finite, and its own losses have not been since this step."""
+
+    kind = "losses_failed"
+    step: int
+
+
+@dataclass
 class NanClue(Event):
     """Evidence on what has made a stage's model non-finite."""
 

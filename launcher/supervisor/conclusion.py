@@ -26,7 +26,7 @@ from launcher.shared.events import (
     RemedyUnavailable,
     of_type,
 )
-from launcher.supervisor import data_faults
+from launcher.supervisor import cross_rank, data_faults
 from launcher.supervisor.node.interface import Outcome
 
 MISSES_A_TASK = re.compile(r"KeyError: 'SLURM_(PROCID|LOCALID|NTASKS|NPROCS|NTASKS_PER_NODE)'")
@@ -48,11 +48,15 @@ def conclude(
         finished.idle = [name for name in due if not _is_confirmed(run, finished, name)]
     data_faults.record_omissions(finished, events)
     idle = {name: began.remedies[name] for name in finished.idle}
-    remarks = [*seen.remarks, *data_faults.uneven_drops(events)]
+    if seen.world and (plan.has_tasks or plan.counts_gpus):
+        finished.ranks = seen.world[0]
+    remarks = [*_changed_ranks(run, finished), *seen.remarks, *data_faults.uneven_drops(events)]
     diagnosis, finished.doubts = judge(dataclasses.replace(seen, idle=idle, remarks=remarks))
     if diagnosis is None:
         return finished
 
+    if seen.nonfinite_rank is not None and diagnosis.cls == "nan_loss":
+        diagnosis = _at_source(diagnosis, outcomes, cross_rank.source_of_nan(events))
     diagnosis = data_faults.with_sample(diagnosis, finished, events)
     facts = {*diagnosis.facts, *(event.name for event in of_type(events, Fact))}
     if "fp32" in plan.recipe.remedies:  # a trainer with an fp32 switch trains in half precision
@@ -85,6 +89,21 @@ def bare_record(began: Began, outcomes: list[Outcome]) -> Finished:
         start="cold" if why_cold else "warm",
         why_cold=why_cold,
     )
+
+
+def _at_source(diagnosis: Diagnosis, outcomes: list[Outcome], rank: int | None) -> Diagnosis:
+    """The diagnosis with that rank and its host, in place of whichever rank was the quickest to stop."""
+    hosts = (each.host for each in outcomes if any(event.rank == rank for event in each.events))
+    return diagnosis if rank is None else dataclasses.replace(diagnosis, rank=rank, host=next(hosts) or None)
+
+
+def _changed_ranks(run: Run, finished: Finished) -> list[str]:
+    """A doubt if an earlier attempt had other ranks, as another job's GPUs or tasks can bring about."""
+    earlier = (each.finished.ranks for each in run.experiment if each.finished and each.finished.step)
+    before = next((ranks for ranks in earlier if ranks and ranks != finished.ranks), None)
+    if not (before and finished.ranks):
+        return []
+    return [f"The number of ranks changed from {before} to {finished.ranks}, and maybe the batch with it."]
 
 
 def _fitted_before_the_resume(run: Run, seen: Evidence) -> bool:

@@ -9,6 +9,7 @@ from launcher.shared.events import (
     Event,
     JoinedGroup,
     LoneSave,
+    LossesFailed,
     RankStarted,
     ReplicaSample,
     TrainingLoader,
@@ -41,6 +42,13 @@ def _apart(by_rank: dict[int, ReplicaSample]) -> tuple[int, int] | None:
         if all(differences) if one.group is None else any(differences):
             return first, second
     return None
+
+
+def source_of_nan(events: list[Event]) -> int | None:
+    """The rank whose loss failed before any other's. The gradients then carried that to all."""
+    since = {event.rank: event.step for event in of_type(events, LossesFailed)}
+    first = [rank for rank, step in since.items() if step == min(since.values())]
+    return first[0] if len(first) == 1 else None
 
 
 def shared_file(events: list[Event]) -> SharedFile | None:

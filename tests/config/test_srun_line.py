@@ -116,6 +116,7 @@ def test_outside_an_allocation_srun_makes_a_job_and_waits(shell):
         ("slurm.gpus=a100:2 -- train.py", "ntasks-per-node=1 cpus-per-task=12"),
         ("slurm.gpus=2 slurm.cpus_per_gpu=10 -- train.py", "cpus-per-task=20"),
         ("nodes=2 slurm.options.gpus=a100:8 -- train.py", "gpus-per-node=a100:4 cpus-per-task=24"),
+        ("nproc=4 slurm.options.gpus-per-task=1 -- train.py", "gpus-per-task=4 cpus-per-gpu=6"),
     ],
 )
 def test_the_job_has_the_tasks_and_several_cpus_for_each_gpu(shell, line, expected):
@@ -204,6 +205,13 @@ def test_a_shell_script_that_would_call_srun_on_each_node_is_refused(shell, allo
 
     for command in (["bash", "-e", "job.sh"], ["./job.sh"], ["sh", "-c", script]):
         assert len(slurm_checks.missing(shell.plan("--", *command))) == is_refused
+
+
+def test_a_word_before_srun_is_refused(shell, allocation):
+    allocation()
+    (problem,) = slurm_checks.missing(shell.plan("warm=false -- time -p srun -n4 python train.py"))
+
+    assert problem.endswith("launch warm=false -- srun -n4 python train.py")
 
 
 def test_tasks_keep_slurms_variables_and_get_no_rendezvous_of_ours(shell, allocation):

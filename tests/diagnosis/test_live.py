@@ -43,6 +43,23 @@ def test_the_cause_beats_an_earlier_echo_and_torchruns_guess(look):
     assert (answer.evidence[-1].file, answer.evidence[-1].number) == ("1.err", 8)
 
 
+def test_a_kill_beats_an_error_in_a_thread_of_a_lone_process(look):
+    thread = (
+        "Exception in thread Thread-6 (plot):\nTraceback (most recent call last):\n"
+        '  File "/usr/lib/python3.11/threading.py", line 1045, in _bootstrap_inner\n    self.run()\n'
+        f'  File "/project/plots.py", line 8, in plot\n    draw(row["label"])\n{BUG}\n'
+    )
+    assert look({None: thread}, event("start", 0), exit_code=-9).cls == "killed"
+
+
+@pytest.mark.parametrize(
+    ("died", "wanted"), [([1], ("killed", 1)), ([0, 1], ("network", None)), ([], ("network", None))]
+)
+def test_a_rank_that_died_in_silence_is_named_if_it_was_the_first(look, died, wanted):
+    answer = look({0: traceback(PEER), 1: ""}, raised(0, PEER), died=died)
+    assert (answer.cls, answer.rank) == wanted
+
+
 def test_of_two_causes_the_earlier_wins(look):
     answer = look({0: "", 1: ""}, raised(0, BUG, 2.0), raised(1, OOM, 1.0))
     assert (answer.cls, answer.rank, answer.related) == ("cuda_oom", 1, ["user_error"])

@@ -204,8 +204,21 @@ def test_the_lines_that_would_not_make_one_world_are_refused_with_the_one_that_d
 
 
 def test_a_command_that_trains_apart_on_each_node_does_not_finish(job):
-    printed = job.train("nodes=2", "wait=true", command=[PYTHON, TASKS, job.out], check=1).text
+    job.train("nodes=2", command=[PYTHON, TASKS, job.out, "--pause=8"], check=0)
+    job.result()
+    printed = job.job_log()
 
     assert job.classes() == ["user_error"]
     assert "each trained a model of its own" in printed
     assert f"-- srun {PYTHON} {TASKS}" in printed
+
+
+def test_a_run_that_goes_on_with_fewer_tasks_says_so(job):
+    ours = line(job, "srun", PYTHON, TASKS, job.out, "--pause=8")
+    job_id = sbatch(job, f"{ours}; touch {job.out}/go-8; SLURM_NTASKS=1 {ours}", "--nodes=1", "--ntasks=2")
+    wait_for((job.out / "waiting-8-1").exists)
+    job("stop", job.run_dir, check=0)
+    finish(job, job_id)
+
+    assert job.run().state == "succeeded"
+    assert "ranks changed from 2 to 1" in job.run().doubts[0]

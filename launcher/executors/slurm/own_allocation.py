@@ -70,6 +70,8 @@ def _through_srun(plan: Plan) -> int | None:
         if isinstance(ledger.run.records[-1], Opened) or stopped_by == signal.SIGINT:
             ledger.write(ending)
         say(f"The run has not started: {ending.reason}.")
+    elif not isinstance(read_run(plan.folder).records[-1], Ended | Requeued):
+        say(f"srun has ended with {srun.returncode} in mid-run. run_dir={plan.run_dir} continues the run.")
     return stopped_by
 
 

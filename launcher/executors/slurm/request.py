@@ -5,7 +5,7 @@ import sys
 from launcher.command import pyxis
 from launcher.command import srun as users_srun
 from launcher.run.plan import Plan
-from launcher.slurm.job_settings import Slurm, gpus_in, megabytes
+from launcher.slurm.job_settings import Slurm, gpu_count, gpus_in, megabytes
 
 Options = dict[str, str | bool]  # True: a bare flag
 _STEP_OPTIONS = {"nodes", *users_srun.TASK_COUNTS}
@@ -33,7 +33,11 @@ def resources(plan: Plan, memory_scale: float = 1.0) -> Options:
             extra["gres"] = f"{options['gres']},{extra['gres']}"
     elif "gpus" in extra and "nodes" in options and (count := slurm.gpus_per_node(plan.nodes)):
         # Of GPUs that are counted for the whole job, srun gives a step fewer than there are.
-        options["gpus-per-node"] = "".join([*str(extra["gpus"]).rpartition(":")[:2], str(count)])
+        options["gpus-per-node"] = _recounted(extra["gpus"], count)
+    per_task = gpu_count(str(extra.get("gpus-per-task"))) or 0
+    if not plan.has_tasks and 0 < per_task < plan.nproc:
+        # It is meant for each rank, and our one task starts them all.
+        extra["gpus-per-task"] = _recounted(extra["gpus-per-task"], per_task * plan.nproc)
     options |= extra
     if options["mem"] and memory_scale != 1:
         options["mem"] = f"{int((megabytes(str(options['mem'])) or 0) * memory_scale)}M"
@@ -42,6 +46,11 @@ def resources(plan: Plan, memory_scale: float = 1.0) -> Options:
         for key, value in options.items()
         if value is not None and value is not False
     }
+
+
+def _recounted(gpus: object, count: int) -> str:
+    """A request such as `a100:8`, with another number."""
+    return "".join([*str(gpus).rpartition(":")[:2], str(count)])
 
 
 def _cpus(plan: Plan, slurm: Slurm) -> dict[str, int]:
@@ -91,7 +100,9 @@ def srun(plan: Plan) -> list[str]:
             options.append(f"--cpus-per-task={cpus}")  # srun 22.05 does not take it from the job
     if not plan.has_tasks:
         shape = [f"--nodes={plan.nodes}", f"--ntasks={plan.nodes}", "--ntasks-per-node=1"]
-        share = [] if users_srun.wants_exact_share(options) else ["--whole"]
+        # From 23.11 on, srun remarks that it ignores --whole in a job with CPUs for each task.
+        has_all = plan.executor == "slurm" and any(name.startswith("cpus-per") for name in resources(plan))
+        share = [] if has_all or users_srun.wants_exact_share(options) else ["--whole"]
         options = [*shape, *share, "--cpu-bind=none", "--mpi=none", *options]
     defaults, ours = ["--export=ALL", "--open-mode=append"], ["--kill-on-bad-exit=0", "--wait=0"]
     return pyxis.adapted(plan, ["srun", *defaults, *options, *ours, *plan.slurm.srun])

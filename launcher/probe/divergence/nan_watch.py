@@ -9,7 +9,7 @@ import math
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from ...shared.events import ModelBegan, ModelDiverged, ModelRecovered, NonFinite
+from ...shared.events import LossesFailed, ModelBegan, ModelDiverged, ModelRecovered, NonFinite
 from .. import ranks
 from ..model.model_state import BUFFER
 from ..model.tensors import capturing
@@ -174,6 +174,8 @@ class NanWatch:
         """Like `flaw`, but also starts the grace period or, if the model has recovered, ends it."""
         flaw, training = self.flaw(), self.trainings.latest
         if flaw:
+            if not self._suspected and self.probe.joined and self.probe.losses.nonfinite_since is not None:
+                self.probe.emit(LossesFailed(self.probe.losses.nonfinite_since))
             self._suspected = self._suspected or (self._steps, time.monotonic())
         elif not self.skips.problem:
             self._suspected = None

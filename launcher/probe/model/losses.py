@@ -27,6 +27,7 @@ class Losses:
         self.latest: deque[float] = deque(maxlen=_LATEST)
         self.alarming = False  # a loss was not finite since this flag was last cleared
         self.were_nonfinite = False  # one of those that were read, at any time
+        self.nonfinite_since: int | None = None  # the step from which all that were read are not finite
         self.has_just_failed = False  # a loss on the CPU was the first in a row not to be finite
         self._is_finite = True
         self.tap: list[Reading] | None = None  # while set, it gets the loss of each backward pass too
@@ -64,8 +65,11 @@ class Losses:
             step, parts = self._unread.popleft()
             loss = _total(parts)
             self.latest.append(loss)
-            if not math.isfinite(loss):
+            if math.isfinite(loss):
+                self.nonfinite_since = None
+            else:
                 self.alarming = self.were_nonfinite = True
+                self.nonfinite_since = step if self.nonfinite_since is None else self.nonfinite_since
             if self.path is not None:
                 self._unwritten.append(LOSS.pack(step, loss))
 

@@ -59,8 +59,9 @@ class Replicas:
             named = wrapper.module.named_parameters()
             shared = {id(parameter) for name, parameter in named if name not in wrapper.parameters_to_ignore}
             if own := [parameter for parameter in trained if id(parameter) in shared]:
-                ranks = torch.distributed.get_process_group_ranks(wrapper.process_group)
-                trained, group = own, fingerprints.checksum(ranks)
+                # torch 1 cannot list a group's ranks.
+                ranks_of = getattr(torch.distributed, "get_process_group_ranks", lambda each: [each.size()])
+                trained, group = own, fingerprints.checksum(ranks_of(wrapper.process_group))
                 break
         # Shards are flat or of a tensor subclass, and only the last ranks of a pipeline have a loss.
         is_whole = all(type(p) is torch.nn.Parameter for p in trained) and any(p.dim() > 1 for p in trained)
