@@ -12,13 +12,9 @@ from launcher.slurm import relay
 _SYSTEM = ("/", "/usr", "/usr/local")  # mounting one of these would hide the image's own
 
 
-def _options(plan: Plan) -> list[str]:
-    return [*(plan.srun or ()), *plan.slurm.srun]
-
-
 def _value(plan: Plan, name: str) -> str:
     """The option's value, or nothing. Of several mentions, srun passes on only the last."""
-    words = _options(plan)
+    words = plan.srun_options
     joined = [f"{word}={after}" if word == name else word for word, after in pairwise([*words, ""])]
     return next((word.partition("=")[2] for word in reversed(joined) if word.startswith(f"{name}=")), "")
 
@@ -59,7 +55,7 @@ def mounts(plan: Plan) -> list[str]:
 
 def adapted(plan: Plan, argv: list[str]) -> list[str]:
     """The supervisors' srun command, with what they need if it starts a container."""
-    if not srun.starts_container(_options(plan)):
+    if not srun.starts_container(plan.srun_options):
         return argv
     pairs = [f"{path}:{path}" for path in mounts(plan)] if is_used(plan) else []
     # Ours come first, so that the user's mounts further down are not hidden.

@@ -48,7 +48,7 @@ def _problems(plan: Plan, dry_run: bool) -> Iterator[str]:
     if not unset_vars:  # otherwise the same mistake would show again as a missing folder or script
         yield from _program(plan)
     yield from _interpreter(plan)
-    if plan.nodes > 1 and plan.executor == "local" and allocation.job_id() is None:
+    if plan.nodes > 1 and plan.srun is None and plan.executor == "local" and allocation.job_id() is None:
         yield f"nodes={plan.nodes} needs executor=slurm, or an allocation of your own."
     yield from _run_folder(plan)
     yield from slurm_checks.missing(plan, dry_run)
@@ -83,12 +83,8 @@ def _script_multirun(plan: Plan) -> Iterator[str]:
         )
 
 
-def _is_in_container(plan: Plan) -> bool:
-    return srun.starts_container([*plan.slurm.srun, *(plan.srun or ())])
-
-
 def _program(plan: Plan) -> Iterator[str]:
-    if _is_in_container(plan):
+    if srun.starts_container(plan.srun_options):
         return
     if not os.path.isdir(plan.cwd):
         yield f"cwd: there is no folder {plan.cwd}."
@@ -136,7 +132,7 @@ def _no_program(word: str, plan: Plan) -> str:
 
 def _interpreter(plan: Plan) -> Iterator[str]:
     unknown_yet = plan.prefix or (plan.setup and (plan.follow_python or "/" not in plan.python))
-    if not unknown_yet and not _is_in_container(plan) and not _which(plan.python, plan):
+    if not unknown_yet and not srun.starts_container(plan.srun_options) and not _which(plan.python, plan):
         yield f"python: there is no interpreter {plan.python}."
 
 

@@ -127,6 +127,11 @@ class Plan(RunOptions, Workload):
         return self.srun is not None and self.torchrun is None
 
     @property
+    def srun_options(self) -> list[str]:
+        """All that the user has for srun, in the command and in `slurm.srun`."""
+        return [*(self.srun or ()), *self.slurm.srun]
+
+    @property
     def runs_once_per_node(self) -> bool:
         """Whether it is left to the command to start the ranks, and to join those of several nodes."""
         return self.srun is None and self.torchrun is None

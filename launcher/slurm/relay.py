@@ -45,14 +45,14 @@ def run(argv: list[str], timeout: float) -> Done:
         with suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as server:
             server.settimeout(timeout + 5)
             server.connect(f"\0{name}")
-            if _is_ours(server):
+            if is_ours(server):
                 server.sendall(json.dumps([argv, timeout]).encode() + b"\n")
                 with server.makefile("rb") as answer:
                     return Done(argv, *json.load(answer))
     return run_here(argv, timeout)
 
 
-def _is_ours(peer: socket.socket) -> bool:
+def is_ours(peer: socket.socket) -> bool:
     """An abstract address has no permissions, so each side checks the other's user."""
     data = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(data)[1] == os.geteuid())
@@ -65,7 +65,7 @@ def _serve(listener: socket.socket, srun: int) -> None:
     listener.settimeout(0.5)
     while os.getppid() == srun:
         with suppress(OSError, ValueError), listener.accept()[0] as client, client.makefile("rb") as request:
-            if _is_ours(client):
+            if is_ours(client):
                 argv, timeout = json.loads(request.readline())
                 if argv[0] in _COMMANDS:
                     done = run_here(argv, timeout)

@@ -128,7 +128,7 @@ def _asks_for_new_step(verdict: Path) -> bool:
 def _for_whole_nodes(plan: Plan) -> tuple[list[str], dict[str, str]]:
     """The options to add and the variables to hide, so that one task gets all that the job has on a node."""
     hidden = {name: os.environ[name] for name in _PER_TASK if name in os.environ}
-    if any(option.startswith(("--gpus", "--gres")) for option in (*(plan.srun or ()), *plan.slurm.srun)):
+    if any(option.startswith(("--gpus", "--gres")) for option in plan.srun_options):
         return [], hidden
     counts, are_per_node = hardware.granted_gpus(allocation.job_id() or "")
     if are_per_node or not any(counts):

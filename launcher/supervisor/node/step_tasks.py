@@ -7,7 +7,6 @@ copy has the task's variables, CPUs, GPUs and container, exactly as if srun had 
 import json
 import os
 import socket
-import struct
 import subprocess
 import time
 from contextlib import suppress
@@ -17,12 +16,11 @@ from multiprocessing.reduction import recv_handle, send_handle
 
 from launcher.diagnosis.result import Diagnosis
 from launcher.run.plan import Plan
-from launcher.slurm import allocation
+from launcher.slurm import allocation, relay
 from launcher.supervisor.node.process_tree import Start, start_reaper
 
 PATIENCE = 300.0  # seconds for a node's tasks to find each other, from a cold shared disk
 NEW_STEP = 75  # in place of a run's exit status: its next attempt needs srun to be run again
-_CREDENTIALS = struct.Struct("iII")  # pid, user, group
 
 
 class TaskGone(OSError):
@@ -49,11 +47,6 @@ class Task:
         return int(answer)
 
 
-def are_single_use(plan: Plan) -> bool:
-    """Whether srun offers these tasks MPI, which can be initialised only once in a step."""
-    return plan.has_tasks and ("PMI_RANK" in os.environ or "PMIX_RANK" in os.environ)
-
-
 def are_spent(plan: Plan, failure: Diagnosis | None) -> bool:
     """Whether the step's tasks cannot serve the attempt after this failure.
 
@@ -61,7 +54,7 @@ def are_spent(plan: Plan, failure: Diagnosis | None) -> bool:
     """
     if failure and failure.cls == "node_failure" and (plan.has_tasks or plan.nodes > 1):
         return True
-    return are_single_use(plan)
+    return plan.has_tasks and ("PMI_RANK" in os.environ or "PMIX_RANK" in os.environ)
 
 
 @cache
@@ -117,7 +110,5 @@ def _address() -> str:
 
 
 def _if_ours(peer: socket.socket) -> Connection | None:
-    """An abstract address has no permissions, so each side checks the other's user."""
     with peer:
-        data = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        return Connection(peer.detach()) if _CREDENTIALS.unpack(data)[1] == os.geteuid() else None
+        return Connection(peer.detach()) if relay.is_ours(peer) else None
