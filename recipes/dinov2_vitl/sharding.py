@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,6 +30,14 @@ def repair() -> None:
         # Upstream lets its four FSDP roots share `_streams`, which is gone. Each root waits for its own
         # streams, so it is sound to leave them apart.
         SSLMetaArch.fsdp_synchronize_streams = lambda self: None
+
+
+def repair_unsharded(model: Any) -> None:
+    """FSDP does not shard for one rank, and torch 2.0 then refuses to save shards. Later ones save it all."""
+    from dinov2 import fsdp
+
+    if _HAS_HANDLE_LISTS and not any(map(fsdp.is_sharded_fsdp, model.modules())):
+        fsdp.StateDictType = SimpleNamespace(LOCAL_STATE_DICT=fsdp.StateDictType.FULL_STATE_DICT)
 
 
 def _load_file(checkpointer: Any, path: str) -> Any:

@@ -51,6 +51,7 @@ def main() -> None:
 
     def shard_and_adapt(model: Any) -> None:
         shard(model)  # only now are the device and the precision known
+        sharding.repair_unsharded(model)
         precision.record(model)
         precision.repair_weight_norm(model.student.backbone.compute_device)
         if xformers:
