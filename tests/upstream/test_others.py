@@ -58,7 +58,7 @@ def yolov9(upstream, launch, pictures):
 
 @pytest.mark.parametrize(
     ("keys", "flags"),
-    [(["vars.start=python"], ["--device=cpu", "--noplots"]), (["nproc=2", f"env.PYTHONPATH={STAND_IN}"], [])],
+    [(["vars.start=python"], ["--device=cpu"]), (["nproc=2", f"env.PYTHONPATH={STAND_IN}"], [])],
     ids=["alone", "torchrun"],
 )
 def test_yolov9_trains_and_resumes(launch, yolov9, keys, flags):
@@ -69,6 +69,7 @@ def test_yolov9_trains_and_resumes(launch, yolov9, keys, flags):
     rows = (launch.run_dir / "out" / "results.csv").read_text().splitlines()[1:]
     epochs = [float(row.split(",")[0]) for row in rows]
     assert epochs.count(0) == 1 and 3 in epochs
+    assert "with doubts" not in launch.log.read_text()
 
 
 def test_super_gradients_trains_and_resumes_with_a_smaller_micro_batch(upstream, launch, pictures):
