@@ -26,12 +26,16 @@ def _flags(ddp: Any, probe: Probe) -> None:
             call = signature.bind(model, *args, **kwargs)
         except TypeError:  # torch's own message is the one to show
             return original(model, *args, **kwargs)
+        # Arguments stay positional or named as they came, which another wrapper may count on.
+        positional, names = list(args), list(signature.parameters)[1 : 1 + len(args)]
         for flag in ("find_unused_parameters", "static_graph"):
             if call.arguments.get(flag):
                 probe.fact(flag)
-            if flag in probe.remedies and flag in signature.parameters:
-                call.arguments[flag] = probe.remedies[flag]
-        original(*call.args, **call.kwargs)
+            if flag in probe.remedies and flag in names:
+                positional[names.index(flag)] = probe.remedies[flag]
+            elif flag in probe.remedies and flag in signature.parameters:
+                kwargs[flag] = probe.remedies[flag]
+        original(model, *positional, **kwargs)
         probe.replicas.wrappers.add(model)
         if probe.remedies.get("static_graph") and not model.static_graph:
             model._set_static_graph()  # torch 1.10 has no argument for it
