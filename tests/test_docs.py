@@ -33,6 +33,9 @@ def newcomer(launch, monkeypatch):
         "slurmstepd: error: *** JOB 4711 ON n1 CANCELLED DUE TO TIME LIMIT ***"
     )
     monkeypatch.chdir(launch.cwd)
+    monkeypatch.setattr(
+        "launcher.command.pyxis.system_folder", lambda: None
+    )  # ours may be the system's Python
     monkeypatch.setenv("HOME", launch.env["HOME"])
     monkeypatch.setenv("PATH", f"{tools}:{launch.env['PATH']}")
     for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME"):
