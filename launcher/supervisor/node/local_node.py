@@ -149,11 +149,12 @@ class LocalNode:
 
     def _note_exits(self) -> None:
         """The node's part of the attempt is over when one of its commands has failed, or all have ended."""
-        codes = [tree.exit_code for tree in self.trees]
-        if codes and self.exit_code is None:
+        codes = [tree.exit_code for tree in self.trees] if self.exit_code is None else []
+        if failures := list(filter(None, codes)):
             # A signal is likelier to be the cause than a status, which may come from a lost peer.
-            failures = sorted(filter(None, codes), key=lambda code: 0 < code < 128)
-            self.exit_code = failures[0] if failures else None if None in codes else 0
+            self.exit_code = min(failures, key=lambda code: 0 < code < 128)
+        elif codes and None not in codes:
+            self.exit_code = 0
 
     def _note_deaths(self) -> None:
         """Note the first ranks to have died. Whoever started them will soon end the others as silently."""
