@@ -33,7 +33,7 @@ def default_run_dir(name: str, settings: Settings, command: list[str], now: date
     job = allocation.job_id() if settings.executor == "local" else None
     scratch = settings.slurm.scratch if settings.executor == "slurm" or job else None
     stamp = f"{now:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
-    if job and os.environ.get("ENVIRONMENT") == "BATCH":
+    if job and allocation.runs_batch_script():
         # When SLURM requeues the user's batch script, each `launch` line in it must find its folder again.
         said = _stable_text(settings, command)
         stamp = f"{job}-{zlib.crc32(said.encode()):08x}"

@@ -39,7 +39,7 @@ def notes(plan: Plan) -> Iterator[str]:
             f"Warning: slurm.requeue=true has no effect, since job {job_id} cannot be requeued: {obstacle}. "
             "The run goes on until the job's time limit."
         )
-    elif job.runs_batch_script() and not site.requeues_by_default() and job.requeue_obstacle(job_id):
+    elif allocation.runs_batch_script() and not site.requeues_by_default() and job.requeue_obstacle(job_id):
         yield (
             "Warning: this cluster has JobRequeue=0, so a preemption or a failed node ends the run. "
             "`#SBATCH --requeue` lets it go on."

@@ -23,6 +23,11 @@ def node_name() -> str | None:
     return os.environ.get("SLURMD_NODENAME")
 
 
+def runs_batch_script() -> bool:
+    """Whether this process comes from the job's script, and so would be started again after a requeue."""
+    return os.environ.get("ENVIRONMENT") == "BATCH"
+
+
 def tasks_here() -> int:
     """How many tasks of this step run on this node."""
     return os.environ.get("SLURM_GTIDS", "").count(",") + 1

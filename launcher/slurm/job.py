@@ -4,11 +4,10 @@ They rely on `requeue Incomplete`; squeue's PreemptTime, RestartCnt and EndTime;
 NodeDown; and updates of ExcNodeList and MinMemoryNode. SLURM 22.05 to 26.05 has all of these.
 """
 
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 
-from launcher.slurm import hostlist
+from launcher.slurm import allocation, hostlist
 from launcher.slurm.commands import SlurmError, ask, table
 
 _HURRY = 10.0  # after SIGTERM, SLURM's default leaves us 30 s
@@ -43,7 +42,7 @@ def condition(job_id: str) -> Condition:
 
 def requeue_obstacle(job_id: str) -> str | None:
     """Why a requeue would be refused, or would not bring us back. None also where SLURM cannot be asked."""
-    if not runs_batch_script():
+    if not allocation.runs_batch_script():
         return "the allocation is interactive"
     argv = ("squeue", "-ahr", "--states=all", f"--jobs={job_id}", "--Format=BatchFlag:|,Requeue:")
     with suppress(SlurmError):
@@ -53,11 +52,6 @@ def requeue_obstacle(job_id: str) -> str | None:
             if may_requeue == "0":
                 return "it was submitted with --no-requeue, or needs `#SBATCH --requeue` on this cluster"
     return None
-
-
-def runs_batch_script() -> bool:
-    """Whether this process comes from the job's script, and so would be started again after a requeue."""
-    return os.environ.get("ENVIRONMENT") == "BATCH"
 
 
 def _time(text: str) -> float | None:

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from contextlib import suppress
 
 from launcher.supervisor.wakeup import Wakeup
 
@@ -13,12 +12,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal
 def main(run_dir: str) -> int:
     wakeup = Wakeup()
     wakeup.listen(*_SIGNALS)
-    from launcher.executors.slurm import roles, time_limit
-    from launcher.run.plan import load_plan
-    from launcher.util.errors import UsageError
+    from launcher.executors.slurm import roles
 
-    with suppress(UsageError):  # the role meets the same error, and reports it
-        time_limit.shield_commands(load_plan(run_dir))
     return roles.run_on_node(run_dir, wakeup)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from launcher.command import pyxis
 from launcher.command import srun as users_srun
-from launcher.executors.slurm import request
+from launcher.executors.slurm import request, time_limit
 from launcher.executors.slurm.batch_script import EXIT_FILE
 from launcher.executors.slurm.slurm_scheduler import SlurmScheduler
 from launcher.report.live_reporter import LiveReporter
@@ -43,6 +43,7 @@ def in_allocation(plan: Plan) -> int | None:
     if plan.nodes > 1 or plan.srun is not None or pyxis.is_used(plan) or is_elsewhere:
         stopped_by = _through_srun(plan)
     else:
+        time_limit.shield_commands(plan)
         supervise(plan, SlurmScheduler(plan, [allocation.node_name() or socket.gethostname()]), LiveReporter)
     run = read_run(plan.folder)
     if run.ended:

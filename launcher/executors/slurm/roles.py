@@ -6,6 +6,7 @@ import sys
 import threading
 from contextlib import closing, suppress
 
+from launcher.executors.slurm import time_limit
 from launcher.executors.slurm.batch_script import EXIT_FILE
 from launcher.executors.slurm.granted import as_granted
 from launcher.executors.slurm.slurm_scheduler import SlurmScheduler, discovery
@@ -25,10 +26,12 @@ from launcher.util.terminal import say
 
 def run_on_node(run_dir: str, wakeup: Wakeup) -> int:
     try:
+        plan = load_plan(run_dir)
+        time_limit.shield_commands(plan)
         if allocation.number("SLURM_LOCALID") > 0:
             return step_tasks.serve()
-        step_tasks.others()  # first of all, or they would wait for a supervisor that has left
-        plan = as_granted(load_plan(run_dir))
+        step_tasks.others()  # before all else, or they would wait for a supervisor that has left
+        plan = as_granted(plan)
         node, host = allocation.number("SLURM_NODEID"), os.environ["SLURMD_NODENAME"]
         with suppress(OSError):  # the trainer's start will report it
             os.chdir(plan.cwd)

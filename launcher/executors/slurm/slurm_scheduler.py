@@ -42,7 +42,6 @@ class SlurmScheduler(Scheduler):
         self.job_id = allocation.job_id() or ""
         if len(hosts) > 1:
             self.master_addr = _address(self.host)
-        time_limit.shield_commands(plan)
         self._is_submitted = plan.executor == "slurm"
         # The user's own job would run the whole of their script again, so that takes their permission.
         is_allowed = "requeue" in request.resources(plan) if self._is_submitted else plan.slurm.requeue

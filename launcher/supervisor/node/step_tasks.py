@@ -11,8 +11,7 @@ import subprocess
 import time
 from contextlib import suppress
 from functools import cache
-from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle, send_handle
+from typing import Any
 
 from launcher.diagnosis.result import Diagnosis
 from launcher.run.plan import Plan
@@ -27,19 +26,40 @@ class TaskGone(OSError):
     """A task has died, and srun cannot replace it."""
 
 
+class _Channel:
+    """A connection on which the two sides take turns: a line of JSON each, which a descriptor may precede."""
+
+    def __init__(self, peer: socket.socket) -> None:
+        self._peer, self._lines = peer, peer.makefile("rb")
+
+    def send(self, value: object, descriptor: int | None = None) -> None:
+        if descriptor is not None:
+            socket.send_fds(self._peer, [b"."], [descriptor])
+        self._peer.sendall(json.dumps(value, default=str).encode() + b"\n")
+
+    def receive_descriptor(self) -> int:
+        if not (descriptors := socket.recv_fds(self._peer, 1, 1)[1]):
+            raise EOFError
+        return descriptors[0]
+
+    def receive(self) -> Any:
+        if not (line := self._lines.readline()).endswith(b"\n"):
+            raise EOFError
+        return json.loads(line)
+
+
 class Task:
     """Another task of this node, as the supervisor sees it."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self.environ: dict[str, str] = json.loads(connection.recv_bytes())
+    def __init__(self, channel: _Channel) -> None:
+        self._channel = channel
+        self.environ: dict[str, str] = channel.receive()
 
     def start_reaper(self, start: Start, descriptor: int) -> int:
         """Have the task do `process_tree.start_reaper`. Returns the reaper's pid."""
         try:
-            self._connection.send_bytes(json.dumps(start).encode())
-            send_handle(self._connection, descriptor, 0)
-            answer = json.loads(self._connection.recv_bytes())
+            self._channel.send(start, descriptor)
+            answer = self._channel.receive()
         except (OSError, EOFError) as error:
             raise TaskGone(f"srun's task {self.environ['SLURM_PROCID']} has died") from error
         if isinstance(answer, list):
@@ -68,8 +88,8 @@ def others() -> list[Task]:
             server.settimeout(PATIENCE)
             try:
                 while len(tasks) < count:
-                    if connection := _if_ours(server.accept()[0]):
-                        tasks.append(Task(connection))
+                    if channel := _if_ours(server.accept()[0]):
+                        tasks.append(Task(channel))
             except (TimeoutError, EOFError) as error:
                 raise ConnectionError(f"only {len(tasks) + 1} of this node's tasks have started") from error
     return tasks
@@ -77,11 +97,12 @@ def others() -> list[Task]:
 
 def serve() -> int:
     """Start what the node's supervisor asks for, until it is gone."""
-    with _call() as connection, suppress(EOFError, ConnectionError):
-        connection.send_bytes(json.dumps(dict(os.environ)).encode())
+    channel = _call()
+    with suppress(EOFError, ConnectionError):
+        channel.send(dict(os.environ))
         reapers: list[subprocess.Popen[bytes]] = []
         while True:
-            start, descriptor = Start(*json.loads(connection.recv_bytes())), recv_handle(connection)
+            descriptor, start = channel.receive_descriptor(), Start(*channel.receive())
             # Collected only now, since the supervisor counts on a reaper's pid until the attempt is over.
             reapers = [reaper for reaper in reapers if reaper.poll() is None]
             try:
@@ -90,16 +111,16 @@ def serve() -> int:
             except OSError as error:
                 answer = [error.errno, error.strerror, error.filename]
             os.close(descriptor)
-            connection.send_bytes(json.dumps(answer, default=str).encode())
+            channel.send(answer)
     return 0
 
 
-def _call() -> Connection:
+def _call() -> _Channel:
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
         with socket.socket(socket.AF_UNIX) as caller:
-            if caller.connect_ex(_address()) == 0 and (connection := _if_ours(caller)):
-                return connection
+            if caller.connect_ex(_address()) == 0 and (channel := _if_ours(caller)):
+                return channel
         time.sleep(0.05)
     raise ConnectionError("cannot reach this node's supervisor")
 
@@ -109,6 +130,6 @@ def _address() -> str:
     return "\0launcher-tasks-{}-{}-{}-{}".format(*step)
 
 
-def _if_ours(peer: socket.socket) -> Connection | None:
+def _if_ours(peer: socket.socket) -> _Channel | None:
     with peer:
-        return Connection(peer.detach()) if relay.is_ours(peer) else None
+        return _Channel(peer.dup()) if relay.is_ours(peer) else None
