@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import os
 from datetime import datetime
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from launcher.config import freeze, interpolation, naming, overrides
+from launcher.config import freeze, interpolation, naming, overrides, trainer_keys
 from launcher.config.config_files import ConfigFiles
 from launcher.config.launch import Launch, protect_swept_rate
 from launcher.config.overrides import Override
@@ -55,9 +56,17 @@ def compose(argv: list[str]) -> Launch | None:
         return None
     first = typed(trees[0], Settings)
     launch = Launch([], "", flags.multirun, first.dry_run, first.wait, first.detach)
+    variants = [trainer_keys.Variant(command)]
+    if launch.sweep:
+        sweeps_ours = any(override.swept for override in elements[0])
+        variants, launch.notes = trainer_keys.expand(command, len(elements), sweeps_ours)
+    runs = list(itertools.product(zip(elements, trees, strict=True), variants))
     roots, default_root = set(), ""
-    for index, (element, tree) in enumerate(zip(elements, trees, strict=True)):
+    for index, ((element, tree), variant) in enumerate(runs):
         swept = {override.key: override.spelling for override in element if override.swept}
+        for key in swept.keys() & {"executor", *CALL_KEYS}:
+            raise UsageError(f"{key} holds for the whole sweep, and cannot be swept.")
+        command, swept = variant.command, swept | variant.swept
         settings = _settings(tree, command, element)
         # The folder's name must be free of secrets, and only a plan reveals those. So freeze a draft first.
         draft = freeze.freeze(settings, command, os.getcwd(), os.getcwd(), now)
@@ -66,7 +75,7 @@ def compose(argv: list[str]) -> Launch | None:
         default_root = default_root or naming.default_run_dir(name, first, command, now)
         roots.add(run_dir := freeze.absolute(settings.run_dir or default_root, os.getcwd()))
         if launch.sweep:
-            run_dir = os.path.join(run_dir, naming.element_name(index, len(elements), swept, redactor))
+            run_dir = os.path.join(run_dir, naming.element_name(index, len(runs), swept, redactor))
         source = Source(_plain(tree), command, files.extra)
         plan = freeze.freeze(settings, command, run_dir, os.getcwd(), now)
         arguments = [f"--config-dir={folder}" for folder in files.extra] + [item.word for item in element]

@@ -3,9 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from launcher.config.settings import CALL_KEYS
 from launcher.run.plan import Plan
-from launcher.util.errors import UsageError
 
 _LEARNING_RATE = re.compile(r"(^|[._-])(b?lr\d*|learning[_-]?rate)($|[._-])", re.IGNORECASE)
 
@@ -25,9 +23,7 @@ class Launch:
     notes: list[str] = field(default_factory=list)  # to print before the start
 
     def apply_sweep_rules(self) -> None:
-        """Refuse keys that cannot be swept, share out `limits.bytes`, and protect a swept learning rate."""
-        for key in self.plans[0].swept.keys() & {"executor", *CALL_KEYS}:
-            raise UsageError(f"{key} holds for the whole sweep, and cannot be swept.")
+        """Share out `limits.bytes`, and protect a swept learning rate."""
         for plan in self.plans:
             plan.limits.bytes //= len(self.plans)
         for rate in {protect_swept_rate(plan) for plan in self.plans} - {None}:

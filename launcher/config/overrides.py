@@ -53,7 +53,7 @@ def expand(words: list[str], multirun: bool, groups: dict[str, list[str]]) -> li
     """The overrides of each run. `groups` lists each config group's options, for `glob(…)`."""
     axes, count = [], 1
     for word in words:
-        axes.append(_choices(word, multirun, groups))
+        axes.append(choices(word, multirun, groups))
         count *= len(axes[-1])
         if count > MAX_ELEMENTS:
             name = word.partition("=")[0]
@@ -61,7 +61,7 @@ def expand(words: list[str], multirun: bool, groups: dict[str, list[str]]) -> li
     return [list(element) for element in itertools.product(*axes)]
 
 
-def _choices(word: str, multirun: bool, groups: dict[str, list[str]]) -> list[Override]:
+def choices(word: str, multirun: bool, groups: dict[str, list[str]]) -> list[Override]:
     parsed = _parse(word, multirun)
     name, key = word.partition("=")[0], parsed.get_key_element().lstrip("+~")
     if key.count(".") >= MAX_DEPTH:
@@ -86,8 +86,22 @@ def _choices(word: str, multirun: bool, groups: dict[str, list[str]]) -> list[Ov
         raise UsageError(f"{name} has a sweep inside a sweep. List its values, or use one range(…).")
     if not values:
         raise UsageError(f"{word} has no values.")
-    plain = [_plain(value, spellings) for value in values]
-    return [Override(f"{name}={_spell(value)}", key, value, swept=True) for value in plain]
+    found = []
+    for value in values:
+        plain = _plain(value, spellings)
+        # To a Hydra application, '1' is text and 1 is a number.
+        is_quoted = isinstance(value, grammar.QuotedString) and value.with_quotes() in word
+        found.append(
+            Override(f"{name}={_quote(plain) if is_quoted else spell(plain)}", key, plain, swept=True)
+        )
+    return found
+
+
+def is_sweep(word: str) -> bool:
+    """Whether Hydra itself would take the word for a sweep."""
+    with suppress(HydraException, RecursionError, ValueError):
+        return len(word) <= MAX_LENGTH and _PARSER.parse_overrides([word])[0].is_sweep_override()
+    return False
 
 
 def _range(name: str, sweep: grammar.RangeSweep) -> list[int | float]:
@@ -147,11 +161,11 @@ def _quote(text: str) -> str:
     return grammar.QuotedString(text, grammar.Quote.single).with_quotes()
 
 
-def _spell(value: Any) -> str:
+def spell(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_spell(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{spell(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_spell, value)) + "]"
+        return "[" + ",".join(map(spell, value)) + "]"
     if value is None:
         return "null"
     return str(value) if re.fullmatch(r"[\w./:+-]+", value, re.ASCII) and value != "null" else _quote(value)

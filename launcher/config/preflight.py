@@ -79,7 +79,7 @@ def _script_multirun(plan: Plan) -> Iterator[str]:
         yield (
             "{checkpoint} would give one trial's checkpoint to every trial of the script's own multirun. "
             "Sweep with `launch -m`, which gives each trial a run of its own: "
-            "launch -m +vars.lr=0.1,0.01 -- train.py lr={lr}"
+            "launch -m -- train.py lr=0.1,0.01"
         )
 
 

@@ -129,15 +129,20 @@ def _unknown(stem: str, name: str, value: Any, kind: Any) -> str:
     known = list(_keys(kind))
     head = name.partition(".")[0]
     meant = [key for key in known if key.endswith(f".{name}")]
-    hint = nearest(name, known).replace("mean ", f"mean {stem}")
-    hint = hint or nearest(head, _hints(kind)).replace("mean ", f"mean {stem}")
+    # At the top, the key may well be the trainer's, and `model` is no misspelling of `nodes`.
+    likeness = 0.6 if stem else 0.75
+    hint = nearest(name, known, likeness) or nearest(head, _hints(kind), likeness)
+    hint = hint.replace("mean ", f"mean {stem}")
     if meant and not hint:
         hint = f" Did you mean {stem}{meant[0]}?"
     if not hint and stem:
         hint = f" The keys there are: {', '.join(_hints(kind))}."
-    return f"There is no key {stem}{name}." + (
-        hint or f" The trainer's arguments go after `--`; +vars.{name}=… fills {{{name}}} in them."
-    )
+    if not stem and (not hint or meant):
+        hint += (
+            f" If it is the trainer's, put it after `--`, where -m sweeps it too: "
+            f"launch -m -- python train.py {name}=A,B"
+        )
+    return f"There is no key {stem}{name}.{hint}"
 
 
 def _keys(kind: Any) -> Iterator[str]:

@@ -12,7 +12,7 @@ class GiveUp(Exception):
     """The run cannot continue, whatever the policy says. It ends as failed, with this as the reason."""
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def nearest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
     """A sentence to append to a message about a misspelt word; empty when nothing is close."""
-    close = get_close_matches(word, list(choices), n=1)
+    close = get_close_matches(word, list(choices), n=1, cutoff=likeness)
     return f" Did you mean {close[0]}?" if close else ""
