@@ -9,6 +9,7 @@ from importlib import import_module
 
 from launcher.config.verbs import VERBS
 from launcher.util.errors import UsageError, nearest
+from launcher.util.signals import restoring_handlers
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -17,11 +18,11 @@ def main(argv: list[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # for an ASCII locale
-    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     try:
         verb, rest = _verb(arguments)
         # Imported on demand, so that `status` and `diagnose` never pay for Hydra.
-        return int(import_module(f"launcher.cli.{verb}").main(rest))
+        with restoring_handlers():
+            return int(import_module(f"launcher.cli.{verb}").main(rest))
     except UsageError as error:
         print(f"launch: {error}", file=sys.stderr)
         return 2
@@ -32,10 +33,6 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:  # `launch status | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    finally:
-        for number, handler in handlers.items():  # restore them: Ctrl-C must work again in our caller
-            if handler is not None and signal.getsignal(number) != handler:
-                signal.signal(number, handler)
 
 
 def program() -> int:

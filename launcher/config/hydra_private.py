@@ -10,17 +10,25 @@ Defaults lists. The public way to expand one is `hydra.compose`, which does much
 
 Interpolation. OmegaConf's public resolver evaluates a key again at each mention, with no limit, and takes
 resolvers such as `now` only from a global registry. So we use its grammar and supply the look-ups.
+
+The plugin's jobs. Hydra's own way to run a stored configuration, `--experimental-rerun`, drops the return
+value and skips callbacks, `chdir` and `env_set`. So a job replaces the function that `@hydra.main` ends in.
 """
 
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+from hydra._internal import utils
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigSource
-from omegaconf import grammar_parser
+from hydra.types import TaskFunction
+from omegaconf import DictConfig, grammar_parser
 from omegaconf.grammar_visitor import GrammarVisitor
 
 _parse = lru_cache(maxsize=256)(grammar_parser.parse)  # a sweep parses the same texts for each element
@@ -67,3 +75,24 @@ def interpolate(
         lambda key, memo: look_up(key), lambda name, args, args_str: call(name, args), memo=None
     )
     return visitor.visit(_parse(text, "singleElement", "VALUE_MODE") if decode else _parse(text))
+
+
+def apply_overrides(overrides: list[Override], config: DictConfig) -> None:
+    """Change the values of a configuration that has been composed already."""
+    ConfigLoaderImpl._apply_overrides_to_config(overrides, config)
+
+
+def is_in_hydra_main() -> bool:
+    """Whether the caller was reached through `@hydra.main`, and so from a command line."""
+    return any(
+        frame.f_code is utils._run_hydra.__code__ for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+def replace_application_runner(run: Callable[[TaskFunction, list[str]], None]) -> None:
+    """Make `@hydra.main` call `run` with its function and overrides, and report errors as usual."""
+
+    def run_app(task_function: TaskFunction, overrides: list[str], **_: Any) -> None:
+        utils.run_and_report(lambda: run(task_function, overrides))
+
+    utils._run_app = run_app  # type: ignore[assignment]

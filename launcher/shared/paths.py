@@ -72,6 +72,8 @@ class AttemptFolder:
         self.autosave_orders = path / "autosave.json"
         self.losses = path / "losses.bin"
         self.last_losses = path / "last-rank-losses.bin"
+        self.returned = path / "returned.pickle"  # by the function of a Hydra job
+        self.returned_numbers = path / "returned.json"
 
     @property
     def curve(self) -> Path:

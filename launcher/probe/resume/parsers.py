@@ -42,6 +42,7 @@ def install() -> None:
         _patch("click.core", "Command", "parse_args", _click)
         _patch("typer._click.core", "Command", "parse_args", _click)
         _patch("hydra._internal.hydra", "Hydra", "run", _hydra)
+        _patch("launcher.hydra_plugin.job", "Job", "run", _hydra)
 
 
 def program() -> str:

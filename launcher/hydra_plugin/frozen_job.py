@@ -1,0 +1,52 @@
+"""A job as it was at submission, and its file in the run folder."""
+
+import os
+import pickle
+import sys
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+from launcher.hydra_plugin import pickling
+from launcher.shared.fileio import write_atomically
+
+JOB_KEY = "hydra.launcher.job"  # on a job's command line, it names the file
+
+
+@dataclass
+class FrozenJob:
+    """Queued jobs hold it pickled, so neither its module nor its fields can be renamed."""
+
+    config: DictConfig  # composed, with its interpolations still to be resolved
+    context: HydraContext
+    now: datetime  # for `${now:…}`, which must not name another folder after a restart
+    function_name: str
+    arguments: list[str]  # those that Hydra parsed at submission, which `config` reflects already
+    # These two are set only if there is no script to run again.
+    function: TaskFunction | None = None
+    singletons: Any = None  # Hydra's global state, with the custom resolvers
+
+    def save(self, file: Path) -> None:
+        body = pickling.dumps(self, shares_main=self.function is None)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        # A configuration may hold tokens, so only the owner may read it.
+        write_atomically(file, pickle.dumps(sys.path if self.function else []) + body, mode=0o600)
+
+
+def new_file_name() -> str:
+    """A name for each submission, so that a folder's earlier run never passes for the same experiment."""
+    return f"job-{os.urandom(4).hex()}.pickle"
+
+
+def load(file: Path) -> FrozenJob:
+    with file.open("rb") as stream:
+        sys.path[:0] = [folder for folder in pickle.load(stream) if folder not in sys.path]
+        return pickle.load(stream)
+
+
+def function_name(function: TaskFunction) -> str:
+    return getattr(function, "__name__", type(function).__name__)

@@ -1,0 +1,94 @@
+"""Runs a frozen job in a rank, in place of the configuration that `@hydra.main` would compose."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime, run_job, setup_globals
+from hydra.errors import CompactHydraException, HydraException
+from hydra.types import TaskFunction
+from omegaconf import OmegaConf, read_write
+
+from launcher.config import hydra_private
+from launcher.hydra_plugin import frozen_job, returned
+from launcher.hydra_plugin.frozen_job import JOB_KEY, FrozenJob
+from launcher.hydra_plugin.job_config import escaped
+from launcher.shared.paths import AttemptFolder
+from launcher.shared.variables import ATTEMPT_VARIABLE
+
+
+@dataclass
+class Job:
+    """The job of this process."""
+
+    frozen: FrozenJob
+    output_dir: Path
+    has_run: bool = False
+
+    def run(self, *, task_function: TaskFunction, overrides: list[str]) -> None:
+        """Takes the arguments of `Hydra.run`, since the probe wraps both to add a guessed resume key."""
+        if (name := frozen_job.function_name(task_function)) != self.frozen.function_name:
+            raise CompactHydraException(f"The job is {self.frozen.function_name}(), but this calls {name}().")
+        self.has_run = True
+        config = self.frozen.config
+        with read_write(config), read_write(config.hydra):
+            hydra_private.apply_overrides(list(map(_parse, self._added(overrides))), config)
+            config.hydra.runtime.output_dir = escaped(str(self.output_dir))
+        JobRuntime().set("name", config.hydra.job.name)
+        OmegaConf.register_new_resolver("now", self.frozen.now.strftime, use_cache=True, replace=True)
+        is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK"))
+        attempt = os.environ.get(ATTEMPT_VARIABLE)
+        result = run_job(task_function, config, "hydra.runtime.output_dir", None, self.frozen.context)
+        value = result.return_value  # raises what the function raised
+        if is_first and attempt:
+            returned.store(value, AttemptFolder(Path(attempt)), shares_main=self.frozen.function is None)
+
+    def _added(self, overrides: list[str]) -> list[str]:
+        """What has been added since the submission, such as `resume_args`."""
+        at = next(index for index, word in enumerate(overrides) if word.startswith(f"{JOB_KEY}="))
+        return [word for word in overrides[at + 1 :] if word not in self.frozen.arguments]
+
+
+def _parse(word: str) -> Override:
+    parser = OverridesParser.create()
+    try:
+        return parser.parse_overrides([word])[0]
+    except HydraException:  # a path such as epoch=3-step=80.ckpt
+        key, _, value = word.partition("=")
+        return parser.parse_overrides([f"{key}={QuotedString(value, Quote.single).with_quotes()}"])[0]
+
+
+@cache
+def _job(file: Path) -> Job:
+    try:
+        return Job(frozen_job.load(file), file.parent)
+    except OSError as error:
+        raise CompactHydraException(
+            f"Cannot read the job's configuration {file}: {error.strerror}."
+        ) from None
+
+
+def _named_in(words: list[str]) -> Job:
+    return _job(next(Path(word.partition("=")[2]) for word in words if word.startswith(f"{JOB_KEY}=")))
+
+
+def _run_main(task_function: TaskFunction, overrides: list[str]) -> None:
+    if not (job := _named_in(overrides)).has_run:  # a later `@hydra.main` of the script has jobs of its own
+        job.run(task_function=task_function, overrides=overrides)
+
+
+def take_over_main() -> None:
+    hydra_private.replace_application_runner(_run_main)
+
+
+def run_function(words: list[str]) -> None:
+    """Run a job that has no script, from its pickled function."""
+    job = _named_in(words)
+    assert job.frozen.function
+    Singleton.set_state(job.frozen.singletons)
+    setup_globals()
+    job.run(task_function=job.frozen.function, overrides=words)

@@ -1,0 +1,150 @@
+"""Launches the jobs that a sweeper hands over, and gives it their results."""
+
+import dataclasses
+import os
+import pickle
+import signal
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobReturn, configure_log, setup_globals
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+from launcher.cli.run import execute
+from launcher.config.launch import Launch
+from launcher.hydra_plugin import application, frozen_job, job_config, keys, outcomes
+from launcher.hydra_plugin.frozen_job import JOB_KEY, FrozenJob
+from launcher.report.narration import short
+from launcher.run.plan import Plan
+from launcher.run.states import ACTIVE
+from launcher.run.status_check import survey
+from launcher.util.errors import UsageError
+from launcher.util.signals import restoring_handlers
+from launcher.util.terminal import say
+
+
+@dataclasses.dataclass
+class Element:
+    """One job of the sweep, ready to be launched."""
+
+    job: FrozenJob
+    file: Path
+    launch: Launch
+    result: JobReturn
+
+    @property
+    def plan(self) -> Plan:
+        return self.launch.plans[0]
+
+
+class Sweep:
+    """One multirun. A sweeper such as Optuna hands over its jobs in several batches."""
+
+    def __init__(self, context: HydraContext, function: TaskFunction, config: DictConfig) -> None:
+        self._context, self._function, self._config = context, function, config
+        typed = config.hydra.overrides
+        self._program = application.command([*typed.task, *typed.hydra])
+        parsed = OverridesParser.create().parse_overrides(list(typed.task))
+        self._fixed = {each.key_or_group for each in parsed if not each.is_sweep_override()}
+        self._folders: Counter[str] = Counter()
+        self._notes: set[str] = set()
+        self._is_stopped = False
+
+    def run(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
+        if self._is_stopped:
+            say("A run of the sweep was cancelled, so no further jobs are launched.")
+            raise SystemExit(128 + signal.SIGTERM)
+        setup_globals()
+        configure_log(self._config.hydra.hydra_logging, self._config.hydra.verbose)
+        # A second apart, as jobs that name a file by the time would be if they ran in turn.
+        now = datetime.now()
+        try:
+            elements = [
+                self._element(list(overrides), first_number + index, now + timedelta(seconds=index))
+                for index, overrides in enumerate(batch)
+            ]
+            return self._launch(elements) if elements else []
+        except UsageError as error:
+            print(f"launch: {error}", file=sys.stderr)
+            raise SystemExit(2) from None
+
+    def _element(self, overrides: list[str], number: int, now: datetime) -> Element:
+        config = self._context.config_loader.load_sweep_config(self._config, overrides)
+        settled = job_config.settle(config, number)
+        job = FrozenJob(config, self._context, now, frozen_job.function_name(self._function), sys.argv[1:])
+        if self._program is None:
+            job.function, job.singletons = self._function, Singleton.get_state()
+        name = frozen_job.new_file_name()
+        words = [*(self._program or application.WITHOUT_SCRIPT), *overrides, f"{JOB_KEY}={{run_dir}}/{name}"]
+        launch = keys.launch_of(settled.keys, config.hydra.job.name, settled.output_dir, words)
+        values = (word.lstrip("+~").partition("=") for word in overrides)
+        launch.plans[0].swept = {
+            key: value for key, _, value in values if key.partition("@")[0] not in self._fixed
+        }
+        return Element(job, Path(settled.output_dir, name), launch, settled.result)
+
+    def _launch(self, elements: list[Element]) -> list[JobReturn]:
+        launch = self._combined(elements)
+        for element in () if launch.dry_run else elements:
+            _save(element)
+        with restoring_handlers():
+            code = execute(launch)
+        if launch.dry_run:
+            raise SystemExit(code)
+        if not launch.wait:
+            say(f"`launch status {short(launch.root)}` shows the runs. Their values are not waited for.")
+            return [outcomes.not_waited_for(element.result) for element in elements]
+        statuses = {status.folder.path: status for status in survey(plan.folder for plan in launch.plans)}
+        states = {status.state for status in statuses.values()}
+        if code == 128 + signal.SIGINT or (code > 128 and not states.isdisjoint(ACTIVE)):
+            raise SystemExit(code)
+        # The sweeper still gets this batch, so that it can record the trials that did finish.
+        self._is_stopped = "cancelled" in states
+        return [outcomes.of_run(each.result, statuses[each.plan.folder.path]) for each in elements]
+
+    def _combined(self, elements: list[Element]) -> Launch:
+        plans = [element.plan for element in elements]
+        self._folders.update(plan.run_dir for plan in plans)
+        folder, count = self._folders.most_common(1)[0]
+        if count > 1:
+            raise UsageError(
+                f"{count} jobs have the output folder {short(folder)}, and each needs its own. "
+                "Put ${hydra.job.num} into hydra.sweep.subdir."
+            )
+        if len({plan.executor for plan in plans}) > 1:
+            raise UsageError("hydra.launcher.executor holds for the whole sweep, and cannot differ by job.")
+        root = os.path.commonpath([os.path.abspath(self._config.hydra.sweep.dir), *self._folders])
+        launch = dataclasses.replace(elements[0].launch, plans=plans, root=root, sweep=True, notes=[])
+        launch.wait = launch.wait and not launch.detach
+        launch.detach = not launch.wait and plans[0].executor == "local"
+        if not launch.wait:
+            self._check_is_grid(launch)
+        launch.apply_sweep_rules()
+        launch.notes = [note for note in launch.notes if note not in self._notes]
+        self._notes.update(launch.notes)
+        return launch
+
+    def _check_is_grid(self, launch: Launch) -> None:
+        sweeper = self._config.hydra.sweeper
+        if (name := sweeper._target_.rpartition(".")[2]) != "BasicSweeper":
+            raise UsageError(f"hydra.launcher.wait=false is for a grid: {name} needs the jobs' values.")
+        if launch.detach and sweeper.max_batch_size:
+            raise UsageError(
+                "With hydra.launcher.wait=false, all batches would run at once. "
+                "Set hydra.launcher.parallel in place of hydra.sweeper.max_batch_size."
+            )
+
+
+def _save(element: Element) -> None:
+    try:
+        element.job.save(element.file)
+    except OSError as error:
+        raise UsageError(f"Cannot write to {short(element.file.parent)}: {error.strerror}.") from error
+    except (pickle.PicklingError, TypeError) as error:
+        raise UsageError(f"The job cannot be frozen, as a part of it cannot be pickled: {error}") from error
