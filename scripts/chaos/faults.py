@@ -1,76 +1,27 @@
-"""The faults, and the moments at which they strike. A fault returns whether it found its victim."""
+"""The faults. Each first aims, which takes time, and returns the blow; or None if there is no victim.
 
+A blow returns whether it has struck.
+"""
+
+import errno
 import os
+import shutil
 import signal
-import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
+from chaos import promises
 
 from launcher.shared import jsonlines
-from launcher.shared.heartbeat import read_beat
-from launcher.shared.loss_curve import read_losses
-from launcher.shared.paths import RunFolder
 
 
-def _attempt(trial):
-    return RunFolder(trial.launch.run_dir).attempt(len(trial.launch.run().attempts))
-
-
-def _step(trial):
-    beat = read_beat(_attempt(trial).rank(0, "beat"))
-    if beat is None:  # a heartbeat stays on its node
-        return max((step for step, _ in read_losses(_attempt(trial).losses, slice(-1, None))), default=0)
-    return beat.step if beat.first_step_time else 0
-
-
-def start_up(trial):
-    time.sleep(trial.random.uniform(0.1, 2.5))
-
-
-def training(trial):
-    steps = trial.random.randint(1, 25)
-    trial.until(lambda: _step(trial))
-    goal = _step(trial) + steps
-    trial.until(lambda: _step(trial) >= goal)
-
-
-def save(trial):
-    trial.until(lambda: _step(trial))
-    beat = _attempt(trial).rank(0, "beat")
-    trial.until(lambda: (now := read_beat(beat)) and now.saving, seconds=2, interval=0.0005)
-
-
-def restart(trial):
-    """Between two attempts, where the last fault or the trainer's own NaN brings that about soon."""
-    trial.until(lambda: (last := trial.launch.run().last) and last.finished, seconds=8, interval=0.002)
-    time.sleep(trial.random.uniform(0, 0.05))
-
-
-def autosave(trial):
-    """Between the first file of an autosave and its last."""
-    folder = RunFolder(trial.launch.run_dir).autosaves
-    trial.until(lambda: _step(trial))
-    before = set(folder.glob("stage-*"))
-    trial.until(lambda: set(folder.glob("stage-*")) - before, seconds=3, interval=0.0005)
-
-
-def fast_forward(trial):
-    """A kill brings one about. False if it is over before we see it, or there is no autosave to go to."""
-
-    def is_under_way():
-        kinds = [line["kind"] for line in jsonlines.read(attempt.rank(0, "events"))]
-        return kinds.count("fast_forward") > kinds.count("landed")
-
-    training(trial)
-    attempt = RunFolder(trial.launch.run_dir).attempt(len(trial.launch.run().attempts) + 1)
-    _signal("rank", signal.SIGKILL)(trial)
-    trial.until(is_under_way, seconds=15, interval=0.001)
-    return is_under_way()
-
-
-MOMENTS = [start_up, training, training, save, restart, autosave, fast_forward]
+class Fault(NamedTuple):
+    aim: Callable
+    weight: float  # lower for those that lose the fork server, as its imports cost most of a soak's time
+    ends_attempt: bool = False  # at once
 
 
 def _victims(trial, role):
@@ -78,76 +29,126 @@ def _victims(trial, role):
     supervisor = psutil.Process(trial.supervisor.pid)
     if role == "supervisor":
         return [supervisor]
-    family = supervisor.children(recursive=True)
+    words = {}
+    for one in supervisor.children(recursive=True):
+        with suppress(psutil.Error):
+            words[one] = " ".join(one.cmdline())
+    words = {one: text for one, text in words.items() if "node/reaper.py" not in text}
     if role == "fork server":
-        named = [one for one in family if "warm/boot.py" in " ".join(one.cmdline()[:3])]
-        return named[:1]
-    events = [event for rank in (0, 1) for event in jsonlines.read(_attempt(trial).rank(rank, "events"))]
-    ranks = [one for one in family if one.pid in {event["pid"] for event in events}]
-    if role == "rank":
-        return ranks
-    return [one for one in family if "torch.distributed.run" in one.cmdline()[:3]] or [
-        rank.parent() for rank in ranks
-    ]
+        return [one for one, text in words.items() if "warm/boot.py" in text][:1]
+    # In a warm start the processes with these commands are clients, and the real ones are the server's forks.
+    agents = [one for one, text in words.items() if "torch.distributed.run" in text]
+    scripts = [one for one, text in words.items() if str(trial.kind.command[0]) in text and one not in agents]
+    cold = [one for one, text in words.items() if "client.main" not in text]
+    if role == "agent":
+        return [one.parent() for one in scripts[:1]] or [one for one in agents if one in cold]
+    events = [jsonlines.read(trial.attempt().rank(rank, "events")) for rank in range(trial.kind.ranks)]
+    pids = {own[0]["pid"] for own in events if own}
+    return [one for one in words if one.pid in pids] or [one for one in scripts if one in cold]
 
 
 def _signal(role, number):
-    def fault(trial):
+    def aim(trial):
+        def blow():
+            with suppress(psutil.Error):
+                is_stopped = victim.status() == psutil.STATUS_STOPPED
+                if victim.status() == psutil.STATUS_ZOMBIE or (is_stopped and number == signal.SIGSTOP):
+                    return False
+                victim.send_signal(number)
+                if (role, number) == ("supervisor", signal.SIGSTOP):  # nobody else is there to notice
+                    time.sleep(trial.random.uniform(0.5, 6))
+                    victim.resume()
+                elif role == "supervisor":
+                    trial.supervisor.wait()
+                return True
+            return False
+
         with suppress(psutil.Error, IndexError):
             victim = trial.random.choice(_victims(trial, role))
-            victim.send_signal(number)
-            if (role, number) == ("supervisor", signal.SIGSTOP):  # nobody else is there to notice
-                time.sleep(trial.random.uniform(0.5, 6))
-                victim.resume()
-            elif role == "supervisor":
-                trial.supervisor.wait()
-            return True
-        return False
+            return blow
+        return None
 
-    return fault
+    return aim
 
 
-def truncate(trial):
-    """The damage, and a kill so that the file is needed."""
-    path = trial.launch.out / "last.pt"
-    if not path.exists():
-        return False
-    trial.log("truncated")
-    with suppress(FileNotFoundError):
-        os.truncate(path, trial.random.randrange(max(1, path.stat().st_size)))
-    _signal("rank", signal.SIGKILL)(trial)
-    return True
+def _truncate(files, word=None):
+    """The damage, and a kill so that the file is needed. Between two attempts it is needed anyway."""
+
+    def aim(trial):
+        kill = _signal("rank", signal.SIGKILL)(trial)
+
+        def blow():
+            with suppress(FileNotFoundError, IndexError, ValueError):
+                path = trial.random.choice(files(trial))
+                size = trial.random.randrange(path.stat().st_size)
+                if word:
+                    trial.log(word)
+                os.truncate(path, size)
+                if kill:
+                    kill()
+                return True
+            return False
+
+        return blow
+
+    return aim
+
+
+def _checkpoint_files(trial):
+    step = promises.latest_save(trial.history)
+    return sorted(trial.launch.out.glob(trial.kind.checkpoint.format(step=step)))
+
+
+def _autosave_files(trial):
+    newest = max(trial.folder.autosaves.glob("stage-*/rank-0.json")).parent
+    return sorted(newest.iterdir())
 
 
 def fill_disk(trial):
-    if not trial.disk:
-        return False
-    trial.log("filled")
-    filler = trial.disk / "filler"
-    subprocess.run(["dd", "if=/dev/zero", f"of={filler}", "bs=4096"], capture_output=True)
-    time.sleep(trial.random.uniform(0.3, 3))
-    filler.unlink(missing_ok=True)
-    return True
+    def blow():
+        trial.log("filled")
+        filler, is_full = trial.disk / "filler", False
+        with filler.open("ab", buffering=0) as file:
+            with suppress(OSError):
+                os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(trial.disk).free - 2**21)
+            try:
+                while file.write(bytes(4096)):
+                    pass
+            except OSError as error:
+                is_full = error.errno == errno.ENOSPC
+        time.sleep(trial.random.uniform(0.3, 3))
+        filler.unlink()
+        return is_full
+
+    return blow
 
 
 def tear_ledger(trial):
     """The supervisor dies in the middle of a line."""
-    if not _signal("supervisor", signal.SIGKILL)(trial):
-        return False
-    ledger = RunFolder(trial.launch.run_dir).ledger
-    line = ledger.read_bytes().splitlines()[-1]
-    with ledger.open("ab") as file:
-        file.write(line[: trial.random.randrange(1, len(line))])
-    return True
+
+    def blow():
+        if not kill():
+            return False
+        line = trial.folder.ledger.read_bytes().splitlines()[-1]
+        with trial.folder.ledger.open("ab") as file:
+            file.write(line[: trial.random.randrange(1, max(2, len(line)))])
+        return True
+
+    kill = _signal("supervisor", signal.SIGKILL)(trial)
+    return kill and blow
 
 
 FAULTS = {
-    **{
-        f"{number.name} {role}": _signal(role, number)
-        for role in ("rank", "agent", "fork server", "supervisor")
-        for number in (signal.SIGKILL, signal.SIGSTOP)
-    },
-    "truncated checkpoint": truncate,
-    "full disk": fill_disk,
-    "torn ledger": tear_ledger,
+    "SIGKILL rank": Fault(_signal("rank", signal.SIGKILL), 4, ends_attempt=True),
+    "SIGSTOP rank": Fault(_signal("rank", signal.SIGSTOP), 3),
+    "SIGKILL agent": Fault(_signal("agent", signal.SIGKILL), 5, ends_attempt=True),
+    "SIGSTOP agent": Fault(_signal("agent", signal.SIGSTOP), 4),
+    "SIGKILL fork server": Fault(_signal("fork server", signal.SIGKILL), 1),
+    "SIGSTOP fork server": Fault(_signal("fork server", signal.SIGSTOP), 1),
+    "SIGKILL supervisor": Fault(_signal("supervisor", signal.SIGKILL), 1, ends_attempt=True),
+    "SIGSTOP supervisor": Fault(_signal("supervisor", signal.SIGSTOP), 2),
+    "truncated checkpoint": Fault(_truncate(_checkpoint_files, "truncated"), 4, ends_attempt=True),
+    "truncated autosave": Fault(_truncate(_autosave_files), 1.5, ends_attempt=True),
+    "full disk": Fault(fill_disk, 2.5),
+    "torn ledger": Fault(tear_ledger, 1, ends_attempt=True),
 }

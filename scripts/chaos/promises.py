@@ -2,7 +2,7 @@
 
 import json
 
-SAVE_EVERY = 5
+OTHER_WEIGHTS = "the weights differ from an undisturbed run's"
 
 
 def digest(out):
@@ -12,7 +12,13 @@ def digest(out):
         return None
 
 
-def lost_checkpoints(history):
+def latest_save(history):
+    """The step of the checkpoint that the trainer last wrote or started from."""
+    lines = [line.split() for line in history.read_text().splitlines()]
+    return next((int(line[1]) for line in reversed(lines) if line[0] in ("saved", "start")), 0)
+
+
+def lost_checkpoints(history, save_every):
     """Each start must be from the latest save, less what the faults since then may cost."""
     saved = allowance = 0
     saves_since_fault = 0
@@ -31,5 +37,5 @@ def lost_checkpoints(history):
             saves_since_fault = 0
             spares_dropped |= word == "filled"
             # The file before the damaged one, or before the spike, may have been thinned out.
-            cost = {"filled": 0, "truncated": 3 * SAVE_EVERY, "nan": 6 * SAVE_EVERY}[word]
+            cost = {"filled": 0, "truncated": 3 * save_every, "nan": 6 * save_every}[word]
             allowance += saved if cost and spares_dropped else cost

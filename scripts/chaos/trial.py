@@ -3,35 +3,84 @@
 import subprocess
 import sys
 import time
+import traceback
+from typing import NamedTuple
 
 from chaos import promises
-from chaos.faults import FAULTS, MOMENTS, training
+from chaos.faults import FAULTS
+from chaos.moments import MOMENTS, await_moment, some_steps
 from cluster import Job
-from harness import TOY, Launch
+from harness import STARTUP, Launch
 
-STEPS = 300
-FLAGS = ["--steps", str(STEPS), "--save-every", str(promises.SAVE_EVERY), "--ballast", "250000"]
-# The trainer's NaN passes by itself, so a plain rollback must end with the undisturbed weights.
-SETTINGS = ["hang.timeout=6", "hang.startup=15", "policy.ladders.nan_loss=[{action:rollback,times:3}]"]
+from launcher.shared.paths import RunFolder
+
+SETTINGS = [
+    *("hang.timeout=4", "hang.startup=10", "limits.attempts=1000"),
+    # The trainer's NaN passes by itself, so a plain rollback must end with the undisturbed weights.
+    "policy.ladders.nan_loss=[{action:rollback,times:3}]",
+]
 
 
-def undisturbed(folder):
-    bare = Launch(folder)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    subprocess.run([*torchrun, TOY, bare.out, *FLAGS], env=bare.env, capture_output=True)
-    return promises.digest(bare.out) or sys.exit("The undisturbed run did not finish.")
+class Strike(NamedTuple):
+    fault: str
+    moment: str
+
+
+def arguments(kind, launch, steps, saves=True):
+    every = kind.save_every if saves else 2 * steps
+    history = launch.cwd / "history"
+    return [*kind.command, launch.out, f"--steps={steps}", f"--save-every={every}", f"--history={history}"]
+
+
+def with_faster_imports(launch):
+    launch.env["PYTHONPATH"] = ":".join(filter(None, [str(STARTUP), launch.env.get("PYTHONPATH")]))
+    return launch
+
+
+def undisturbed(kind, folder, steps):
+    """The digest of the weights that the trainer ends with when it runs without the launcher."""
+    bare = with_faster_imports(Launch(folder))
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={kind.ranks}"]
+    argv = [sys.executable, *(torchrun if kind.ranks > 1 else []), *arguments(kind, bare, steps)]
+    errors = subprocess.run(argv, cwd=folder, env=bare.env, capture_output=True, text=True).stderr
+    return promises.digest(bare.out) or sys.exit(f"{errors}The undisturbed {kind.name} run did not finish.")
 
 
 class Trial:
-    def __init__(self, folder, random):
-        self.launch, self.random = self.user(folder), random
+    def __init__(self, kind, steps, folder, random):
+        self.kind, self.steps, self.launch, self.random = kind, steps, self.user(folder), random
         self.history = folder / "history"
+        self.history.touch()
         self.disk = self.supervisor = None
+        self.saves = bool(kind.checkpoint)
         self.struck, self.broken, self.gave_up = [], [], 0
+        self.last_struck = 0  # the number of the attempt that the latest fault fell on
         self.landings, self.refusals = [], []
+        self._ledger_size = self._run = None
 
     def user(self, folder):
-        return Launch(folder)
+        return with_faster_imports(Launch(folder))
+
+    @property
+    def folder(self):
+        return RunFolder(self.launch.run_dir)
+
+    def run(self):
+        """Read anew only when the ledger has grown, as it is polled."""
+        size = self.folder.ledger.stat().st_size if self.folder.ledger.exists() else 0
+        if size != self._ledger_size:
+            self._ledger_size, self._run = size, self.launch.run()
+        return self._run
+
+    def attempt(self):
+        return self.folder.attempt(len(self.run().attempts))
+
+    def is_between_attempts(self):
+        run = self.run()
+        return bool(run.last and run.last.finished and run.last.diagnosis and not run.ended)
+
+    def is_after(self, attempt):
+        return self.is_between_attempts() or self.attempt().path != attempt.path
 
     def log(self, word):
         with self.history.open("a") as file:
@@ -42,16 +91,18 @@ class Trial:
         while not condition() and self.supervisor.poll() is None and time.monotonic() < deadline:
             time.sleep(interval)
 
-    def perform(self, faults, reference):
+    def perform(self, faults, reference, flags=()):
         try:
             with self.launch:
                 self.mount(faults)
-                self.start(faults)
+                self.start(faults, flags)
                 self.strike(faults)
                 self.finish()
             self.judge(faults, reference)
         except (subprocess.TimeoutExpired, RuntimeError) as error:
             self.broken.append(f"it did not end: {error}")
+        except Exception:  # the other runs' results are still wanted
+            self.broken.append(f"the soak itself failed:\n{traceback.format_exc()}")
         finally:
             if self.disk:
                 if self.broken or self.gave_up:
@@ -66,21 +117,55 @@ class Trial:
         if faults and subprocess.run(mount, capture_output=True).returncode == 0:
             self.disk, self.launch.run_dir, self.launch.out = disk, disk / "run", disk / "out"
 
-    def start(self, faults, overrides=("nproc=2",), sleep=0.02):
-        command = [TOY, self.launch.out, *FLAGS, "--history", self.history]
+    def start(self, faults, flags, overrides=None, sleep=0.04):
+        overrides = [*(overrides or [f"nproc={self.kind.ranks}"]), *self.kind.overrides]
         if faults:
-            command += ["--sleep", str(sleep), f"--fault=nan@{self.random.randint(20, 120)}:1"]
-            # One trainer in two never saves, so that all it has is its autosaves.
-            every, saves = self.random.choice([(3, []), (10, ["--save-every", str(STEPS + 1)])])
-            command, overrides = command + saves, [*overrides, f"autosave.every={every}"]
-        self.supervisor = self.launch.start(*overrides, *(SETTINGS if faults else []), command=command)
-        self.until(lambda: self.launch.run().started)
+            # One run in four does without the trainer's saves, so that all it has is its autosaves.
+            self.saves = self.saves and self.random.random() > 0.25
+            flags = [*flags, f"--sleep={sleep}", self.kind.nan.format(step=self.random.randint(20, 120))]
+            every = self.random.choice([3, 7]) if self.saves else 10
+            overrides += [f"autosave.every={every}", *SETTINGS]
+        command = [*arguments(self.kind, self.launch, self.steps, self.saves), *flags]
+        self.supervisor = self.launch.start(*overrides, command=command)
+        self.until(lambda: self.run().started)
 
     def strike(self, faults):
+        """The moments that follow a failure are tried after each fault that causes one."""
+        has_failed = False
         while len(self.struck) < faults and self.is_going():
-            name, moment = self.random.choice(sorted(FAULTS)), self.random.choice(MOMENTS)
-            if moment(self) is not False and self.supervisor.poll() is None and FAULTS[name](self):
-                self.struck.append(f"{name} @{moment.__name__}")
+            moment = self.choose_moment(has_failed)
+            name = self.choose_fault(moment)
+            MOMENTS[moment].approach(self)
+            blow = self.supervisor.poll() is None and FAULTS[name].aim(self)
+            number = len(self.run().attempts)
+            if blow and await_moment(self, MOMENTS[moment]) and self.supervisor.poll() is None and blow():
+                self.struck.append(Strike(name, moment))
+                self.note_strike(number)
+                has_failed = FAULTS[name].ends_attempt and moment != "restart"
+            else:  # what is missed at a restart leaves the start-up and the fast-forward to come
+                has_failed = has_failed and moment == "restart" and self.is_between_attempts()
+
+    def note_strike(self, number):
+        self.last_struck = number
+        with (self.launch.cwd / "strikes").open("a") as file:
+            print(f"{time.time():.3f} attempt {number}: {' @'.join(self.struck[-1])}", file=file)
+
+    def choose_moment(self, has_failed):
+        follows = has_failed and self.random.random() < 0.9
+        if not self.struck and not self.run().attempts and self.random.random() < 0.3:
+            return "start-up"
+        names = [name for name, each in MOMENTS.items() if each.follows_a_failure == follows]
+        return self.random.choice([name for name in names if name != "save" or self.saves])
+
+    def choose_fault(self, moment):
+        lacking = {
+            "agent": self.kind.ranks == 1 or moment == "restart",
+            "rank": moment == "restart",
+            "checkpoint": not self.saves,
+            "disk": not self.disk,
+        }
+        names = [name for name in FAULTS if not lacking.get(name.split()[-1])]
+        return self.random.choices(names, [FAULTS[name].weight for name in names])[0]
 
     def is_going(self):
         """Resumes the run if its supervisor has ended short of the finish."""
@@ -94,6 +179,8 @@ class Trial:
         if self.gave_up > 3:
             raise RuntimeError("it keeps giving up")
         self.supervisor = self.launch.start("resume", self.launch.run_dir)
+        launches = self.run().launch
+        self.until(lambda: self.run().launch > launches and self.run().started)
         return True
 
     def finish(self):
@@ -112,8 +199,10 @@ class Trial:
         if run.state != "succeeded" or promises.digest(self.launch.out) is None:
             self.broken.append(f"false success: it exited 0 as {run.state}, or without its result")
         elif promises.digest(self.launch.out) != reference:
-            self.broken.append("the weights differ from an undisturbed run's")
-        self.broken += promises.lost_checkpoints(self.history)
+            self.broken.append(promises.OTHER_WEIGHTS)
+        self.broken += promises.lost_checkpoints(self.history, self.kind.save_every)
+        if self.saves and promises.latest_save(self.history) != self.steps:
+            self.broken.append("its history does not end with the last step's checkpoint")
         self.landings = [landed for attempt in run.attempts for landed in attempt.landed.values()]
         self.refusals = [attempt.diagnosis.summary for attempt in run.attempts if attempt.is_refused]
         if self.launch.run_dir.joinpath("autosaves").exists():
@@ -125,9 +214,9 @@ class Trial:
 
 
 class ClusterTrial(Trial):
-    def __init__(self, folder, random, cluster):
+    def __init__(self, kind, steps, folder, random, cluster):
         self.cluster = cluster
-        super().__init__(folder, random)
+        super().__init__(kind, steps, folder, random)
 
     def user(self, folder):
         return Job(folder, self.cluster)
@@ -135,17 +224,17 @@ class ClusterTrial(Trial):
     def mount(self, faults):
         """The nodes would not see a disk that is mounted after they have booted."""
 
-    def start(self, faults):
-        super().start(faults, overrides=("nodes=2", "nproc=1", "wait=true", "grace=3"), sleep=0.1)
+    def start(self, faults, flags):
+        super().start(faults, flags, overrides=("nodes=2", "nproc=1", "wait=true", "grace=3"), sleep=0.1)
 
     def strike(self, faults):
         for fault in self.random.sample([self.preemption, self.node_loss], faults):
             self.until(lambda: self.launch.run().state == "running")
-            training(self)
+            some_steps(self)
             before = self.launch.run().started
             if self.launch.run().state == "running":
                 fault(before)
-                self.struck.append(f"{fault.__name__} @training")
+                self.struck.append(Strike(fault.__name__.replace("_", " "), "training"))
 
     def preemption(self, before):
         self.cluster("sbatch", "-p", "high", "-N3", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 1")
