@@ -5,9 +5,12 @@ The report is made at the first step, so that the user does not learn of a gap o
 
 from __future__ import annotations
 
+import os
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..shared.events import Abilities
+from ..shared.variables import CHECK_VARIABLE
 
 if TYPE_CHECKING:
     from .core import Probe
@@ -33,6 +36,10 @@ def report(probe: Probe) -> None:
         unsupported.setdefault("fp32", "the model itself is cast to half precision")
     if "torch.float16" in types:
         unsupported.setdefault("bf16", "the model itself is cast to fp16")
+    if CHECK_VARIABLE in os.environ:
+        with probe.guard("taking part in the check"):
+            import_module(".rehearsal.cues", __package__).Cues(probe)
+            unsupported.update(import_module(".rehearsal.survey", __package__).report(probe))
     probe.emit(
         Abilities(available=[name for name in _NAMES if name not in unsupported], unavailable=unsupported)
     )

@@ -20,6 +20,8 @@ def start() -> None:
             package = type(sys)(_PACKAGE)
             package.__path__ = [os.path.dirname(os.path.dirname(_HERE))]
             sys.modules[_PACKAGE] = package
+        if "LAUNCHER_CHECK" in os.environ:
+            import_module(f"{_PACKAGE}.probe.rehearsal.guards").install()
         if not os.environ.get("LAUNCHER_ATTEMPT"):
             return
         os.environ.setdefault("LAUNCHER_SCRIPT", str(os.getpid()))
