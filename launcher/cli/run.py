@@ -46,7 +46,7 @@ def execute(launch: Launch) -> int:
     launch = dataclasses.replace(launch, plans=[_open(plan, launch) for plan in plans])
     remember(launch.root)
     if launch.plans[0].executor == "local":
-        return local.detach(launch) if launch.detach else local.run(launch.plans)
+        return local.start(launch)
 
     from launcher.executors.slurm import submission
 

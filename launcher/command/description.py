@@ -3,7 +3,7 @@
 import dataclasses
 import shlex
 
-from launcher.command import machine, srun
+from launcher.command import machine, share, srun
 from launcher.command.invocation import trainer_command
 from launcher.command.placeholders import PER_ATTEMPT
 from launcher.policy.remedies import parse
@@ -41,7 +41,7 @@ def _ranks(plan: Plan, under_torchrun: bool) -> str:
 
 def _devices(plan: Plan) -> str:
     if plan.executor != "slurm" or allocation.gpus_here():
-        gpus = allocation.gpus_here() if plan.has_tasks else machine.gpus(plan.env)
+        gpus = allocation.gpus_here() if plan.has_tasks else machine.gpus(plan.env | share.variables())
     else:
         slurm = srun.with_job_options(plan.slurm, plan.srun)
         if not (gpus := slurm.gpus_per_node(plan.nodes) or 0) and slurm.asks_for_gpus:

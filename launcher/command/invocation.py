@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 
 from launcher.checkpoints.schema import Checkpoint
-from launcher.command import switches, torchrun
+from launcher.command import share, switches, torchrun
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.command.placeholders import fill
 from launcher.policy.remedies import CATALOGUE, Remedies
@@ -22,7 +22,7 @@ _TASK_VARIABLES = [
     *("RANK", "LOCAL_RANK"),  # from a distributed job that started us, or from a container's hook
 ]
 # These would be inherited from a launcher that started us.
-_OWN_VARIABLES = ["LAUNCHER_OWNER", "LAUNCHER_SCRIPT", TASKS_VARIABLE]
+_OWN_VARIABLES = ["LAUNCHER_OWNER", "LAUNCHER_SCRIPT", TASKS_VARIABLE, share.VARIABLE]
 # Given a job id, trainers such as DINOv2 take their ranks from SLURM. So only a rank in which the probe has
 # set SLURM's other variables gets it back.
 _JOB_VARIABLES = ["SLURM_JOB_ID", "SLURM_JOBID"]
@@ -68,7 +68,7 @@ def render(plan: Plan, spec: AttemptSpec, node: int) -> Invocation:
         env |= {"MASTER_ADDR": spec.master_addr, "MASTER_PORT": str(spec.port), "NODE_RANK": str(node)}
     if under_torchrun and plan.grace > _SHUTDOWN_DEFAULT and _SHUTDOWN not in os.environ:
         env[_SHUTDOWN] = str(math.ceil(plan.grace))  # or torchrun kills ranks that are still saving
-    env |= own_env
+    env |= own_env | share.variables()
     for name, value in spec.remedies.items():
         if not switches.find(plan, name, value):
             env |= {key: _with_users_settings(key, text, env) for key, text in CATALOGUE[name].env.items()}

@@ -1,18 +1,22 @@
 """Finds this machine's GPUs and the trainer's Python interpreter, without importing torch."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
+from launcher.command.share import Share
 from launcher.command.torchrun import PYTHON
 from launcher.slurm import allocation
 
 _CONTAINERS = {"apptainer", "singularity", "docker", "podman", "enroot", "shifter", "ch-run"}
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_NVIDIA_LINE = re.compile(r"GPU (\d+): (.*) \(UUID: (.*)\)")
 ROCM_NODES, RENDER_DEVICES = Path("/sys/class/kfd/kfd/topology/nodes"), Path("/dev/dri")
 
 
@@ -21,11 +25,33 @@ def gpus(env: dict[str, str]) -> int:
     if not (installed := allocation.gpus_here() or _installed_gpus()):
         return 0
     lists = (value for name in _VISIBLE if (value := env.get(name, os.environ.get(name))) is not None)
-    return min(map(_devices_in, lists), default=installed)
+    return min((len(_devices_in(listing)) for listing in lists), default=installed)
 
 
-def _devices_in(listing: str) -> int:
-    return sum(device.strip() not in ("", "-1") for device in listing.split(","))
+def visible_gpus(environ: dict[str, str]) -> Share:
+    """The GPUs that a trainer would see in this environment, by the names that would select them."""
+    cuda, hip, rocr = _VISIBLE
+    installed = allocation.gpus_here() or _installed_gpus()
+    # ROCm applies ROCR's list first. HIP's, or else CUDA's, then counts within what is left.
+    is_amd = installed and not _nvidia_gpus() and _amd_gpus()
+    names = (hip, cuda) if is_amd else (cuda,)
+    count = len(_devices_in(environ[rocr])) if is_amd and rocr in environ else installed
+    listing = next((environ[name] for name in names if name in environ), ",".join(map(str, range(count))))
+    return Share(_devices_in(listing) if count else (), names)
+
+
+def gpu_models(devices: tuple[str, ...]) -> set[str]:
+    """The models of these GPUs, as far as nvidia-smi names them."""
+    return {
+        model
+        for index, model, uuid in _NVIDIA_LINE.findall("\n".join(_nvidia_listing()))
+        if any(device == index or uuid.startswith(device) for device in devices)
+    }
+
+
+def _devices_in(listing: str) -> tuple[str, ...]:
+    """CUDA ignores all from the first entry that names no device."""
+    return tuple(takewhile(lambda device: device not in ("", "-1"), map(str.strip, listing.split(","))))
 
 
 @cache
@@ -34,11 +60,16 @@ def _installed_gpus() -> int:
 
 
 def _nvidia_gpus() -> int:
+    return len(_nvidia_listing())
+
+
+@cache
+def _nvidia_listing() -> list[str]:
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=20).stdout
     except (OSError, subprocess.TimeoutExpired):
-        return 0
-    return sum(line.startswith(b"GPU ") for line in listing.splitlines())
+        return []
+    return [line for line in listing.decode(errors="replace").splitlines() if line.startswith("GPU ")]
 
 
 def _amd_gpus() -> int:

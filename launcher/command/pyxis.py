@@ -45,7 +45,7 @@ def mounts(plan: Plan) -> list[str]:
     runs = os.path.dirname(plan.run_dir) if plan.swept else plan.run_dir
     python = os.path.dirname(os.path.dirname(os.path.realpath(sys.executable)))
     wanted = {runs, sys.prefix, sys.base_prefix, python, str(PACKAGE.parent)}
-    wanted |= {plan.cwd} if os.path.isdir(plan.cwd) else set()
+    wanted |= {folder for folder in (plan.cwd, plan.code_dir) if folder and os.path.isdir(folder)}
     found: list[str] = []
     for path in sorted(wanted.difference(_SYSTEM)):
         if not any(is_under(path, folder) for folder in (*targets, *found)):

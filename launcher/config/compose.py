@@ -64,7 +64,7 @@ def compose(argv: list[str]) -> Launch | None:
     roots, default_root = set(), ""
     for index, ((element, tree), variant) in enumerate(runs):
         swept = {override.key: override.spelling for override in element if override.swept}
-        for key in swept.keys() & {"executor", *CALL_KEYS}:
+        for key in swept.keys() & {"executor", "parallel", *CALL_KEYS}:
             raise UsageError(f"{key} holds for the whole sweep, and cannot be swept.")
         command, swept = variant.command, swept | variant.swept
         settings = _settings(tree, command, element)

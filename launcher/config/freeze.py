@@ -12,7 +12,7 @@ from typing import Any
 from launcher.checkpoints.schema import Layout
 from launcher.command import machine, srun, switches, torchrun
 from launcher.command.placeholders import PER_ATTEMPT, PLACEHOLDER, fill
-from launcher.config import job_shape
+from launcher.config import job_shape, own_folder
 from launcher.config.settings import LimitSettings, Settings
 from launcher.config.tree import Tree
 from launcher.diagnosis.classes import CLASSES
@@ -20,7 +20,8 @@ from launcher.policy import remedies
 from launcher.policy.check import check as check_policy
 from launcher.run.plan import Autosave, Limits, Plan, RunOptions
 from launcher.run.recipe import Recipe
-from launcher.shared.paths import bundled
+from launcher.shared.paths import bundled, is_under
+from launcher.slurm.job_settings import Slurm
 from launcher.util import units
 from launcher.util.errors import UsageError, nearest
 
@@ -59,13 +60,15 @@ def freeze(settings: Settings, extra: list[str], run_dir: str, launched_in: str,
     cwd = absolute(srun.by_name(command.srun or ()).get("chdir", "."), cwd)
     env = {name: value for name, value in settings.env.items() if value is not None} | command.env
     nproc = job_shape.nproc(settings, command, env)
-    python = _python(settings, command, cwd, launched_in)
+    is_own_folder = "{run_dir}" in fill(settings.cwd or "", _values(settings, "{run_dir}", launched_in))
+    is_own_folder = is_own_folder and is_under(cwd, run_dir)
+    python = _python(settings, command, launched_in if is_own_folder else cwd, launched_in)
     if settings.recipe.name:
         values |= {"python": python, "nproc": str(nproc), "nodes": str(settings.nodes)}
     words = list(command.words)
     if command.options is None and command.program:
         words[0] = python
-    return Plan(
+    plan = Plan(
         name=default_name(settings, extra),
         run_dir=run_dir,
         cwd=cwd,
@@ -88,11 +91,19 @@ def freeze(settings: Settings, extra: list[str], run_dir: str, launched_in: str,
         autosave=_autosave(settings.autosave),
         rollback=settings.rollback,
         limits=_limits(settings.limits, now),
-        slurm=job_shape.with_cpus(settings, command),
+        slurm=_with_parallel(job_shape.with_cpus(settings, command), settings),
         srun=job_shape.srun_options(settings, command, nproc, cwd),
         counts_gpus=job_shape.counts_gpus(settings, command),
         launched_in=launched_in,
     )
+    return own_folder.anchored(plan) if is_own_folder else plan
+
+
+def _with_parallel(slurm: Slurm, settings: Settings) -> Slurm:
+    """`slurm.parallel` is `parallel` for SLURM alone, and wins there."""
+    if settings.executor == "slurm" and slurm.parallel is None and settings.parallel != "auto":
+        return dataclasses.replace(slurm, parallel=settings.parallel)
+    return slurm
 
 
 def _run_options(settings: Settings, launched_in: str) -> dict[str, Any]:
@@ -135,6 +146,7 @@ def _check(settings: Settings) -> None:
             raise UsageError(f"{key} must be from 1 to {MAX_RANKS}.")
     for key, number in (
         ("limits.attempts", settings.limits.attempts),
+        ("parallel", settings.parallel),
         ("hang.timeout", settings.hang.timeout),
         ("hang.startup", settings.hang.startup),
     ):

@@ -52,9 +52,9 @@ def _problems(plan: Plan) -> Iterator[str]:
         return
     if needs.gpus:
         yield from (f"{plan.python}: {problem}" for problem in _run(plan, "-c", _CPU_ONLY))
-    if not needs.check or not os.path.isdir(plan.cwd):
+    if not needs.check or not os.path.isdir(home := plan.code_dir or plan.cwd):
         return
-    script = os.path.join(plan.cwd, fill(needs.check, plan.placeholders))
+    script = os.path.join(home, fill(needs.check, plan.placeholders))
     if not os.path.isfile(script):
         yield f"recipe.needs.check: there is no script {script}."
         return

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher.command import srun, switches, torchrun
 from launcher.command.placeholders import PLACEHOLDER, fill
-from launcher.config import needs_checks, site_checks, slurm_checks
+from launcher.config import needs_checks, own_folder, site_checks, slurm_checks
 from launcher.config.launch import Launch
 from launcher.config.paths import existing_part, nearest_file
 from launcher.policy import remedies
@@ -31,6 +31,12 @@ def check(launch: Launch) -> None:
     elif found := list(dict.fromkeys(wrong + lacking)):
         raise UsageError(found[0] if len(found) == 1 else _listing(launch.plans[0], found))
     launch.notes += site_checks.notes(launch.plans[0])
+    if launch.plans[0].code_dir:
+        launch.notes += own_folder.notes(launch.plans[0])
+    if launch.dry_run and launch.sweep and launch.plans[0].executor == "local":
+        from launcher.config.parallelism import schedule
+
+        launch.notes += filter(None, [schedule(launch.plans).note])
 
 
 def _listing(plan: Plan, problems: list[str]) -> str:
@@ -86,7 +92,7 @@ def _script_multirun(plan: Plan) -> Iterator[str]:
 def _program(plan: Plan) -> Iterator[str]:
     if srun.starts_container(plan.srun_options):
         return
-    if not os.path.isdir(plan.cwd):
+    if not (plan.code_dir or os.path.isdir(plan.cwd)):
         yield f"cwd: there is no folder {plan.cwd}."
         return
     if plan.prefix:  # the files may be in a container

@@ -96,6 +96,7 @@ class RunOptions:
     hook: list[str] = field(default_factory=list)  # a command that receives each event as JSON
     signatures: list[str] = field(default_factory=list)  # the user's own signature files
     node_check: list[str] = field(default_factory=list)  # a command that fails on a sick node
+    parallel: int | Literal["auto"] = "auto"  # the most runs of its sweep that go at once
 
 
 @dataclass
@@ -120,6 +121,7 @@ class Plan(RunOptions, Workload):
     autosave: Autosave = field(default_factory=Autosave)
     srun: list[str] | None = None  # the options of the `srun` that the command began with, if it did
     counts_gpus: bool = False  # `nproc` is provisional: each node of the job starts a rank for each GPU
+    code_dir: str | None = None  # where the command's code is, if `cwd` is made for the run
 
     @property
     def has_tasks(self) -> bool:
@@ -146,6 +148,10 @@ class Plan(RunOptions, Workload):
         return RunFolder(self.run_dir)
 
     @property
+    def snapshot_dir(self) -> str:
+        return os.path.join(self.run_dir, "code")
+
+    @property
     def placeholders(self) -> dict[str, str]:
         """The values of the placeholders that are the same for every attempt."""
         return self.vars | {"run_dir": self.run_dir}
@@ -160,6 +166,9 @@ class Plan(RunOptions, Workload):
         return bool(self.resume_args) or self.names_checkpoint
 
     def save(self) -> None:
+        """Write plan.json, and make a working folder that lies in the run's."""
+        if self.code_dir:
+            os.makedirs(self.cwd, exist_ok=True)
         # Commands and notification URLs may hold tokens, so only the owner may read this file.
         write_atomically(self.folder.plan, msgspec.json.format(msgspec.json.encode(self)), mode=0o600)
 

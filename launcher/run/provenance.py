@@ -79,7 +79,8 @@ def _named(plan: Plan, suffixes: tuple[str, ...]) -> list[Path]:
 
 def _code_root(plan: Plan) -> Path:
     scripts = _named(plan, (".py",))
-    return scripts[0].parent if scripts and not scripts[0].is_relative_to(plan.cwd) else Path(plan.cwd)
+    home = plan.code_dir or plan.cwd
+    return scripts[0].parent if scripts and not scripts[0].is_relative_to(home) else Path(home)
 
 
 def _modules(folder: str) -> Iterator[str]:
@@ -146,7 +147,7 @@ def _mirror(root: Path, files: list[Path], copy: Path) -> None:
 
 def snapshot(plan: Plan) -> Plan:
     """Copy the code into the run's folder, and return the plan that runs the copy."""
-    root, copy = _code_root(plan), plan.folder.path / "code"
+    root, copy = _code_root(plan), Path(plan.snapshot_dir)
     if any(path.is_relative_to(copy) for path in (root, *_named(plan, CODE))):
         return plan  # a resumed run keeps its copy
     try:
@@ -169,5 +170,7 @@ def snapshot(plan: Plan) -> Plan:
     if search := env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):
         folders = {parent for file in files for parent in file.parents if parent.is_relative_to(root)}
         env["PYTHONPATH"] = os.pathsep.join(moved(path, folders) for path in search.split(os.pathsep))
+    if plan.code_dir:  # it works in its run folder, and finds all its code by absolute paths
+        return replace(plan, command=command, env=env, code_dir=str(copy))
     # A script imports from beside itself. `python -m` and shell scripts find code in the working folder.
     return replace(plan, command=command, env=env, cwd=plan.cwd if _named(plan, (".py",)) else str(copy))

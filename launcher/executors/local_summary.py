@@ -1,0 +1,38 @@
+"""The closing lines of a local sweep: a table of its runs, and the path of its report."""
+
+import os
+import shutil
+from pathlib import Path
+
+from launcher.config.launch import Launch
+from launcher.report import page, screen
+from launcher.report.lost_runs import announce
+from launcher.report.narration import short
+from launcher.run.status_check import survey
+from launcher.shared.paths import RunFolder
+from launcher.util.terminal import STDERR, is_terminal, say
+
+_MARGIN = len("[launch] ")
+
+
+def summarise(launch: Launch) -> None:
+    """Never fails: the runs have their results already."""
+    root = RunFolder(launch.root)
+    try:
+        statuses = announce(survey(plan.folder for plan in launch.plans))
+        columns, lines = shutil.get_terminal_size()
+        size = os.terminal_size((columns - _MARGIN, lines)) if is_terminal(STDERR) else None
+        say("\n".join(filter(None, screen.table(statuses, Path(launch.root), size))))
+        if not _is_current(root, launch):  # as when the last runs were cancelled while they waited
+            page.write_sweep_if_over(root.path)
+        if _is_current(root, launch):
+            say(f"The sweep's report: {short(root.report)}")
+        else:
+            say(f"`launch report {short(root.path)}` writes the sweep's report.")
+    except Exception as error:
+        say(f"Warning: the sweep's summary failed: {type(error).__name__}: {error}", "yellow")
+
+
+def _is_current(root: RunFolder, launch: Launch) -> bool:
+    changed = max(plan.folder.ledger.stat().st_mtime for plan in launch.plans)
+    return root.report.exists() and root.report.stat().st_mtime >= changed
