@@ -15,7 +15,7 @@ from launcher.checkpoints.catalog import Catalog, Segment
 from launcher.checkpoints.inventory import Inventory
 from launcher.checkpoints.ownership import is_own_checkpoint
 from launcher.checkpoints.restore import blame, declared, restart, torn
-from launcher.checkpoints.restore.choice import EVERY, Offer, history, is_wiped, library_path
+from launcher.checkpoints.restore.choice import EVERY, Offer, history, is_wiped, library_path, members
 from launcher.checkpoints.restore.undo import finish, undo
 from launcher.checkpoints.schema import Checkpoint
 from launcher.checkpoints.thinning import thin
@@ -139,7 +139,7 @@ class Checkpoints:
             self.reopen()
         for blamed in catalog.noted(saves.Blamed) if decision.action == "previous_checkpoint" else ():
             if (generation := catalog.generations.get(blamed.generation)) and not generation.undone:
-                torn.seal(catalog, [version for version, _ in generation.state if not version.ended_by])
+                torn.seal(catalog, members(generation))
                 undo(catalog, {generation: None})
         segment = next(reversed(restart.trained(catalog)), None)
         changed = torn.mend_damage(catalog, history(catalog, segment), is_shared) if segment else []

@@ -145,6 +145,28 @@ def test_damage_from_outside_costs_one_generation(project, damage):
     assert (project.said("start"), project.shelf("aside")) == (["20"], [30])
 
 
+@pytest.mark.parametrize("name", ["rng_state.pth", "trainer_state.json", "sampler.pkl"])
+def test_a_folder_goes_aside_whole_if_a_file_without_weights_is_damaged(project, name):
+    source = """
+        job = Job()
+        for folder in sorted(glob.glob("out/checkpoint-*"))[-1:]:
+            job.resume(f"{folder}/state.pt")
+            torch.load(f"{folder}/rng_state.pth")
+            json.load(open(f"{folder}/trainer_state.json"))
+            pickle.load(open(f"{folder}/sampler.pkl", "rb"))
+        for step in job.run(30):
+            os.mkdir(folder := f"out/checkpoint-{step}")
+            torch.save(job.state(), f"{folder}/state.pt")
+            torch.save(torch.get_rng_state(), f"{folder}/rng_state.pth")
+            Path(folder, "trainer_state.json").write_text(json.dumps(dict(global_step=step)))
+            Path(folder, "sampler.pkl").write_bytes(pickle.dumps(list(range(step))))
+    """
+    project.go(source, "autosave.every=never", faults="bug@25", check=1)
+    os.truncate(project.out / "checkpoint-20" / name, 9)
+    project.go(source, "autosave.every=never")
+    assert (project.origins[-1], project.moved) == (10, ["checkpoint-20"])
+
+
 class Died(BaseException):
     pass
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from ...shared.paths import is_under
 from .. import journal
-from ..catalog import Catalog, Generation, Segment
+from ..catalog import Catalog, Generation, Segment, Version
+from ..files import Stamp
 from ..inventory import Inventory
 from ..verify import PROBLEMS
-from .choice import EVERY, MID_EPOCH, Offer
+from .choice import EVERY, MID_EPOCH, Offer, members
 
 _MISSING = re.compile(r"No such file|NotFound|not found|(n't|not) find|does not exist|missing", re.I)
 
@@ -66,6 +67,10 @@ def failed_load(catalog: Catalog, error: str, unreadable: str | None, ahead: lis
     for path in filter(None, (unreadable, *read)):
         if catalog.versions.get(path) and os.path.lexists(path) and not catalog.at(path):
             return Fault(f"{path} is not as it was saved.", catalog.versions[path][-1].generation)
+    # Only the first file that the script reads of each generation is recorded.
+    for opened in filter(None, map(catalog.at, read)):
+        for version in filter(_has_shrunk, members(opened.generation)):
+            return Fault(f"{version.path} is shorter than it was saved.", opened.generation)
     for generation in catalog.generations.values():
         names = (*generation.versions, *generation.folders)
         fits = _MISSING.search(error) or (generation.folders and len(generation.versions) > 1)
@@ -75,6 +80,11 @@ def failed_load(catalog: Catalog, error: str, unreadable: str | None, ahead: lis
         return Fault(f"The script cannot resume from {ahead[0].path}.", offer=ahead[0].kind)
     version = catalog.at(unreadable) if unreadable else None
     return Fault(f"The script cannot read {unreadable}.", version.generation) if version else None
+
+
+def _has_shrunk(version: Version) -> bool:
+    now = Stamp.of(version.path)
+    return bool(now and version.stamps and all(now.size < then.size for then in version.stamps))
 
 
 def _is_meant(paths: tuple[str, ...], read: list[str], error: str) -> bool:

@@ -95,6 +95,16 @@ def own_folders(generation: Generation) -> list[str]:
     return sorted(folders, key=len)
 
 
+def members(generation: Generation) -> list[Version]:
+    """What a resume may need of its files in place: those with state, and all in a folder of its own."""
+    folders = [*own_folders(generation)[-1:], *generation.library_folders]
+    return [
+        version
+        for version in generation.versions.values()
+        if not version.ended_by and (version.holds or any(is_under(version.path, each) for each in folders))
+    ]
+
+
 def offers(generation: Generation, patterns: list[str], kept: bool) -> list[Offer]:
     """The paths that a script might resume this generation from, the likeliest first.
 
