@@ -12,8 +12,8 @@ TRAINERS = Path(__file__).parent / "trainers"
 class Kind:
     name: str
     command: tuple
-    ranks: int = 1
-    checkpoint: str | None = None  # a file that a resume from {step} needs, under the output folder
+    ranks: int = 1  # several run under torchrun, and one as plain `python`
+    checkpoint: str | None = None  # a glob for the files of {step}, under the output folder
     save_every: int = 10
     nan: str = "--nan={step}"
     slip: str = "--slip"  # makes one early update wrong
@@ -39,7 +39,7 @@ KINDS = {
             checkpoint="step={step}.ckpt",
             overrides=("resume_args=['--resume={checkpoint}']",),
         ),
-        Kind("transformers", (TRAINERS / "transformers_job.py",), checkpoint="checkpoint-{step}/*.[ps][ta]*"),
-        Kind("fsdp2", (TRAINERS / "fsdp2_job.py",), ranks=2, checkpoint="step-*0{step}/*.distcp"),
+        Kind("transformers", (TRAINERS / "transformers_job.py",), checkpoint="checkpoint-{step}/*"),
+        Kind("fsdp2", (TRAINERS / "fsdp2_job.py",), ranks=2, checkpoint="step-*0{step}/*"),
     ]
 }
