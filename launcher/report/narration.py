@@ -67,6 +67,9 @@ def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
             yield Remark(f"Fast-forwarding{stage} from step {origin:,} to the autosave of step {target:,}.")
         case Landed():
             yield Remark(f"Attempt {record.number} goes on from {wording.landing(record, run)}.")
+        case Finished(diagnosis=Diagnosis() as diagnosis) if wording.is_interruption(diagnosis):
+            where = wording.at_step(run.attempts[-1])
+            yield Remark(f"Attempt {record.number} was interrupted{where}: {_why(diagnosis)}", "yellow")
         case Finished(diagnosis=Diagnosis() as diagnosis) if diagnosis.cls != "cancelled":
             location = _location(run, run.attempts[-1])
             yield Remark(f"Attempt {record.number} failed{location}: {wording.cause(diagnosis)}", "red")
@@ -92,6 +95,11 @@ def narrate(record: AnyRecord, run: Run) -> Iterator[Remark]:
 def _location(run: Run, attempt: Attempt) -> str:
     """Where the attempt failed. The host is named only if the run has several."""
     return wording.location(attempt, with_host=bool(run.started and run.started.hosts[1:]))
+
+
+def _why(interruption: Diagnosis) -> str:
+    """The scheduler's own reason, as the class does not tell a requeue from a preemption."""
+    return interruption.summary.replace("The job ", "the job ", 1) or wording.cause(interruption)
 
 
 def _beginning(began: Began, run: Run) -> Iterator[Remark]:
@@ -151,17 +159,20 @@ def live_line(progress: Progress, in_force: remedies.Remedies) -> str:
 def history_lines(run: Run, state: State) -> list[tuple[str, str]]:
     """What failed, what was changed and what to do now, as labelled lines."""
     lines = [("Warning", text) for text in wording.warnings(run)]
-    failures = wording.failures(run)
-    if earlier := Counter(diagnosis.cls for _, diagnosis in failures[:-LISTED_FAILURES]):
+    setbacks = wording.setbacks(run)
+    if earlier := Counter(diagnosis.cls for _, diagnosis in setbacks[:-LISTED_FAILURES]):
         lines.append(("Earlier", ", ".join(f"{cls} ×{count}" for cls, count in earlier.items())))
-    for attempt, diagnosis in failures[-LISTED_FAILURES:]:
+    for attempt, diagnosis in setbacks[-LISTED_FAILURES:]:
+        if wording.is_interruption(diagnosis):
+            lines.append(("Paused", f"attempt {attempt.number}{wording.at_step(attempt)}: {_why(diagnosis)}"))
+            continue
         location = _location(run, attempt)
         cause = diagnosis.summary if attempt.is_refused or attempt.guessed_wrong else wording.cause(diagnosis)
         lines.append(("Failed", f"attempt {attempt.number}{location}: {cause}"))
     lines += [("Resumed", text) for text in wording.landings(run)[-LISTED_FAILURES:]]
     if state == "failed" and run.last and (last := run.last.diagnosis):
         lines += [
-            ("Error", last.summary),
+            ("Error", "" if wording.is_interruption(last) else last.summary),
             ("Sample", wording.unreadable(last.sample) if last.sample else ""),
             ("Where", "\n".join(last.positions) or last.where or ""),
             ("Advice", parting_advice(run)),
@@ -169,7 +180,7 @@ def history_lines(run: Run, state: State) -> list[tuple[str, str]]:
     numerical, others = wording.differences(run)
     lines += [("Changed", f"{text}. This changes the numerics.") for text in numerical]
     lines += [("Changed", f"{text}. The numerics are the same.") for text in others]
-    if failures and state == "succeeded" and not (numerical or others or run.doubts):
+    if setbacks and state == "succeeded" and not (numerical or others or run.doubts):
         lines.append(("Changed", "nothing: no remedy is behind the result."))
     lines += [("Warning", wording.CODE_CHANGED.format(*pair)) for pair in wording.code_changes(run)[-1:]]
     return [(label, text) for label, text in lines if text]
@@ -193,7 +204,7 @@ def next_steps(folder: RunFolder, run: Run, state: State) -> list[tuple[str, str
         step = finished.collapse_onset if finished.checkpoint else 0
         scale = float(run.last.began.remedies_in(finished.stage).get("lr_scale", 1)) / 2
         lines.append(("Go back", f"launch resume {name} --step {step} 'apply=[lr_scale:{scale:g}]'"))
-    elif state == "succeeded" and wording.failures(run) and (command := wording.next_command(run)):
+    elif state == "succeeded" and wording.setbacks(run) and (command := wording.next_command(run)):
         lines.append(("Next time", command))
     return lines
 

@@ -4,14 +4,14 @@ import re
 import shlex
 from itertools import pairwise
 
-from launcher.diagnosis.classes import CLASSES
+from launcher.diagnosis.classes import CLASSES, SCHEDULER_CLASSES
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy import remedies
 from launcher.policy.actions import Action
 from launcher.policy.rules import Decision
 from launcher.policy.verdict import UNVERIFIED
 from launcher.report.timeline import Change, changes
-from launcher.run import left_out
+from launcher.run import hydra_job, left_out
 from launcher.run.records import Landed, Opened
 from launcher.run.replay import Attempt, Run
 from launcher.run.states import State
@@ -80,10 +80,24 @@ def headline(run: Run, state: State) -> str:
     return f"{outcome(run, state)}{where} after {counted(len(run.attempts), 'attempt')}."
 
 
-def failures(run: Run) -> list[tuple[Attempt, Diagnosis]]:
-    """The attempts that failed, with their diagnoses. A cancelled attempt is not among them."""
+def setbacks(run: Run) -> list[tuple[Attempt, Diagnosis]]:
+    """The attempts that failed or were interrupted, with their diagnoses, but not the cancelled ones."""
     diagnosed = [(attempt, attempt.diagnosis) for attempt in run.attempts if attempt.diagnosis]
     return [(attempt, diagnosis) for attempt, diagnosis in diagnosed if diagnosis.cls != "cancelled"]
+
+
+def is_interruption(diagnosis: Diagnosis) -> bool:
+    """Whether the scheduler ended the attempt: a preemption, a requeue or a time limit is nobody's fault."""
+    return diagnosis.cls in SCHEDULER_CLASSES
+
+
+def failures(run: Run) -> list[tuple[Attempt, Diagnosis]]:
+    return [(attempt, diagnosis) for attempt, diagnosis in setbacks(run) if not is_interruption(diagnosis)]
+
+
+def ending(diagnosis: Diagnosis) -> str:
+    """The verb for an attempt's end, as in `Attempt 2 was interrupted`."""
+    return "was interrupted" if is_interruption(diagnosis) else "failed"
 
 
 def landing(landed: Landed, run: Run) -> str:
@@ -102,17 +116,19 @@ def cause(diagnosis: Diagnosis) -> str:
     return f"{diagnosis.cls} ({CLASSES[diagnosis.cls]})" if diagnosis.cls in CLASSES else diagnosis.cls
 
 
+def at_step(attempt: Attempt) -> str:
+    step = attempt.finished.step if attempt.finished else None
+    return f" at step {step:,}{_of_stage(attempt)}" if step else ""
+
+
 def location(attempt: Attempt, with_host: bool = True) -> str:
     """` at step 84 on rank 1 of node7`, or as much of that as is known."""
-    step, diagnosis = attempt.finished.step if attempt.finished else None, attempt.diagnosis
-    parts = []
+    diagnosis, parts = attempt.diagnosis, []
     if diagnosis and diagnosis.rank is not None:
         parts.append(f"rank {diagnosis.rank}")
     if diagnosis and diagnosis.host and with_host:
         parts.append(diagnosis.host)
-    return (f" at step {step:,}{_of_stage(attempt)}" if step else "") + (
-        f" on {' of '.join(parts)}" if parts else ""
-    )
+    return at_step(attempt) + (f" on {' of '.join(parts)}" if parts else "")
 
 
 def response(decision: Decision, inherited: bool) -> str:
@@ -221,5 +237,5 @@ def command_line(arguments: list[str]) -> str:
 
     Hydra's values often hold single quotes, which `shlex` would spell `'"'"'`, so those get double quotes.
     """
-    words = (f'"{word}"' if _DOUBLE_QUOTED.fullmatch(word) else shlex.quote(word) for word in arguments)
-    return " ".join(["launch", *words])
+    words = hydra_job.as_typed(arguments) or ["launch", *arguments]
+    return " ".join(f'"{word}"' if _DOUBLE_QUOTED.fullmatch(word) else shlex.quote(word) for word in words)
