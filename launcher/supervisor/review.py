@@ -27,6 +27,7 @@ from launcher.supervisor.disk_space import DiskSpace
 from launcher.supervisor.interruptions import Interruptions
 from launcher.supervisor.live_progress import LiveProgress
 from launcher.supervisor.node.interface import Outcome
+from launcher.supervisor.node.output import show_closing
 from launcher.supervisor.run_log import RunLog
 from launcher.supervisor.sick_nodes import SickNodes
 from launcher.supervisor.stall_watch import StallWatch
@@ -83,6 +84,10 @@ class Reviewer:
         ):
             finished.further = None
 
+        with self.log.warn_on_error("showing the tracebacks"):
+            printouts = [printout for each in outcomes for printout in each.printouts]
+            tier = finished.diagnosis.tier if finished.diagnosis else None
+            show_closing(printouts, tier, self.log.listener.output)
         idle = {name: began.remedies[name] for name in finished.idle}
         for remedy in remedies.describe(idle) if finished.diagnosis else []:
             self.log.note(f"not confirmed to have taken effect: {remedy}", warning=True)

@@ -25,6 +25,7 @@ class Tail:
 
     def __init__(self, path: Path, offset: int = 0) -> None:
         self.path, self.offset = path, offset
+        self.written = 0.0  # the file's modification time, as of the last read
         self._descriptor: int | None = None
 
     def read(self) -> bytes:
@@ -32,7 +33,8 @@ class Tail:
         try:
             if self._descriptor is None:
                 self._descriptor = os.open(self.path, os.O_RDONLY)
-            size = os.fstat(self._descriptor).st_size
+            status = os.fstat(self._descriptor)
+            size, self.written = status.st_size, status.st_mtime
             if size < self.offset:  # it has been emptied, to fit the cap on logs
                 self.offset = 0
             data = os.pread(self._descriptor, min(CHUNK, size - self.offset), self.offset)

@@ -13,10 +13,13 @@ PATIENCE = 10.0  # seconds that a reader may stall before output is dropped; the
 PIECE_BYTES = 1 << 16
 
 # rich's Live owns the cursor and takes whole lines, which would break the trainer's own progress bar.
-# So the live line is drawn one row below the cursor, wherever the trainer has left that.
+# So the live line is drawn one row below the trainer's last, wherever the trainer has left the cursor.
 # ESC D and ESC M go down and up in the same column; ESC 7 and ESC 8 save and restore the cursor.
-_DRAW = "\x1bD\x1bM\x1b7\x1bD\r{}\x1b[K\x1b8"
-_ERASE = b"\x1b7\x1bD\x1b[2K\x1b8"
+_DOWN, _UP = "\x1bD", "\x1bM"
+_DRAW = "{down}{up}\x1b7{down}\r{line}\x1b[K\x1b8"
+_ERASE = "\x1b7{down}\x1b[2K\x1b8"
+_MOVES = re.compile(rb"\n+|\x1b\[(\d{0,2})A")
+_ERASES_ABOVE = re.compile(rb"\A(\r\x1b\[2K)(?:\x1b\[1A\x1b\[2K)+")  # how rich redraws several rows
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -57,6 +60,15 @@ def _write(descriptor: int, data: bytes) -> None:
                 select.select([], [descriptor], [])
 
 
+def rows_below(before: int, data: bytes) -> int:
+    """How many rows of output are below the cursor after `data`. tqdm keeps its inner bars there."""
+    if b"\x1b[" not in data:
+        return max(0, before - data.count(b"\n"))
+    for move in _MOVES.finditer(data):
+        before = max(0, before - len(move[0])) if move[1] is None else before + int(move[1] or 1)
+    return before
+
+
 class Terminal:
     """Writes output from its own thread, so that a frozen SSH session or full pipe cannot delay a restart."""
 
@@ -70,7 +82,9 @@ class Terminal:
         self._changed = threading.Condition()
         self._queue: deque[tuple[int, bytes]] = deque()
         self._backlog = 0
-        self._stalled = self._mid_line = self._drawn = self._closed = False
+        self._stalled = self._mid_line = self._spoke_last = self._closed = False
+        self._below = 0  # see `rows_below`; once all that is queued is written
+        self._drawn = 0  # how many rows below the cursor the live line is, if it is on the screen
         self._live_line = ""
         threading.Thread(target=self._drain, name="terminal", daemon=True).start()
         Terminal.current = self
@@ -79,11 +93,15 @@ class Terminal:
         """Pass on what the trainer printed, byte for byte. Waits for a slow reader, but not a stalled one."""
         with self._changed:
             if self._wait_until_below(BACKLOG_BYTES):
+                if self._spoke_last and self.live:  # the rows above are our message now
+                    data = _ERASES_ABOVE.sub(rb"\1", data)
+                self._spoke_last = False
                 self._add(STDOUT if kind == "out" else STDERR, data)
 
     def interject(self, lines: bytes) -> None:
         with self._changed:
-            self._add(STDERR, b"\n" * self._mid_line + lines)
+            self._add(STDERR, b"\n" * (self._below + 1 if self._below else self._mid_line) + lines)
+            self._spoke_last = True
 
     def show(self, live_line: str) -> None:
         with self._changed:
@@ -102,6 +120,7 @@ class Terminal:
     def _add(self, descriptor: int, data: bytes) -> None:
         if data and (descriptor == STDERR or self._shared):
             self._mid_line = not data.endswith(b"\n")
+            self._below = rows_below(self._below, data) if self.live else 0
         for start in range(0, len(data) or 1, PIECE_BYTES):
             piece = data[start : start + PIECE_BYTES]
             self._queue.append((descriptor, piece))
@@ -121,18 +140,22 @@ class Terminal:
                     return
                 descriptor, piece = self._queue.popleft()
             if self._drawn:
-                _write(STDERR, _ERASE)
+                _write(STDERR, _ERASE.format(down=_DOWN * self._drawn).encode())
             _write(descriptor, piece)
-            self._drawn = not self._queue and self._draw()
+            with self._changed:
+                rows = 0 if self._queue else self._below + 1
+            self._drawn = rows if rows and self._draw(rows) else 0
             with self._changed:
                 self._backlog -= len(piece) + 1
                 self._stalled = False
                 self._changed.notify_all()
 
-    def _draw(self) -> bool:
+    def _draw(self, rows: int) -> bool:
         with suppress(OSError):
             if self._live_line and os.tcgetpgrp(STDERR) == os.getpgrp():  # not as a background job
-                width = os.get_terminal_size(STDERR).columns or 80
-                _write(STDERR, _DRAW.format(paint(self._live_line[: width - 1], "cyan", STDERR)).encode())
-                return True
+                width, height = os.get_terminal_size(STDERR)
+                if rows < (height or 24):
+                    line = paint(self._live_line[: (width or 80) - 1], "cyan", STDERR)
+                    _write(STDERR, _DRAW.format(down=_DOWN * rows, up=_UP * rows, line=line).encode())
+                    return True
         return False

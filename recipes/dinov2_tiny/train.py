@@ -40,10 +40,11 @@ def arguments() -> tuple[argparse.Namespace, Images]:
     parser.add_argument("--batch", type=int, default=32, help="images in a step, over all ranks")
     parser.add_argument("--lr", type=float, default=0.004)
     parser.add_argument("--save-every", type=int, default=10, metavar="STEPS")
+    parser.add_argument("--log-every", type=int, default=50, metavar="STEPS")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    if args.batch < 2 * WORLD or min(args.steps, args.save_every) < 1:
-        parser.error("--batch needs two images for each rank; --steps and --save-every must be positive")
+    if args.batch < 2 * WORLD or min(args.steps, args.save_every, args.log_every) < 1:
+        parser.error("--batch needs two images for each rank; every count of steps must be positive")
     try:
         return args, digits() if args.data == "digits" else folder(Path(args.data).expanduser())
     except ValueError as error:
@@ -109,7 +110,7 @@ class Trainer:
         for name, part in self.parts().items():
             if saved[name]:  # a scaler that was off saves nothing
                 part.load_state_dict(saved[name])
-        say(f"resumed from {path} at step {saved['step']}")
+        say(f"resumed from {path.name} at step {saved['step']}")
         return saved["step"]
 
 
@@ -121,12 +122,12 @@ def train(trainer: Trainer, pixels: Tensor, args: argparse.Namespace) -> None:
         torch.manual_seed((args.seed * args.steps + step) * WORLD + RANK)
         lr = args.lr * lr_factor(step, args.steps)
         loss = trainer.step(two_views(pixels, args.batch // WORLD), lr)
-        due = step % args.save_every == 0 or step == args.steps
-        if due or not math.isfinite(loss):
+        is_last = step == args.steps
+        if step % args.log_every == 0 or is_last or not math.isfinite(loss):
             say(f"step {step}/{args.steps}  loss {loss:.4f}  lr {lr:.5f}")
         if not math.isfinite(loss):
             raise FloatingPointError(f"loss is {loss} at step {step}")
-        if due and RANK == 0:
+        if (step % args.save_every == 0 or is_last) and RANK == 0:
             trainer.save(checkpoint, step)
 
 
@@ -143,9 +144,10 @@ def main() -> None:
     args, images = arguments()
     device = join_ranks()
     args.out.mkdir(parents=True, exist_ok=True)
-    say(f"dinov2_tiny: {len(images.pixels)} images, {WORLD} rank(s) on {device.type}")
-    if args.precision == "fp16":
-        say("weak on purpose: under fp16 autocast its Sinkhorn step overflows (see losses.py)")
+    if not (args.out / "last.pt").exists():
+        say(f"dinov2_tiny: {len(images.pixels)} images, {WORLD} rank(s) on {device.type}")
+        if args.precision == "fp16":
+            say("weak on purpose: under fp16 autocast its Sinkhorn step overflows (see losses.py)")
 
     torch.manual_seed(args.seed)
     _, channels, size, _ = images.pixels.shape
@@ -154,7 +156,6 @@ def main() -> None:
     train(trainer, images.pixels[~images.held_out], args)
     if RANK == 0:
         evaluate(trainer.teacher, untrained, images, device, args.out)
-        say(f"weights in {args.out / 'last.pt'}")
     if WORLD > 1:
         dist.barrier()
         dist.destroy_process_group()

@@ -8,6 +8,7 @@ from launcher.command.attempt_spec import AttemptSpec
 from launcher.diagnosis.result import Diagnosis
 from launcher.shared.events import Event
 from launcher.shared.positions import Position
+from launcher.supervisor.echo.printouts import Printout
 
 
 @dataclass
@@ -92,6 +93,7 @@ class Outcome:
     positions: list[Position] = field(default_factory=list)  # of the ranks that left, raised or aborted
     host: str = ""
     survivor: int | None = None  # a process that SIGKILL has not ended
+    printouts: list[Printout] = field(default_factory=list)  # the tracebacks in its output
 
 
 Check = Literal["gpus", "site"]

@@ -27,7 +27,7 @@ from launcher.shared.variables import BEATS_VARIABLE
 from launcher.supervisor.node import health, process_tree, step_tasks
 from launcher.supervisor.node.interface import Check, Health, NodeState, Outcome
 from launcher.supervisor.node.oom import OomWatch
-from launcher.supervisor.node.output import Echo, OutputRelay, Stream
+from launcher.supervisor.node.output import Echo, OutputRelay, Stream, show_closing, tell_of_terminal
 from launcher.supervisor.node.position_reader import PositionReader
 from launcher.supervisor.node.rank_monitor import RankMonitor, Roster, gather_beats, work_of
 from launcher.supervisor.node.warm_start import WarmStart
@@ -63,6 +63,7 @@ class LocalNode:
                 prefix="launcher-", dir="/dev/shm" if os.path.isdir("/dev/shm") else None
             )
             self.invocation.env[BEATS_VARIABLE] = self.beats
+            tell_of_terminal(self.beats)
         for folder in spec.changed_folders:
             with suppress(OSError):  # or NFS goes on showing this node the old file for half a minute
                 os.listdir(folder)
@@ -72,7 +73,7 @@ class LocalNode:
         self.positions = PositionReader(self.folder, self.node, self.host, self._processes)
         self.work, self.setup_line, self.killed = 0.0, None, []
         self.died: list[int] = []
-        self.trees, self.relay = [], OutputRelay(self.echo)
+        self.trees, self.relay = [], OutputRelay(self.echo, self.folder, is_first_node=self.node == 0)
         self.exit_code: int | None = None
         self.start_failure: Diagnosis | None = None
         self.sampled, self.stopped, self.restart_prepared = time.monotonic(), False, False
@@ -119,6 +120,8 @@ class LocalNode:
         self._note_exits()
         self._refresh()
         self._note_deaths()
+        if self.beats:
+            tell_of_terminal(self.beats)  # whose window may have a new size
         ranks = [rank for rank in self.ranks.values() if rank.beat]
         if any(rank.beat and rank.beat.first_step_time for rank in ranks):
             self._prepare_restart()
@@ -289,8 +292,7 @@ class LocalNode:
             summary = f"The disk of {self.plan.run_dir} is full."
             diagnosis = Diagnosis("disk_full", summary, host=self.host, advice=advice("disk_full"))
         self._drop_beats()
-        if self.relay:
-            self.relay.finish(2.0)
+        printouts = self.relay.finish(2.0) if self.relay else []
         may_have_failed = self.exit_code != 0 or self.plan.nodes > 1  # elsewhere, because these ranks left
         return Outcome(
             exit_code=self.exit_code,
@@ -302,6 +304,7 @@ class LocalNode:
             positions=self.positions.final(list(self.ranks.values())) if may_have_failed else [],
             host=self.host,
             survivor=self._survivor(),
+            printouts=printouts,
         )
 
     def _examine(self, events: list[Event]) -> Diagnosis | None:
@@ -328,4 +331,4 @@ class LocalNode:
         self._drop_beats()
         self.warm_start.close()
         if self.relay:
-            self.relay.finish(30.0)
+            show_closing(self.relay.finish(30.0), None, self.echo)
