@@ -1,4 +1,4 @@
-"""Every use of Hydra's and OmegaConf's private API. tests/config/test_hydra_private.py pins each one.
+"""Every use of Hydra's and OmegaConf's private API. tests/config and tests/hydra_plugin pin each one.
 
 Defaults lists. The public way to expand one is `hydra.compose`, which does much more than we can accept:
 

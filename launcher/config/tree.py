@@ -138,10 +138,8 @@ def _unknown(stem: str, name: str, value: Any, kind: Any) -> str:
     if not hint and stem:
         hint = f" The keys there are: {', '.join(_hints(kind))}."
     if not stem and (not hint or meant):
-        hint += (
-            f" If it is the trainer's, put it after `--`, where -m sweeps it too: "
-            f"launch -m -- python train.py {name}=A,B"
-        )
+        hint += f" The trainer's keys go after `--`, as in `launch -m -- python train.py {name}=A,B`."
+        hint += "" if "." in name else f" For an option, +vars.{name}=A,B fills {{{name}}}."
     return f"There is no key {stem}{name}.{hint}"
 
 

@@ -1,5 +1,6 @@
 """A job as it was at submission, and its file in the run folder."""
 
+import inspect
 import os
 import pickle
 import sys
@@ -13,8 +14,6 @@ from omegaconf import DictConfig
 
 from launcher.hydra_plugin import pickling
 from launcher.shared.fileio import write_atomically
-
-JOB_KEY = "hydra.launcher.job"  # on a job's command line, it names the file
 
 
 @dataclass
@@ -49,4 +48,5 @@ def load(file: Path) -> FrozenJob:
 
 
 def function_name(function: TaskFunction) -> str:
+    function = inspect.unwrap(function)
     return getattr(function, "__name__", type(function).__name__)

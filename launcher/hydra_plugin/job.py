@@ -15,8 +15,9 @@ from omegaconf import OmegaConf, read_write
 
 from launcher.config import hydra_private
 from launcher.hydra_plugin import frozen_job, returned
-from launcher.hydra_plugin.frozen_job import JOB_KEY, FrozenJob
+from launcher.hydra_plugin.frozen_job import FrozenJob
 from launcher.hydra_plugin.job_config import escaped
+from launcher.run.hydra_job import is_marker
 from launcher.shared.paths import AttemptFolder
 from launcher.shared.variables import ATTEMPT_VARIABLE
 
@@ -49,7 +50,7 @@ class Job:
 
     def _added(self, overrides: list[str]) -> list[str]:
         """What has been added since the submission, such as `resume_args`."""
-        at = next(index for index, word in enumerate(overrides) if word.startswith(f"{JOB_KEY}="))
+        at = next(index for index, word in enumerate(overrides) if is_marker(word))
         return [word for word in overrides[at + 1 :] if word not in self.frozen.arguments]
 
 
@@ -73,7 +74,7 @@ def _job(file: Path) -> Job:
 
 
 def _named_in(words: list[str]) -> Job:
-    return _job(next(Path(word.partition("=")[2]) for word in words if word.startswith(f"{JOB_KEY}=")))
+    return _job(next(Path(word.partition("=")[2]) for word in words if is_marker(word)))
 
 
 def _run_main(task_function: TaskFunction, overrides: list[str]) -> None:

@@ -8,6 +8,7 @@ from launcher.config.compose import compose
 from launcher.config.launch import Launch
 from launcher.config.overrides import spell
 from launcher.hydra_plugin.job_config import escaped
+from launcher.run.hydra_job import UNDER_TORCHRUN
 from launcher.slurm import allocation
 from launcher.util.errors import UsageError
 
@@ -34,7 +35,7 @@ def launch_of(keys: dict[str, Any], name: str, run_dir: str, words: list[str]) -
         return launch
     if nproc in (None, "auto"):  # torchrun's own default would be 1
         given["nproc"] = "gpu" if plan.nproc > 1 or plan.slurm.asks_for_gpus else 1
-    return _compose(given, ["python", "-m", "torch.distributed.run", *words])
+    return _compose(given, ["python", *UNDER_TORCHRUN, *words])
 
 
 def _compose(keys: dict[str, Any], command: list[str]) -> Launch:

@@ -9,18 +9,20 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, configure_log, setup_globals
 from hydra.types import HydraContext, TaskFunction
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from launcher.cli.run import execute
 from launcher.config.launch import Launch
 from launcher.hydra_plugin import application, frozen_job, job_config, keys, outcomes
-from launcher.hydra_plugin.frozen_job import JOB_KEY, FrozenJob
+from launcher.hydra_plugin.frozen_job import FrozenJob
 from launcher.report.narration import short
+from launcher.run.hydra_job import JOB_KEY
 from launcher.run.plan import Plan
 from launcher.run.states import ACTIVE
 from launcher.run.status_check import survey
@@ -48,9 +50,9 @@ class Sweep:
 
     def __init__(self, context: HydraContext, function: TaskFunction, config: DictConfig) -> None:
         self._context, self._function, self._config = context, function, config
-        typed = config.hydra.overrides
-        self._program = application.command([*typed.task, *typed.hydra])
-        parsed = OverridesParser.create().parse_overrides(list(typed.task))
+        typed: Any = OmegaConf.to_container(config.hydra.overrides)
+        self._program = application.command([*typed["task"], *typed["hydra"]])
+        parsed = OverridesParser.create().parse_overrides(typed["task"])
         self._fixed = {each.key_or_group for each in parsed if not each.is_sweep_override()}
         self._folders: Counter[str] = Counter()
         self._notes: set[str] = set()
@@ -126,7 +128,8 @@ class Sweep:
         if not launch.wait:
             self._check_is_grid(launch)
         launch.apply_sweep_rules()
-        launch.notes = [note for note in launch.notes if note not in self._notes]
+        notes = (note.replace(" policy.allow", " hydra.launcher.policy.allow") for note in launch.notes)
+        launch.notes = [note for note in notes if note not in self._notes]
         self._notes.update(launch.notes)
         return launch
 

@@ -102,6 +102,6 @@ def test_one_file_imports_private_modules():
     assert importers("hydra._", "omegaconf._", "omegaconf.grammar") == {"config/hydra_private.py"}
 
 
-def test_only_config_imports_hydra_and_one_file_imports_yaml():
-    assert {path.partition("/")[0] for path in importers("hydra.", "omegaconf.")} == {"config"}
+def test_only_config_and_the_plugin_import_hydra_and_one_file_yaml():
+    assert {path.partition("/")[0] for path in importers("hydra.", "omegaconf.")} == {"config", "hydra_plugin"}
     assert importers("yaml.") == {"util/yamlfile.py"}
