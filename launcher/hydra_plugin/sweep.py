@@ -100,7 +100,8 @@ class Sweep:
         if launch.dry_run:
             raise SystemExit(code)
         if not launch.wait:
-            say(f"`launch status {short(launch.root)}` shows the runs. Their values are not waited for.")
+            if not launch.detach:
+                say(f"`launch status {short(launch.root)}` shows the runs.")
             return [outcomes.not_waited_for(element.result) for element in elements]
         statuses = {status.folder.path: status for status in survey(plan.folder for plan in launch.plans)}
         states = {status.state for status in statuses.values()}
