@@ -9,6 +9,7 @@ from pathlib import Path
 from launcher.report import wording
 from launcher.report.lost_runs import announce
 from launcher.report.narration import short
+from launcher.run import by_job, recent
 from launcher.run.ledger import read_run
 from launcher.run.quota import earlier_part
 from launcher.run.replay import Attempt, Run
@@ -25,7 +26,7 @@ STATE_INTERVAL = 15.0  # between the checks for a lost run, which may ask the sc
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="launch logs", description="Print a rank's output and errors.")
-    parser.add_argument("dir", metavar="DIR")
+    parser.add_argument("dir", nargs="?", metavar="DIR|JOB", help="default: your latest run")
     parser.add_argument("-a", "--attempt", type=int, help="default: the latest")
     parser.add_argument("-r", "--rank", help="a number or `all`; default: the rank at fault, or else rank 0")
     parser.add_argument(
@@ -34,7 +35,7 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     if options.rank not in (None, "all") and not options.rank.isdecimal():
         raise UsageError(f"--rank takes a number or `all`, not {options.rank!r}.")
-    folder = _only_run(options.dir)
+    folder = _latest_run() if options.dir is None else _only_run(options.dir)
     if options.follow:
         _follow(folder, options.attempt, options.rank)
         return 0
@@ -55,12 +56,29 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _latest_run() -> RunFolder:
+    """The run that was launched last. Of a sweep, the one that started last."""
+    for root in reversed(recent.roots()):
+        if folders := find_runs(root):
+            folder = folders[0] if folders[0].path == root else max(folders, key=_start_time)
+            say(f"The latest run is {short(folder.path)}.")
+            return folder
+    raise UsageError("There is no recent run. Give a run's folder, or its job's id.")
+
+
+def _start_time(folder: RunFolder) -> float:
+    started = read_run(folder).started
+    return started.time if started else 0.0
+
+
 def _only_run(root: str) -> RunFolder:
-    folders = find_runs(root)
+    folders = by_job.runs_of(root) if by_job.is_job_id(root) else find_runs(root)
     if not folders:
         raise UsageError(f"There is no run at or under {root}.")
     if len(folders) > 1 and folders[0].path != Path(os.path.abspath(root)):
-        raise UsageError(f"{root} holds {len(folders)} runs. Name one, such as {short(folders[0].path)}.")
+        element = read_run(folders[0]).job_id if by_job.is_job_id(root) else None
+        example = element if element and element.startswith(f"{root}_") else short(folders[0].path)
+        raise UsageError(f"{root} holds {len(folders)} runs. Name one, such as {example}.")
     return folders[0]
 
 

@@ -7,6 +7,7 @@ import signal
 import sys
 from importlib import import_module
 
+from launcher import __version__
 from launcher.config.verbs import VERBS
 from launcher.util.errors import UsageError, nearest
 from launcher.util.signals import restoring_handlers
@@ -18,6 +19,9 @@ def main(argv: list[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # for an ASCII locale
+    if arguments[:1] == ["--version"]:
+        print(f"launch {__version__}")
+        return 0
     try:
         verb, rest = _verb(arguments)
         # Imported on demand, so that `status` and `diagnose` never pay for Hydra.

@@ -12,7 +12,7 @@ from pathlib import Path
 from launcher.report import screen
 from launcher.report.lost_runs import announce
 from launcher.report.summary import summary
-from launcher.run import recent
+from launcher.run import by_job, recent
 from launcher.run.states import ACTIVE
 from launcher.run.status_check import Status, find_runs, survey, survey_under
 from launcher.util.terminal import STDOUT, is_terminal
@@ -22,8 +22,8 @@ REFRESH_WITH_JOBS = 15.0  # slower, since each refresh queries SLURM
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="launch status", description="Show every run at or under a folder.")
-    parser.add_argument("dir", nargs="?", metavar="DIR", help="default: your recent runs")
+    parser = argparse.ArgumentParser(prog="launch status", description="Show the runs of a folder or a job.")
+    parser.add_argument("dir", nargs="?", metavar="DIR|JOB", help="default: your recent runs")
     parser.add_argument("--json", action="store_true", help="one line per run")
     parser.add_argument("--watch", action="store_true", help="refresh until every run has ended")
     parser.add_argument("--all", action="store_true", help="list every run, even beyond one screen")
@@ -39,12 +39,16 @@ def main(argv: list[str]) -> int:
 
 
 def _screens(options: argparse.Namespace) -> Iterator[list[str]]:
+    root, of_job = options.dir, []
+    if root and by_job.is_job_id(root):
+        of_job = by_job.runs_of(root)
+        root = os.path.commonpath([folder.path.parent for folder in of_job])
     while True:
-        statuses = announce(survey_under(options.dir) if options.dir else _recent())
+        statuses = announce(survey(of_job) if of_job else survey_under(root) if root else _recent())
         if options.json:
             yield [json.dumps(summary(status)) for status in statuses]
         else:
-            yield _screen(statuses, options.dir, fit=is_terminal(STDOUT) and not options.all)
+            yield _screen(statuses, root, fit=is_terminal(STDOUT) and not options.all)
         active = [status for status in statuses if status.state in ACTIVE]
         if not (options.watch and active):
             return

@@ -7,11 +7,11 @@ from contextlib import nullcontext
 
 from launcher.report.lost_runs import announce
 from launcher.report.narration import short
-from launcher.run import submitted_jobs
+from launcher.run import by_job, submitted_jobs
 from launcher.run.ledger import Ledger, read_run
 from launcher.run.lock import locked
 from launcher.run.plan import load_plan
-from launcher.run.records import Ended
+from launcher.run.records import Ended, Submitted
 from launcher.run.states import ACTIVE
 from launcher.run.status_check import Status, survey, survey_under
 from launcher.shared.paths import is_copy
@@ -27,22 +27,45 @@ STATE_INTERVAL = 5.0
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
-        prog="launch stop", description="Stop every run at or under a folder, giving trainers time to save."
+        prog="launch stop", description="Stop the runs of a folder or a job, giving trainers time to save."
     )
-    parser.add_argument("dir", metavar="DIR")
+    parser.add_argument("dir", metavar="DIR|JOB")
     parser.add_argument("--no-wait", action="store_true", help="return before the runs have ended")
     options = parser.parse_args(argv)
-    statuses = announce(survey_under(options.dir))
+    is_job = by_job.is_job_id(options.dir)
+    statuses = announce(_in_job(options.dir) if is_job else survey_under(options.dir))
     if active := [status for status in statuses if status.state in ACTIVE]:
         code = _stop(active, wait=not options.no_wait)
     else:
         code = 0
-        say(f"Nothing is running or pending at or under {options.dir}.")
+        say(f"Nothing is running or pending {'in job' if is_job else 'at or under'} {options.dir}.")
     # Also of runs that have ended: a command may do no more than submit. A supervisor cancels later ones.
     for status in statuses:
         if not _is_copy(status) and (job_ids := submitted_jobs.cancel(status.folder)):
             say(f"Cancelled the jobs that {short(status.folder.path)} had submitted: {', '.join(job_ids)}.")
     return code
+
+
+def _in_job(job_id: str) -> list[Status]:
+    """The job's runs, less those that have gone on elsewhere. Refuses an id that a later job has taken."""
+    statuses = []
+    for status in survey(by_job.runs_of(job_id)):
+        run = status.run
+        if by_job.covers(job_id, run.job_id) or not (run.job_id or run.attempts):
+            statuses.append(status)
+        elif status.state in ACTIVE:
+            name = short(status.folder.path)
+            say(f"{name} has been resumed since job {job_id}. `launch stop {name}` stops it.")
+    times = {
+        job_id.partition("_")[0]: record.time
+        for status in statuses
+        for record in status.run.records
+        if status.state in ACTIVE and isinstance(record, Submitted) and record.job_id == status.run.job_id
+    }
+    if times and not queue.submitted_at(times):
+        name = short(statuses[0].folder.path)
+        raise UsageError(f"The job of {name} has ended, and what is now job {job_id} was left alone.")
+    return statuses
 
 
 def _is_copy(status: Status) -> bool:

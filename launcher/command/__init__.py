@@ -3,7 +3,7 @@
 This runs at every restart, so it must not import Hydra.
 """
 
-from launcher.command.description import banner, describe
+from launcher.command.description import banner, describe, opening
 from launcher.command.invocation import Invocation, for_probe, render, resume_words
 from launcher.command.probe_copy import copy_probe, package
 from launcher.command.shell import is_in_setup, wrap_in_shell
@@ -16,6 +16,7 @@ __all__ = [
     "wrap_in_shell",
     "for_probe",
     "is_in_setup",
+    "opening",
     "package",
     "render",
     "resume_words",

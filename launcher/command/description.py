@@ -49,6 +49,23 @@ def _devices(plan: Plan) -> str:
     return f"{gpus} GPU per node" if gpus else "CPU"
 
 
+def opening(plan: Plan) -> list[str]:
+    """The short form of `banner` that a run begins with: the trainer's command, without torchrun's."""
+    redactor = Redactor(plan)
+    masked = dataclasses.replace(plan, command=redactor.arguments(plan.command))
+    per_attempt = {name: f"{{{name}}}" for name in PER_ATTEMPT}
+    argv, _, under_torchrun = trainer_command(masked, parse(plan.apply), per_attempt, None)
+    words = argv[argv.index("--") + 1 :] if under_torchrun else argv
+    lines = [
+        f"ranks: {_ranks(plan, under_torchrun)}; devices: {_devices(plan)}",
+        f"run folder: {plan.run_dir}",
+        *([f"working folder: {plan.cwd}"] if plan.cwd != plan.launched_in else []),
+        *(f"setup: {line}" for line in plan.setup),
+        f"command: {shlex.join([*plan.prefix, *words])}",
+    ]
+    return [redactor.text(line) for line in lines]
+
+
 def banner(plan: Plan) -> list[str]:
     """`describe`, with secrets masked."""
     redactor = Redactor(plan)

@@ -3,4 +3,4 @@
 They are listed here, below `cli`, so that the message about a malformed override can suggest one too.
 """
 
-VERBS = ("check", "diagnose", "status", "logs", "stop", "resume", "report", "recipes")
+VERBS = ("check", "diagnose", "status", "logs", "stop", "resume", "report", "recipes", "completion")

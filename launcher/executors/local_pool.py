@@ -8,7 +8,7 @@ import sys
 import time
 from contextlib import closing, suppress
 
-from launcher.command import banner
+from launcher.command import opening
 from launcher.command.share import Share
 from launcher.config.parallelism import Demand, Schedule
 from launcher.executors.local_turn import Turn
@@ -30,7 +30,7 @@ class Element:
     def __init__(self, turn: Turn, share: Share, root: str) -> None:
         self.turn, self.share, plan = turn, share, turn.plan
         self.label = os.path.relpath(plan.run_dir, root)
-        self._banner = {line for text in banner(plan) for line in text.split("\n")}
+        self._opening = {line for text in opening(plan) for line in text.split("\n")}
         self._unfinished = b""
         told = json.dumps([share.devices, share.variables])
         with open(os.open(plan.folder.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as log:
@@ -53,11 +53,11 @@ class Element:
             self.process.stdin.write(bytes(signals))
 
     def relay(self) -> None:
-        """Repeat its new messages under its label, but for the banner, which is much the same for all."""
+        """Repeat its new messages under its label, but for the opening ones, much the same for all."""
         *lines, self._unfinished = b"".join([self._unfinished, *self._log.catch_up()]).split(b"\n")
         for line in lines:
             text = line.decode(errors="replace").removeprefix("[launch] ")
-            if text.strip() and text not in self._banner and not text.startswith("devices: "):
+            if text.strip() and text not in self._opening and not text.startswith("ranks: "):
                 say(f"{self.label}: {text}")
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from launcher.shared import jsonlines
@@ -10,6 +11,7 @@ from launcher.shared.fileio import write_atomically
 from launcher.shared.paths import state_folder
 
 SHOWN = 15
+KEPT = 200  # in which a job's id is looked up
 COMPACT_BYTES = 100_000
 
 
@@ -28,14 +30,14 @@ def remember(root: Path | str) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         jsonlines.append(file, _line(root))
         if file.stat().st_size > COMPACT_BYTES:
-            write_atomically(file, b"".join(_line(kept) + b"\n" for kept in roots()))
+            write_atomically(file, b"".join(_line(kept) + b"\n" for kept in roots(KEPT)))
 
 
-def roots() -> list[Path]:
+def roots(count: int = SHOWN) -> list[Path]:
     """The folders of runs and sweeps that still exist, the latest last."""
     try:
         entries = jsonlines.read(_file())
     except OSError:
         return []
     latest_first = dict.fromkeys(str(entry.get("root")) for entry in reversed(entries))
-    return [Path(root) for root in latest_first if os.path.isdir(root)][:SHOWN][::-1]
+    return list(islice(map(Path, filter(os.path.isdir, latest_first)), count))[::-1]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from launcher.slurm.commands import SlurmError, ask, table
 from launcher.util.errors import UsageError
@@ -68,6 +69,24 @@ def submitted_at(times: dict[str, float]) -> list[str]:
         if restarts != "0" or abs(int(submitted) - times[job_id]) < _CLOCK_SLACK
     }
     return sorted(found, key=int)
+
+
+def folders(job_id: str) -> tuple[list[Path], list[Path]]:
+    """The job's output files and working folders, as far as SLURM still knows them."""
+
+    def paths(field: str) -> list[Path]:
+        wanted = f"--jobs={_arrays({job_id})}"
+        for argv in (
+            ("squeue", "-ah", "--states=all", f"--Format={field}:", wanted),
+            ("sacct", "-nXP", f"--format={field}", wanted),
+        ):
+            with suppress(SlurmError):
+                rows = table(*argv, columns=1, timeout=_PATIENCE)
+                if found := [Path(text.replace("%%", "%")) for (text,) in rows if os.path.isabs(text)]:
+                    return list(dict.fromkeys(found))
+        return []
+
+    return paths("StdOut"), paths("WorkDir")
 
 
 def _arrays(job_ids: set[str]) -> str:

@@ -87,6 +87,8 @@ def test_an_array_keeps_its_elements_apart(cluster, slow):
     assert classes == [[None], ["io_error", None], ["time_limit", "user_error"]]
     states = {line["job_id"]: line["state"] for line in job.status()}
     assert states == {f"{array}_0": "succeeded", f"{array}_1": "succeeded", f"{array}_2": "failed"}
+    job.env["XDG_STATE_HOME"] = str(job.cwd / "no-recent-launches")  # so SLURM has to know the folder
+    assert str(folders[1]) in job("status", "--json", f"{array}_1", check=0).out
     wait_for(lambda: cluster.accounted(f"{array}_2")[-1:] == ["FAILED"])
     assert [cluster.accounted(f"{array}_{index}") for index in (0, 1)] == [["COMPLETED"], ["COMPLETED"]]
 
