@@ -21,7 +21,6 @@ from launcher.shared import jsonlines
 class Fault(NamedTuple):
     aim: Callable
     weight: float  # lower for those that lose the fork server, as its imports cost most of a soak's time
-    ends_attempt: bool = False  # at once
 
 
 def _victims(trial, role):
@@ -139,16 +138,16 @@ def tear_ledger(trial):
 
 
 FAULTS = {
-    "SIGKILL rank": Fault(_signal("rank", signal.SIGKILL), 4, ends_attempt=True),
+    "SIGKILL rank": Fault(_signal("rank", signal.SIGKILL), 3),
     "SIGSTOP rank": Fault(_signal("rank", signal.SIGSTOP), 3),
-    "SIGKILL agent": Fault(_signal("agent", signal.SIGKILL), 5, ends_attempt=True),
+    "SIGKILL agent": Fault(_signal("agent", signal.SIGKILL), 5),
     "SIGSTOP agent": Fault(_signal("agent", signal.SIGSTOP), 4),
-    "SIGKILL fork server": Fault(_signal("fork server", signal.SIGKILL), 1),
-    "SIGSTOP fork server": Fault(_signal("fork server", signal.SIGSTOP), 1),
-    "SIGKILL supervisor": Fault(_signal("supervisor", signal.SIGKILL), 1, ends_attempt=True),
+    "SIGKILL fork server": Fault(_signal("fork server", signal.SIGKILL), 1.3),
+    "SIGSTOP fork server": Fault(_signal("fork server", signal.SIGSTOP), 1.3),
+    "SIGKILL supervisor": Fault(_signal("supervisor", signal.SIGKILL), 1),
     "SIGSTOP supervisor": Fault(_signal("supervisor", signal.SIGSTOP), 2),
-    "truncated checkpoint": Fault(_truncate(_checkpoint_files, "truncated"), 4, ends_attempt=True),
-    "truncated autosave": Fault(_truncate(_autosave_files), 1.5, ends_attempt=True),
+    "truncated checkpoint": Fault(_truncate(_checkpoint_files, "truncated"), 3),
+    "truncated autosave": Fault(_truncate(_autosave_files), 1.5),
     "full disk": Fault(fill_disk, 2.5),
-    "torn ledger": Fault(tear_ledger, 1, ends_attempt=True),
+    "torn ledger": Fault(tear_ledger, 1),
 }

@@ -37,7 +37,7 @@ KINDS = {
             "lightning",
             (TRAINERS / "lightning_job.py",),
             checkpoint="step={step}.ckpt",
-            overrides=("resume_args=['--resume={checkpoint}']",),
+            overrides=("resume_args=['{checkpoint}']",),
         ),
         Kind("transformers", (TRAINERS / "transformers_job.py",), checkpoint="checkpoint-{step}/*"),
         Kind("fsdp2", (TRAINERS / "fsdp2_job.py",), ranks=2, checkpoint="step-*0{step}/*"),

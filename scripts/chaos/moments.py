@@ -11,9 +11,8 @@ from launcher.shared.loss_curve import read_losses
 
 class Moment(NamedTuple):
     approach: Callable  # waits until the victim can be chosen
-    watch: Callable  # returns a test of whether the moment is now, which is quick enough to poll
-    patience: float = 0.0  # seconds for which to poll it
-    follows_a_failure: bool = False
+    watch: Callable  # returns a quick test of whether the moment is now, which answers None once it is past
+    patience: float = 0.0  # seconds for which to poll that test
 
 
 def _step(attempt):
@@ -57,56 +56,62 @@ def _autosaving(trial):
     return lambda: any(not (new / "rank-0.json").exists() for new in set(folder.glob("stage-*")) - before)
 
 
-def _end_of_attempt(trial):
-    number = trial.last_struck
-    trial.until(lambda: trial.is_between_attempts() or len(trial.run().attempts) > number, interval=0.002)
+def has_failed(trial, attempt):
+    """Waits to see whether the attempt ends over a fault, or goes on."""
+    goal = _step(attempt) + 8
+    trial.until(lambda: trial.is_after(attempt) or _step(attempt) >= goal, interval=0.004)
+    return trial.is_after(attempt) or trial.supervisor.poll() is not None
 
 
 def _next_attempt(trial):
-    number = trial.last_struck
-    trial.until(lambda: len(trial.run().attempts) > number, interval=0.005)
+    trial.until(lambda: trial.run().last and not trial.run().last.finished, interval=0.004)
 
 
 def _into_start_up(trial):
     """A warm start takes a fraction of a second, and a cold one several."""
     _next_attempt(trial)
-    trial.until(lambda: _step(trial.attempt()), seconds=0.02 * 100 ** trial.random.random(), interval=0.01)
+    trial.until(lambda: _step(trial.attempt()), seconds=0.01 * 200 ** trial.random.random(), interval=0.01)
 
 
 def _starting(trial):
     return lambda: not trial.is_between_attempts() and not _step(trial.attempt())
 
 
-def _into_fast_forward(trial):
+def _first_step(trial):
     _next_attempt(trial)
-    attempt, first = trial.attempt(), []
-
-    def is_decided():
-        if step := _step(attempt):
-            first.append(step)
-        return _is_dry(attempt) or step > min(first, default=0) + 3 or trial.is_after(attempt)
-
-    trial.until(is_decided, interval=0.004)
+    attempt = trial.attempt()
+    trial.until(lambda: _step(attempt) or trial.is_after(attempt), interval=0.004)
 
 
 def _fast_forwarding(trial):
-    return lambda: not trial.is_between_attempts() and _is_dry(trial.attempt())
+    """It begins within two real steps, if there is an autosave to go to."""
+    attempt = trial.attempt()
+    limit = _step(attempt) + 2
+
+    def is_now():
+        if trial.is_after(attempt):
+            return None
+        return _is_dry(attempt) or (None if _step(attempt) > limit else False)
+
+    return is_now
 
 
 MOMENTS = {
-    "start-up": Moment(_into_start_up, _starting, follows_a_failure=True),
     "training": Moment(some_steps, _training),
     "save": Moment(some_steps, _saving, patience=2),
     "autosave": Moment(some_steps, _autosaving, patience=2),
-    "restart": Moment(_end_of_attempt, lambda trial: trial.is_between_attempts, follows_a_failure=True),
-    "fast-forward": Moment(_into_fast_forward, _fast_forwarding, follows_a_failure=True),
+    "restart": Moment(lambda trial: None, lambda trial: trial.is_between_attempts),
+    "start-up": Moment(_into_start_up, _starting),
+    "fast-forward": Moment(_first_step, _fast_forwarding, patience=2),
 }
+IN_TRAINING = {"training": 2, "save": 4, "autosave": 2}  # weights; not every trainer saves
+AFTER_A_FAILURE = {"restart": 0.5, "start-up": 0.35, "fast-forward": 0.5}  # in order, each with its chance
 
 
 def await_moment(trial, moment):
     is_now, deadline = moment.watch(trial), time.monotonic() + moment.patience
-    while not is_now():
-        if time.monotonic() > deadline:
+    while not (answer := is_now()):
+        if answer is None or time.monotonic() > deadline:
             return False
         time.sleep(0.001)
     return True

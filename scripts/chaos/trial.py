@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from chaos import promises
 from chaos.faults import FAULTS
-from chaos.moments import MOMENTS, await_moment, some_steps
+from chaos.moments import AFTER_A_FAILURE, IN_TRAINING, MOMENTS, await_moment, has_failed, some_steps
 from cluster import Job
 from harness import STARTUP, Launch
 
@@ -54,7 +54,6 @@ class Trial:
         self.disk = self.supervisor = None
         self.saves = bool(kind.checkpoint)
         self.struck, self.broken, self.gave_up = [], [], 0
-        self.last_struck = 0  # the number of the attempt that the latest fault fell on
         self.landings, self.refusals = [], []
         self._ledger_size = self._run = None
 
@@ -131,42 +130,36 @@ class Trial:
         self.until(lambda: self.run().started)
 
     def strike(self, faults):
-        """The moments that follow a failure are tried after each fault that causes one."""
-        has_failed = False
+        ahead = ["start-up"]  # the moments that the latest failure has yet to lead through
         while len(self.struck) < faults and self.is_going():
-            moment = self.choose_moment(has_failed)
-            name = self.choose_fault(moment)
-            MOMENTS[moment].approach(self)
-            blow = self.supervisor.poll() is None and FAULTS[name].aim(self)
-            number = len(self.run().attempts)
-            if blow and await_moment(self, MOMENTS[moment]) and self.supervisor.poll() is None and blow():
+            if not ahead:
+                moments = [name for name in IN_TRAINING if name != "save" or self.saves]
+                moment = self.random.choices(moments, [IN_TRAINING[name] for name in moments])[0]
+            elif self.random.random() > AFTER_A_FAILURE[moment := ahead.pop(0)]:
+                continue
+            attempt = self.strike_at(moment)
+            if attempt and moment != "restart":
+                ahead = list(AFTER_A_FAILURE) if has_failed(self, attempt) else []
+
+    def strike_at(self, moment):
+        """Returns the attempt that a fault has struck, if one has."""
+        MOMENTS[moment].approach(self)
+        for name in self.draw_faults():
+            if self.supervisor.poll() is None and (blow := FAULTS[name].aim(self)):
+                attempt = self.attempt()
+                if not (await_moment(self, MOMENTS[moment]) and self.supervisor.poll() is None and blow()):
+                    return None
                 self.struck.append(Strike(name, moment))
-                self.note_strike(number)
-                has_failed = FAULTS[name].ends_attempt and moment != "restart"
-            else:  # what is missed at a restart leaves the start-up and the fast-forward to come
-                has_failed = has_failed and moment == "restart" and self.is_between_attempts()
+                with (self.launch.cwd / "strikes").open("a") as file:
+                    print(f"{time.time():.3f} attempt {attempt.path.name}: {name} @{moment}", file=file)
+                return attempt
+        return None
 
-    def note_strike(self, number):
-        self.last_struck = number
-        with (self.launch.cwd / "strikes").open("a") as file:
-            print(f"{time.time():.3f} attempt {number}: {' @'.join(self.struck[-1])}", file=file)
-
-    def choose_moment(self, has_failed):
-        follows = has_failed and self.random.random() < 0.9
-        if not self.struck and not self.run().attempts and self.random.random() < 0.3:
-            return "start-up"
-        names = [name for name, each in MOMENTS.items() if each.follows_a_failure == follows]
-        return self.random.choice([name for name in names if name != "save" or self.saves])
-
-    def choose_fault(self, moment):
-        lacking = {
-            "agent": self.kind.ranks == 1 or moment == "restart",
-            "rank": moment == "restart",
-            "checkpoint": not self.saves,
-            "disk": not self.disk,
-        }
+    def draw_faults(self):
+        """A few, as the first may have no victim."""
+        lacking = {"agent": self.kind.ranks == 1, "checkpoint": not self.saves, "disk": not self.disk}
         names = [name for name in FAULTS if not lacking.get(name.split()[-1])]
-        return self.random.choices(names, [FAULTS[name].weight for name in names])[0]
+        return self.random.choices(names, [FAULTS[name].weight for name in names], k=2)
 
     def is_going(self):
         """Resumes the run if its supervisor has ended short of the finish."""
@@ -179,10 +172,15 @@ class Trial:
         self.gave_up += code > 0
         if self.gave_up > 3:
             raise RuntimeError("it keeps giving up")
-        self.supervisor = self.launch.start("resume", self.launch.run_dir)
         launches = self.run().launch
-        self.until(lambda: self.run().launch > launches and self.run().started)
+        self.supervisor = self.launch.start("resume", self.launch.run_dir)
+        self.until(lambda: self.run().launch > launches and self.has_taken_over(), interval=0.004)
         return True
+
+    def has_taken_over(self):
+        """Whether a new supervisor has closed the attempt that the old one left open."""
+        run = self.run()
+        return run.started and (not run.last or run.last.finished or run.last.launch == run.launch)
 
     def finish(self):
         while self.is_going():

@@ -20,8 +20,7 @@ parser.add_argument("--history", type=Path, required=True, help="notes each star
 parser.add_argument("--sleep", type=float, default=0.0, help="seconds per step")
 parser.add_argument("--nan", type=int, help="the step whose loss is NaN, once")
 parser.add_argument("--slip", action="store_true", help="halve the loss of one early step")
-parser.add_argument("--resume", help="for the trainer that does not look for its checkpoint")
-args = parser.parse_args()
+args, other_words = parser.parse_known_args()
 args.out.mkdir(parents=True, exist_ok=True)
 is_first_rank = os.environ.get("RANK", "0") == "0"
 torch.manual_seed(0)

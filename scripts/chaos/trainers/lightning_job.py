@@ -35,7 +35,7 @@ class Trainer(lightning.Trainer):
         job.note(f"saved {self.global_step}")
 
 
-model = Regression()
+model, checkpoint = Regression(), next(iter(job.other_words), None)
 Trainer(
     accelerator="cpu",
     max_epochs=job.args.steps // EPOCH,
@@ -43,5 +43,5 @@ Trainer(
     logger=False,
     enable_progress_bar=False,
     enable_model_summary=False,
-).fit(model, DataLoader(TensorDataset(*job.samples(EPOCH * 16)), 16), ckpt_path=job.args.resume)
+).fit(model, DataLoader(TensorDataset(*job.samples(EPOCH * 16)), 16), ckpt_path=checkpoint)
 job.finish(model.parameters())
