@@ -12,6 +12,7 @@ import traceback
 from collections import deque
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable, Iterator, NoReturn
 
@@ -191,7 +192,9 @@ class Probe:
         os._exit(1)
 
     def note_written(self, path: str, step: int | None = None) -> None:
-        self.written.pop(path, None)
+        if self.written.pop(path, None) is None and path.endswith((".csv", ".tsv")):
+            with self.guard("noting a table"):
+                import_module(".trackers.tables", __package__).note(self, path)
         self.written[path] = self.step if step is None else step
         if len(self.written) > _MOST_WRITTEN:
             del self.written[next(iter(self.written))]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,12 @@ _OBSERVERS = (
     "frameworks",
     "saves",
 )
+# By library: the module of `trackers` that patches it.
+_TRACKERS = {
+    "tensorboard.summary.writer.event_file_writer": "event_marks",
+    "tensorboardX.event_file_writer": "event_marks",
+    "wandb": "wandb_runs",
+}
 
 probe = Probe()
 _endings = Endings(probe)
@@ -65,6 +72,8 @@ def activate() -> None:
         probe.configure(ProbeSettings.read(probe.folder.settings))
     with probe.guard("finding its rank"):
         ranks.claim_at_start(probe)
+    with probe.guard("preparing for progress bars"):
+        import_module(".progress_bars", __package__).install(probe)
     if JOB_VARIABLE in os.environ and probe.has_settings:
         with probe.guard("setting SLURM's variables"):
             import_module(".slurm_ranks", __package__).set_variables(probe)
@@ -74,6 +83,8 @@ def activate() -> None:
     prepare()
     probe.after_import("torch", lambda torch: ranks.offer_stack(probe))
     probe.after_import("torch", lambda torch: remedies.install(torch, probe))
+    for library, part in _TRACKERS.items():
+        probe.after_import(library, partial(_follow_tracker, part))
     with probe.guard("preparing for autosaves"):
         if probe.folder.autosave_orders.exists():
             import_module(".autosave", __package__).install(probe)
@@ -86,6 +97,10 @@ def _observe(torch: Any) -> None:
     for part in _OBSERVERS:
         with probe.guard(f"installing {part.rpartition('.')[2]}"):
             import_module(f".{part}", __package__).install(torch, probe)
+
+
+def _follow_tracker(part: str, library: Any) -> None:
+    import_module(f".trackers.{part}", __package__).install(library, probe)
 
 
 def _hasten_torchrun(api: Any) -> None:

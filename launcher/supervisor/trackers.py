@@ -1,4 +1,4 @@
-"""The environment variables that group a run's attempts in Weights & Biases."""
+"""The environment variables that tie a run's attempts together in Weights & Biases and TensorBoard."""
 
 import hashlib
 import os
@@ -6,6 +6,7 @@ import os
 from launcher.run.plan import Plan
 from launcher.run.records import Opened
 from launcher.run.replay import Run
+from launcher.shared.variables import HISTORY_VARIABLE, WANDB_VARIABLE
 
 REWINDS = ("rollback", "previous_checkpoint")
 
@@ -23,5 +24,8 @@ def environment(plan: Plan, run: Run) -> dict[str, str]:
     branch += sum(isinstance(record, Opened) and record.rewind is not None for record in run.records)
     variables = {"WANDB_RUN_GROUP": f"{plan.name[:48]}-{identity}"}
     if not any(map(users_own, ("WANDB_RUN_ID", "WANDB_SWEEP_ID"))):
-        variables |= {"WANDB_RUN_ID": f"{identity}-{branch}", "WANDB_RESUME": "allow"}
-    return {name: value for name, value in variables.items() if not users_own(name)}
+        variables |= dict.fromkeys(("WANDB_RUN_ID", WANDB_VARIABLE), f"{identity}-{branch}")
+        variables["WANDB_RESUME"] = "allow"
+    ours = {name: value for name, value in variables.items() if name == WANDB_VARIABLE or not users_own(name)}
+    earlier_launches = sum(attempt.launch < run.launch for attempt in run.attempts)
+    return ours | {HISTORY_VARIABLE: f"{max(1, run.first_attempt)},{earlier_launches + 1}"}

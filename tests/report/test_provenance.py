@@ -103,6 +103,6 @@ def test_wandb_continues_after_a_restart_and_branches_after_a_rollback(plan, mon
     assert rolled_back["WANDB_RUN_GROUP"] == first["WANDB_RUN_GROUP"]
 
     monkeypatch.setenv("WANDB_RUN_ID", "mine")
-    assert list(trackers.environment(plan, fold(failed()))) == ["WANDB_RUN_GROUP"]
+    assert list(trackers.environment(plan, fold(failed()))) == ["WANDB_RUN_GROUP", "LAUNCHER_HISTORY"]
     plan.setup = ["export WANDB_RUN_GROUP=mine"]
-    assert trackers.environment(plan, fold(failed())) == {}
+    assert trackers.environment(plan, fold(failed())) == {"LAUNCHER_HISTORY": "1,1"}
