@@ -10,6 +10,7 @@ from pygal.etree import etree
 from pygal.style import Style
 
 from launcher.report.timeline import Stretch
+from launcher.report.wording import is_interruption
 from launcher.shared.loss_curve import last_stage, read_losses
 from launcher.shared.paths import RunFolder
 
@@ -80,7 +81,9 @@ def loss_chart(folder: RunFolder, stretches: list[Stretch]) -> str | None:
         if drawn and attempt.diagnosis and attempt.diagnosis.cls != "cancelled":
             if curve.abandoned:
                 series.append(("rollback", [(curve.stretch.kept, curve.abandoned[0][1])], attempt.number))
-            series.append(("failure", [(max(curve.stretch.end, drawn[-1][0]), drawn[-1][1])], attempt.number))
+            if not is_interruption(attempt.diagnosis):
+                end = max(curve.stretch.end, drawn[-1][0]), drawn[-1][1]
+                series.append(("failure", [end], attempt.number))
     series = [entry for entry in series if entry[1]]
 
     chart = pygal.XY(

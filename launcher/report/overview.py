@@ -35,11 +35,10 @@ class Row:
 
 @dataclass
 class Cause:
-    """One class of failure, and the runs that met it."""
+    """One class of failure, and the runs that gave up on it."""
 
     example: Diagnosis
-    ended: list[str] = field(default_factory=list)  # the runs that gave up on it
-    others: list[str] = field(default_factory=list)  # those that met it and went on
+    ended: list[str] = field(default_factory=list)
 
 
 def _note(status: Status) -> str:
@@ -47,7 +46,7 @@ def _note(status: Status) -> str:
     last = run.last.diagnosis if run.last else None
     if status.state == "failed" and run.ended:
         return f"{last.cls}: {last.summary}".removesuffix(": ") if last else run.ended.reason
-    met = ", ".join(dict.fromkeys(diagnosis.cls for _, diagnosis in wording.failures(run)))
+    met = ", ".join(dict.fromkeys(diagnosis.cls for _, diagnosis in wording.setbacks(run)))
     notes = (
         status.why,
         *run.doubts[:1],
@@ -77,29 +76,24 @@ def row(status: Status, root: Path) -> Row:
     )
 
 
-def swept_keys(statuses: list[Status]) -> list[str]:
-    return list({key: None for status in statuses if status.run.opened for key in status.run.opened.swept})
+def states(statuses: list[Status]) -> str:
+    """The runs counted by state, as in `2 failed, 10 succeeded`."""
+    counts = Counter(status.state for status in statuses)
+    return ", ".join(f"{counts[state]:,} {state}" for state in BY_URGENCY if counts[state])
 
 
 def tally(statuses: list[Status]) -> str:
-    """The runs counted by state, as in `2 failed, 10 succeeded; numerics changed in 3`."""
-    counts = Counter(status.state for status in statuses)
-    text = ", ".join(f"{counts[state]:,} {state}" for state in BY_URGENCY if counts[state])
+    """`states` and what qualifies them, as in `10 succeeded; numerics changed in 3`."""
     changed = sum(status.run.numerics_changed for status in statuses)
     doubted = sum(bool(status.run.doubts) for status in statuses)
     extras = {"doubts about": doubted, "numerics changed in": changed}
-    return "; ".join([text, *(f"{what} {count:,}" for what, count in extras.items() if count)])
+    return "; ".join([states(statuses), *(f"{what} {count:,}" for what, count in extras.items() if count)])
 
 
 def causes(statuses: list[Status], root: Path) -> list[Cause]:
-    """Failures by class, the class that ended the most runs first."""
+    """The classes that runs gave up on, the commonest first."""
     found: dict[FailureClass, Cause] = {}
     for status in statuses:
-        fatal = status.run.last.diagnosis if status.state == "failed" and status.run.last else None
-        for cls, diagnosis in {
-            diagnosis.cls: diagnosis for _, diagnosis in wording.failures(status.run)
-        }.items():
-            cause = found.setdefault(cls, Cause(diagnosis))
-            names = cause.ended if diagnosis is fatal else cause.others
-            names.append(os.path.relpath(status.folder.path, root))
-    return sorted(found.values(), key=lambda cause: (-len(cause.ended), -len(cause.others)))
+        if fatal := status.run.last.diagnosis if status.state == "failed" and status.run.last else None:
+            found.setdefault(fatal.cls, Cause(fatal)).ended.append(os.path.relpath(status.folder.path, root))
+    return sorted(found.values(), key=lambda cause: -len(cause.ended))

@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from launcher.policy.remedies import ON_DEMAND, Remedies, Value
 from launcher.run.records import Began, Decided, Ended, Finished, Opened, Started
 from launcher.run.replay import Attempt, Run
+from launcher.run.status_check import Status
 
 
 @dataclass
@@ -104,6 +106,15 @@ def _staged_changes(run: Run) -> list[Change]:
                     change = found[stage, name] = Change(name, value, step, None, False, stage)
                 change.confirmed |= attempt.finished is None or name in attempt.finished.applied
     return list(found.values())
+
+
+def last_step_times(status: Status) -> dict[int, float]:
+    """When each attempt took its last step: the time of its loss file, which is flushed as it trains."""
+    times = {}
+    for attempt in status.run.attempts:
+        with suppress(OSError):
+            times[attempt.number] = status.folder.attempt(attempt.number).curve.stat().st_mtime
+    return times
 
 
 def time_spent(run: Run, last_steps: Mapping[int, float], latest_step: int | None = None) -> dict[str, float]:

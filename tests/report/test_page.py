@@ -94,6 +94,7 @@ def test_a_sweep_links_its_runs_and_groups_their_failures(tmp_path):
     assert len(list(tmp_path.glob("*/report.html"))) == 4
     text = text_of(page)
     assert "4 runs: 2 failed, 1 pending, 1 succeeded" in text and "<b>" in text
+    text = text.partition("by cause")[2]
     assert text.index("user_error") < text.index("Ended 2 runs: 1 , 2") < text.index("nan_loss")
 
 
