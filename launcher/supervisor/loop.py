@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 import psutil
 
 from launcher import command
-from launcher.command import banner, switches
+from launcher.command import opening, switches
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.policy.decide import decide
 from launcher.policy.ladder import Options
@@ -153,7 +153,7 @@ class Supervisor:
 
     def _take_over(self) -> None:
         """Record that we lead the run now, and close any attempt that an earlier supervisor left open."""
-        for line in banner(self.plan):
+        for line in opening(self.plan):
             say(line)
         with suppress(OSError):  # the job may have been queued by an older release
             command.copy_probe(self.plan)
