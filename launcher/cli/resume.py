@@ -101,7 +101,9 @@ def _one_run_or_sweep(root: str) -> list[Status]:
     if str(statuses[0].folder.path) == root:
         return statuses[:1]
     elements = all(status.run.opened and status.run.opened.swept for status in statuses)
-    if len(statuses) > 1 and not (elements and len({status.folder.path.parent for status in statuses}) == 1):
+    is_flat = len({status.folder.path.parent for status in statuses}) == 1
+    is_hydras = os.path.exists(os.path.join(root, "multirun.yaml"))  # its jobs' folders may be nested
+    if len(statuses) > 1 and not (is_hydras or (elements and is_flat)):
         example = short(statuses[-1].folder.path)
         raise UsageError(f"{short(root)} holds runs that are not one sweep. Name one, such as {example}.")
     return statuses

@@ -16,6 +16,8 @@ _STARTS_RANKS = re.compile(r"(?<![\w-])(torchrun|deepspeed|accelerate launch|dis
 _FREE_PORT = re.compile(r"\{port\}|--standalone")
 _DEFAULT_PORT = "29500"  # of all those programs
 _CHOOSES_GPUS = re.compile(r"_VISIBLE_DEVICES(=|['\"]\]\s*=[^=])")
+_NAMES_GPU = re.compile(r"cuda:[1-9]|(?<![a-z])(gpu|device)([_-]id)?[= ][1-9]|(gpus|devices|ids)=\[0*[1-9]")
+_USES_ALL_GPUS = re.compile(r"\bDataParallel\(|\bdevice_map\b")
 _LONGEST_SCRIPT = 10**6
 
 
@@ -41,9 +43,16 @@ def common_port(plans: list[Plan]) -> str | None:
 
 
 def chooses_gpus(plan: Plan) -> bool:
-    """Whether something after us decides which GPUs the trainer sees."""
+    """Whether something after us decides which GPUs the trainer sees, or picks one by its number."""
+    shell = _shell_text(plan)
     is_docker = machine.is_container(plan.prefix) and any(word.startswith("--gpus") for word in plan.prefix)
-    return is_docker or bool(_CHOOSES_GPUS.search(_shell_text(plan) + _scripts(plan, ".py")))
+    return is_docker or bool(_NAMES_GPU.search(shell) or _CHOOSES_GPUS.search(shell + _scripts(plan, ".py")))
+
+
+def may_use_all_gpus(plan: Plan) -> bool:
+    """Whether the script seems to spread over the GPUs that it sees, so that hiding some would change it."""
+    text = _scripts(plan, ".py")
+    return bool(_USES_ALL_GPUS.search(text)) or (plan.torchrun is None and "device_count(" in text)
 
 
 def _words(plan: Plan) -> list[str]:

@@ -1,6 +1,7 @@
 """Decides how many runs of a local sweep go at once, and on which GPUs or cores: the key `parallel`."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from launcher.command import machine, pyxis, share
 from launcher.command.placeholders import fill
 from launcher.command.share import Share
 from launcher.config import collisions
+from launcher.run import hydra_job
 from launcher.run.plan import Plan
 from launcher.slurm import allocation
 from launcher.util.units import counted
@@ -50,6 +52,14 @@ class Schedule:
 
 
 def schedule(plans: list[Plan]) -> Schedule:
+    """How these runs are to go, with a note that spells the keys as their user has to."""
+    found = _schedule(plans)
+    if any(map(hydra_job.is_marker, plans[0].command)):
+        found.note = re.sub(r"\b(parallel|nproc|executor)=", r"hydra.launcher.\g<0>", found.note)
+    return found
+
+
+def _schedule(plans: list[Plan]) -> Schedule:
     """A number is the user's word that the runs can go side by side. For `auto`, that has to show."""
     asked = None if plans[0].parallel == "auto" else int(plans[0].parallel)
     # Under a number, a sweep's last run gets the same share as the others, even if it is resumed alone.
@@ -144,9 +154,11 @@ def _doubt(plans: list[Plan], demands: list[Demand]) -> str | None:
     for plan, demand in zip(plans, demands, strict=True):
         if not demand.pool.variables:
             if _threads(plan) is None or any("_NUM_THREADS" in line for line in plan.setup):
-                return "fewer cores would change the order of their sums, unless env.OMP_NUM_THREADS is set"
+                return "fewer cores would change the order of their sums, unless OMP_NUM_THREADS is set"
         elif collisions.chooses_gpus(plan):
             return "the command chooses its own GPUs"
+        elif collisions.may_use_all_gpus(plan):
+            return "the script may use all the GPUs that it sees"
         elif len(machine.gpu_models(demand.pool.devices)) > 1:
             return "the GPUs are of different models"
     return None
@@ -156,16 +168,16 @@ def _announcement(plans: list[Plan], demands: list[Demand], limit: int, asked: i
     first = demands[0]
     text = f"Up to {limit} runs go at a time"
     if first.count and all(demand.count == first.count for demand in demands):
-        is_own = first.exclusive or limit <= first.slots
+        is_own = first.exclusive or min(limit, len(plans)) <= first.slots
         text += f", each on {counted(first.count, 'GPU' if first.pool.variables else 'core')}"
         text += " of its own" if is_own else " that it may share"
-    text += ". Their output is in `launch logs DIR`."
+    text += ". `launch logs DIR` shows a run's output."
     if asked and limit < asked:
         text += f" There are too few GPUs for parallel={asked}."
     if asked and not first.count:
         text += " The command chooses its own GPUs."
     if asked and not first.exclusive and _threads(plans[0]) is None:
-        text += " With fewer threads, their sums may differ in the last digits from those of a lone run."
+        text += "\nWith fewer threads, their sums may differ in the last digits from those of a lone run."
     if asked and len(plans) > 1 and (port := collisions.common_port(plans)):
         text += f"\nWarning: they may all listen on port {port}. {{port}} gives each a free one."
     return text

@@ -19,6 +19,7 @@ from launcher.supervisor.scheduler import Scheduler
 from launcher.supervisor.wakeup import Wakeup
 from launcher.util.tail import Tail
 from launcher.util.terminal import Terminal, say
+from launcher.util.units import counted
 
 _SUPERVISOR = "launcher.executors.local_element"
 _TICK = 0.1
@@ -123,6 +124,8 @@ class Pool:
 
     def _pass_signals_on(self) -> None:
         if new := self._wakeup.signals[self._passed_on :]:
+            if self._running and not self._passed_on and new[0] == signal.SIGINT:
+                say(f"Stopping {counted(len(self._running), 'run')}, with time to save. Ctrl-C again kills.")
             self._passed_on += len(new)
             self._cancel_waiting(128 + new[0])
             for element in self._running:

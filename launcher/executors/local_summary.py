@@ -1,6 +1,7 @@
 """The closing lines of a local sweep: a table of its runs, and the path of its report."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from launcher.shared.paths import RunFolder
 from launcher.util.terminal import STDERR, is_terminal, say
 
 _MARGIN = len("[launch] ")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 def summarise(launch: Launch) -> None:
@@ -22,7 +24,8 @@ def summarise(launch: Launch) -> None:
         statuses = announce(survey(plan.folder for plan in launch.plans))
         columns, lines = shutil.get_terminal_size()
         size = os.terminal_size((columns - _MARGIN, lines)) if is_terminal(STDERR) else None
-        say("\n".join(filter(None, screen.table(statuses, Path(launch.root), size))))
+        table = screen.table(statuses, Path(launch.root), size)
+        say(_COLOUR.sub("", "\n".join(filter(None, table))))  # `say` would spell the codes out
         if not _is_current(root, launch):  # as when the last runs were cancelled while they waited
             page.write_sweep_if_over(root.path)
         if _is_current(root, launch):

@@ -79,6 +79,11 @@ def test_auto_goes_in_turn_where_a_result_could_change(shell, line, reason):
     assert shares == [] and reason in note and "parallel=6 would" in note
 
 
+def test_the_note_of_a_hydra_job_names_the_plugins_key(shell):
+    note = first_shares(shell, "-- python train.py hydra.launcher.job={run_dir}/job.pickle")[1]
+    assert "hydra.launcher.parallel=6 would" in note
+
+
 def test_a_free_or_swept_port_is_no_obstacle(shell):
     for port in ("{port}", "2950{n}"):
         line = f"{ONE_THREAD} -- accelerate launch --main_process_port {port} train.py {{run_dir}}"
@@ -103,12 +108,16 @@ def test_auto_stays_within_the_memory_and_a_containers_quota(shell, monkeypatch)
         (OWN, [], "With nproc=1"),
         (f"parallel=4 {OWN}", [], "each may use 4 of 4 GPUs"),
         (f"nproc=1 'setup=export CUDA_VISIBLE_DEVICES=2' {OWN}", [], "chooses its own GPUs"),
+        (f"nproc=1 {OWN} --device cuda:1", [], "chooses its own GPUs"),
+        (f"nproc=1 {OWN} trainer.devices=1", list("0123"), "Up to 4"),
+        ("nproc=1 -- spread.py {run_dir}", [], "all the GPUs that it sees"),
         ("parallel=2 -- env CUDA_VISIBLE_DEVICES={n} python train.py", ["", ""], "chooses its own GPUs"),
         (f"env.CUDA_VISIBLE_DEVICES={{n}} {OWN}", list("012345"), "Up to 6"),
     ],
 )
 def test_runs_get_a_gpu_for_each_rank(shell, gpus, line, shares, said):
     gpus(*["H100"] * 4)
+    shell.write("spread.py", "model = nn.DataParallel(model)")
     found, note = first_shares(shell, line)
     assert found == shares and said in note
 
