@@ -13,6 +13,10 @@ ANYWHERE = (
     "torch.autograd.set_detect_anomaly(True) names the operation. If the loss climbs first, clip the "
     "gradients or lengthen the warm-up."
 )
+RATE_IS_FIXED = (
+    "The launcher was not to lower the learning rate, as in a sweep of it, and this one may simply be too "
+    "high. To keep it, clip the gradients or lengthen the warm-up."
+)
 # The words by which a sentence of advice suggests a remedy, or a plain restart.
 SUGGESTS = {
     "restart": r"^Restart|A retry can pass",
@@ -48,7 +52,8 @@ def parting_advice(run: Run) -> str:
         return _without_what_was_tried(last.diagnosis.advice, alike)
     tried = list(dict.fromkeys(filter(None, map(_confirmed, alike))))
     if not tried:
-        return last.diagnosis.advice
+        is_fixed = run.opened and "lr_scale" in run.opened.forbidden and not _recipe_has_advice(run)
+        return RATE_IS_FIXED if is_fixed else last.diagnosis.advice
     sentences = [f"The NaN came even with {'; with '.join(tried)}."]
     if last.decision and last.decision.skipped:
         sentences.append(f"Not tried: {'; '.join(dict.fromkeys(last.decision.skipped))}.")

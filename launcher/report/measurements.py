@@ -20,6 +20,7 @@ from launcher.shared.fileio import write_atomically
 from launcher.shared.loss_curve import last_stage, read_losses
 
 POINTS = 120  # of a curve
+SMOOTHED = 5  # the fewest steps in a point, unless the run is very short
 LAST_STEPS = 100  # the final loss is the mean of this many, or of a twentieth of a shorter run
 LARGEST = 1e100
 
@@ -57,7 +58,7 @@ def _mean(points: list[tuple[int, float]]) -> float | None:
 
 def _measure(status: Status, parts: list[logged_metrics.Part], stamp: int) -> Measurements:
     losses = _kept_losses(status)
-    size = max(1, math.ceil(len(losses) / POINTS))
+    size = max(1, min(SMOOTHED, len(losses) // 20), math.ceil(len(losses) / POINTS))
     groups = (losses[start : start + size] for start in range(0, len(losses), size))
     curve = [(group[-1][0], mean) for group in groups if (mean := _mean(group)) is not None]
     loss = losses[-1][1] if losses else None

@@ -9,6 +9,7 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from launcher.shared import event_files
@@ -99,11 +100,11 @@ def _rows(data: bytes, delimiter: str) -> Iterator[list[str]]:
     return (row for row in rows if any(row))
 
 
-def _number(cell: str, delimiter: str) -> float | None:
+def _number(cell: str, decimal_comma: bool = False) -> float | None:
     match = _NUMBER.fullmatch(cell.replace("−", "-"))
     with suppress(ValueError):
         text = (match[1] or match[2] or "") if match else ""
-        return float(text.replace(",", ".") if delimiter == ";" else text)
+        return float(re.sub(r"[.\s]", "", text).replace(",", ".") if decimal_comma else text)
     return None
 
 
@@ -112,16 +113,15 @@ def _header(head: bytes) -> tuple[list[str], str] | None:
 
     A table of metrics counts steps or epochs, or has a single row.
     """
-    for delimiter in ",;\t":
-        rows = [row for row, _ in zip(_rows(head, delimiter), range(PREAMBLE), strict=False) if row[1:]]
+    tables = {
+        delimiter: [row for row in islice(_rows(head, delimiter), PREAMBLE) if row[1:]]
+        for delimiter in ";\t,"
+    }
+    for delimiter, rows in sorted(tables.items(), key=lambda table: -len(table[1])):
         for row in rows:
-            if any(map(_is_counter, row)) and all(_number(cell, delimiter) is None for cell in row):
+            is_header = any(map(_is_counter, row)) or (len(rows) == 2 and row is rows[0])
+            if is_header and all(_number(cell) is None for cell in row):
                 return row, delimiter
-    for delimiter in ";\t,":
-        rows = [row for row, _ in zip(_rows(head, delimiter), range(3), strict=False)]
-        is_pair = len(rows) == 2 and len(rows[0]) == len(rows[1]) and (rows[0][1:] or delimiter == ",")
-        if is_pair and all(_number(cell, delimiter) is None for cell in rows[0]):
-            return rows[0], delimiter
     return None
 
 
@@ -132,11 +132,13 @@ def from_table(path: str, start: int, end: int, may_be_torn: bool) -> dict[str, 
             data = file.read(max(0, end - file.seek(max(start, end - TAIL))))
             data = data.partition(b"\n")[2] if end - TAIL > start else data
             data = data[: data.rfind(b"\n") + 1] if may_be_torn else data
-            return _last_values(_rows(data, header[1]), *header)
+            names, delimiter = header
+            decimal_comma = delimiter == ";" and bool(re.search(rb"\d,\d", data))
+            return _last_values(_rows(data, delimiter), names, decimal_comma)
     return {}
 
 
-def _last_values(rows: Iterator[list[str]], names: list[str], delimiter: str) -> dict[str, Scalar]:
+def _last_values(rows: Iterator[list[str]], names: list[str], decimal_comma: bool) -> dict[str, Scalar]:
     counters = [place for place, name in enumerate(names) if _is_counter(name)]
     counters.sort(key=lambda place: "epoch" in names[place].lower())  # the finer one first
     qualifiers = [place for place, name in enumerate(names) if name.lower() in _QUALIFIERS]
@@ -146,9 +148,9 @@ def _last_values(rows: Iterator[list[str]], names: list[str], delimiter: str) ->
         if name and names.count(name) == 1 and place not in (*counters, *qualifiers)
     ]
     cells: dict[str, tuple[str, float | None]] = {}
-    for row in rows:
+    for row in (row for row in rows if row[1:]):
         row += [""] * (len(names) - len(row))
-        counts = (_number(row[place], delimiter) for place in counters)
+        counts = (_number(row[place], decimal_comma) for place in counters)
         step = next((count for count in counts if count is not None), None)
         if any(row[len(names) :]) or (step is None and any(row[place] for place in counters)):
             continue  # another table's row, the header again, or a row of totals
@@ -156,7 +158,7 @@ def _last_values(rows: Iterator[list[str]], names: list[str], delimiter: str) ->
         for place in measured:
             if row[place].lower() not in _ABSENT:
                 cells[prefix + names[place]] = row[place], step
-    values = {name: (_number(cell, delimiter), step) for name, (cell, step) in cells.items()}
+    values = {name: (_number(cell, decimal_comma), step) for name, (cell, step) in cells.items()}
     return {
         name: Scalar(value, int(step) if step is not None and abs(step) < 2**63 else None)
         for name, (value, step) in values.items()

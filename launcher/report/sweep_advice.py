@@ -30,6 +30,10 @@ class Cause:
     patterns: list[str] = field(default_factory=list)  # what those runs have in common
 
     @property
+    def needs_a_fix(self) -> bool:
+        return bool(self.ended) and self.example.cls in NEED_A_FIX
+
+    @property
     def advice(self) -> Groups:
         """For the runs that gave up. It takes into account what each has tried."""
         return grouped(self.ended, lambda result: [parting_advice(result.status.run)])

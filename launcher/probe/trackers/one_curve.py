@@ -51,7 +51,7 @@ def join(probe: Probe, start: journal.Start, path: str) -> None:
         earlier = [each for n in numbers for each in _files(probe.run_folder.attempt(n), start.stage)]
         earlier = [each for each in earlier if each.file.path not in own]
         for each in earlier:
-            _cut(each, start.stage, origin, str(probe.run_folder.kept))
+            _cut(each, _first_abandoned(each, start.stage, origin), str(probe.run_folder.kept))
         _gather(earlier, os.path.dirname(path), set(map(os.path.dirname, own)))
 
 
@@ -75,9 +75,16 @@ def _offset(path: str, mark: Mark) -> tuple[int, bytes] | None:
     return None
 
 
-def _cut(earlier: Earlier, stage: int, origin: int, kept: str) -> None:
+def _first_abandoned(earlier: Earlier, stage: int, origin: int) -> Mark | None:
+    seen = events.decode_all(jsonlines.read(earlier.attempt.rank(0, "events")))
+    began_later = any(each.step > origin for each in events.of_type(seen, events.StageBegan))
+    if began_later and stage == 1:
+        return earlier.marks[0]  # even what it logged before its first step is of an abandoned model
+    return next((mark for mark in earlier.marks if mark.stage == stage and mark.step > origin), None)
+
+
+def _cut(earlier: Earlier, mark: Mark | None, kept: str) -> None:
     path = earlier.file.path
-    mark = next((each for each in earlier.marks if each.stage == stage and each.step > origin), None)
     if not mark or not (found := _offset(path, mark)):
         return
     offset, version = found
