@@ -72,8 +72,7 @@ def _failure(seen: Observations) -> Diagnosis | None:
 
 
 def _failed(findings: Findings, failure: Diagnosis, seen: Observations, stand_in: StandIn) -> Findings:
-    is_clear = failure.cls != "unknown" or failure.where
-    findings = replace(findings, diagnosis=failure, output=[] if is_clear else seen.output)
+    findings = replace(findings, diagnosis=failure, output=seen.output if failure.cls == "unknown" else [])
     if suspicion := _own_fault(failure, findings.output, seen, stand_in):
         cause, advice = suspicion
         return replace(findings, headline=f"It failed, perhaps only because {cause}.", advice=advice)

@@ -133,6 +133,7 @@ def _cover(folder: str, store: str, expected: list[str]) -> bool:
             copy.chmod(way.stat().st_mode | 0o700)
         os.symlink(folder, f"{layer}/lower")  # as the options cannot hold a comma or a colon
         options = f"lowerdir={layer}/lower,upperdir={layer}/upper,workdir={layer}/work"
+        options += ",volatile"  # or each overlay syncs the scratch folder's whole disk when it goes
         is_root = Path("/proc/self/uid_map").read_text().split()[2] != "1"
         _mount("overlay", folder, "overlay", 0, options + (",redirect_dir=on" if is_root else ",userxattr"))
     except OSError:
