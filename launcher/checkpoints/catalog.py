@@ -27,6 +27,7 @@ class Version:
     rank: int = 0
     call_site: int = 0
     stamps: list[Stamp] = field(default_factory=list)  # several, where every rank writes the same file
+    least_size: int = 0  # of the stamps that a rank has taken, and not the supervisor afterwards
     # The ranks that have not finished writing it, and whether each is in a saving call.
     writers: dict[int, bool] = field(default_factory=dict)
     ended_by: Generation | None = None  # the generation that overwrote or deleted it
@@ -271,6 +272,8 @@ class Catalog:
             version.writers[rank] = wrote.busy
         else:
             version.writers.pop(rank, None)
+            if rank >= 0:
+                version.least_size = min(wrote.stamp.size, version.least_size or wrote.stamp.size)
             version.stamps += [] if wrote.stamp in version.stamps else [wrote.stamp]
 
     def _compare_with_first(self, generation: Generation, holds: Holds) -> None:
@@ -297,7 +300,7 @@ class Catalog:
             if moved.to:
                 new = self._version(generation, moved.to + path[len(moved.path) :])
                 new.holds, new.stamps, new.writers = old.holds, old.stamps, old.writers
-                new.serialized = old.serialized
+                new.serialized, new.least_size = old.serialized, old.least_size
         for folder in [folder for folder in generation.folders if is_under(folder, moved.path)]:
             generation.folders.remove(folder)
             generation.folders |= {moved.to + folder[len(moved.path) :]} if moved.to else set()

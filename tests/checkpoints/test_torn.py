@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from launcher.checkpoints import journal
 from launcher.cli.main import main
 
 FLAT = "job.resume('out/last.pt')"
@@ -165,6 +166,23 @@ def test_a_folder_goes_aside_whole_if_a_file_without_weights_is_damaged(project,
     os.truncate(project.out / "checkpoint-20" / name, 9)
     project.go(source, "autosave.every=never")
     assert (project.origins[-1], project.moved) == (10, ["checkpoint-20"])
+
+
+def test_damage_is_still_found_after_a_full_disk_has_lost_records(project):
+    """Then a changed file passes for a later save, and a pickle does not show that it is cut short."""
+    script = """
+        job = Job()
+        if os.path.exists("out/last.pkl"):
+            job.restore(pickle.load(open("out/last.pkl", "rb")))
+        for step in job.run(30):
+            with open("out/last.pkl", "wb") as file:
+                pickle.dump(job.state(), file)
+    """
+    project.go(script, "autosave.every=never", faults="bug@25", check=1)
+    (project.run_dir / "kept" / "journal" / "001" / f"0{journal.STUCK}").touch()
+    os.truncate(project.out / "last.pkl", 100)
+    project.go(script, "autosave.every=never")
+    assert (project.origins[-1], project.shelf("aside")) == (10, [20])
 
 
 class Died(BaseException):

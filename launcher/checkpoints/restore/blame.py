@@ -84,7 +84,7 @@ def failed_load(catalog: Catalog, error: str, unreadable: str | None, ahead: lis
 
 def _has_shrunk(version: Version) -> bool:
     now = Stamp.of(version.path)
-    return bool(now and version.stamps and all(now.size < then.size for then in version.stamps))
+    return bool(now and now.size < version.least_size)
 
 
 def _is_meant(paths: tuple[str, ...], read: list[str], error: str) -> bool:
