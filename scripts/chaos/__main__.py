@@ -40,6 +40,7 @@ if args.parallel < 1 or (args.total and args.faults < 1):
     parser.error("--parallel must be at least 1, and so must --faults for a --total")
 
 root = Path(tempfile.mkdtemp(prefix="soak-"))
+started = {kind: itertools.count(1) for kind in KINDS}
 
 
 def new(trial_class, kind, name, *extra):
@@ -57,6 +58,9 @@ def report(trial):
 
 def perform(trial_class, kind, name, faults, *extra):
     trial = new(trial_class, kind, name, *extra)
+    # Every fourth struck run of a kind does without the trainer's saves, and has only its autosaves.
+    if faults and next(started[kind]) % 4 == 0:
+        trial.saves = False
     trial.perform(faults, references[kind].result())
     return report(trial)
 

@@ -120,8 +120,6 @@ class Trial:
         overrides = [*(overrides or [f"nproc={self.kind.ranks}"]), *self.kind.overrides]
         python = [] if self.kind.ranks > 1 else [sys.executable]
         if faults:
-            # One run in four does without the trainer's saves, so that all it has is its autosaves.
-            self.saves = self.saves and self.random.random() > 0.25
             flags = [*flags, f"--sleep={sleep}", self.kind.nan.format(step=self.random.randint(20, 120))]
             every = self.random.choice([3, 7]) if self.saves else 10
             overrides += [f"autosave.every={every}", *SETTINGS]
