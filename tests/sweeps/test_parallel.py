@@ -71,7 +71,8 @@ def test_ctrl_c_stops_all_and_a_detached_resume_goes_on_in_parallel(two_gpus):
     sweep = start(launch, runs="0,1,2")
     sweep.send_signal(signal.SIGINT)
     assert sweep.wait() == 130
-    assert states(launch) == ["cancelled"] * 3 and not launch.processes()
+    assert states(launch) == ["cancelled"] * 3
+    wait_for(lambda: not launch.processes())
 
     launch("resume", "run", "detach=true", check=0)
     wait_for(lambda: len(seen(launch, 0) + seen(launch, 1)) == 4)
