@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 from launcher.config.naming import host_pattern
+from launcher.run import hydra_job
 from launcher.run.ledger import read_run
 from launcher.run.plan import Plan, load_plan
 from launcher.run.replay import Run
@@ -23,6 +24,12 @@ def _is_from_before_requeue(run: Run) -> bool:
 def is_requeued(run: Run) -> bool:
     """Whether the run was under way in the job that we are in when that was requeued."""
     return run.ended is None and _is_from_before_requeue(run)
+
+
+def is_same_job(plan: Plan) -> bool:
+    """False if a Hydra sweeper has drawn other values for this folder since the requeue."""
+    markers = list(filter(hydra_job.is_marker, plan.command))
+    return not markers or markers == list(filter(hydra_job.is_marker, load_plan(plan.run_dir).command))
 
 
 def was_stopped(plan: Plan) -> bool:

@@ -108,7 +108,7 @@ def _open(plan: Plan, launch: Launch) -> Plan:
         Path(plan.run_dir).mkdir(parents=True, exist_ok=True)
         with locked(plan.folder):
             ledger = Ledger(plan.folder)
-            if requeued_script.is_requeued(ledger.run):
+            if requeued_script.is_requeued(ledger.run) and requeued_script.is_same_job(plan):
                 return requeued_script.continued(plan, ledger.run)  # with the budget that it has left
             plan = requeued_script.without_endless_requeues(plan)
             fresh = not launch.resumes and bool(ledger.run.attempts) and _is_other_experiment(plan)

@@ -1,5 +1,6 @@
 """A job as it was at submission, and its file in the run folder."""
 
+import hashlib
 import inspect
 import os
 import pickle
@@ -14,6 +15,7 @@ from omegaconf import DictConfig
 
 from launcher.hydra_plugin import pickling
 from launcher.shared.fileio import write_atomically
+from launcher.slurm import allocation
 
 
 @dataclass
@@ -36,9 +38,14 @@ class FrozenJob:
         write_atomically(file, pickle.dumps(sys.path if self.function else []) + body, mode=0o600)
 
 
-def new_file_name() -> str:
-    """A name for each submission, so that a folder's earlier run never passes for the same experiment."""
-    return f"job-{os.urandom(4).hex()}.pickle"
+def file_name(words: list[str]) -> str:
+    """A new name at each submission, so that a folder's earlier run never passes for this experiment.
+
+    But when SLURM requeues the user's batch script, a job with the same `words` must find its run again.
+    """
+    job_id = allocation.job_id() if allocation.runs_batch_script() else None
+    source = ascii([job_id, words]).encode() if job_id else os.urandom(8)
+    return f"job-{hashlib.sha256(source).hexdigest()[:8]}.pickle"
 
 
 def load(file: Path) -> FrozenJob:

@@ -82,8 +82,9 @@ class Sweep:
         job = FrozenJob(config, self._context, now, frozen_job.function_name(self._function), sys.argv[1:])
         if self._program is None:
             job.function, job.singletons = self._function, Singleton.get_state()
-        name = frozen_job.new_file_name()
-        words = [*(self._program or application.WITHOUT_SCRIPT), *overrides, f"{JOB_KEY}={{run_dir}}/{name}"]
+        words = [*(self._program or application.WITHOUT_SCRIPT), *overrides]
+        name = frozen_job.file_name(words)
+        words.append(f"{JOB_KEY}={{run_dir}}/{name}")
         launch = keys.launch_of(settled.keys, config.hydra.job.name, settled.output_dir, words)
         values = (word.lstrip("+~").partition("=") for word in overrides)
         launch.plans[0].swept = {
@@ -147,7 +148,8 @@ class Sweep:
 
 def _save(element: Element) -> None:
     try:
-        element.job.save(element.file)
+        if not element.file.exists():  # from before a requeue, it stays frozen
+            element.job.save(element.file)
     except OSError as error:
         raise UsageError(f"Cannot write to {short(element.file.parent)}: {error.strerror}.") from error
     except (pickle.PicklingError, TypeError) as error:

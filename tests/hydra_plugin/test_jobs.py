@@ -53,6 +53,30 @@ def test_an_array_on_two_nodes_is_frozen_and_outlives_a_preemption(cluster, appl
         assert app.returned(0) == app.returned(1) and app.returned(0)["world"] == 2
 
 
+@pytest.mark.xdist_group("slurm")
+def test_after_a_requeue_of_the_users_script_only_the_same_jobs_go_on(cluster, application_of, tmp_path):
+    with Job(tmp_path, cluster) as job:
+        app = application_of(job)
+        app.write("""
+            @application
+            def main(cfg):
+                if cfg.lr == 10:
+                    open("waiting", "w") and __import__("time").sleep(300)
+                return cfg.lr
+
+            main()
+        """)
+        keys = "hydra/launcher=launch hydra.sweep.dir=sweep hydra.launcher.parallel=1"
+        sweep = f"{sys.executable} app.py -m {keys}"
+        job_id = job.sbatch("--requeue", script=f"exec {sweep} lr=5,1${{SLURM_RESTART_COUNT:-0}}")
+        wait_for((job.cwd / "waiting").exists)
+        cluster("scontrol", "requeue", job_id)
+        wait_for(lambda: app.run(1).state == "succeeded" or not cluster.queued(job_id))
+
+        assert len(app.run(0).attempts) == 1, job.log.read_text()
+        assert (app.returned(0), app.returned(1)) == (5, 11)
+
+
 def test_optuna_gets_the_values(app):
     app.write("application(lambda cfg: (cfg.lr - 1) ** 2)()")
 
