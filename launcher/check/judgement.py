@@ -78,7 +78,8 @@ def _failed(findings: Findings, failure: Diagnosis, seen: Observations, stand_in
         return replace(findings, headline=f"It failed, perhaps only because {cause}.", advice=advice)
     when = "before its first step" if not seen.steps else f"after {seen.steps:,} steps"
     when = "when it is restarted" if seen.interrupted else when
-    return replace(findings, verdict="fails", headline=f"It fails {when}.", advice=failure.advice)
+    advice = "" if failure.cls == "unknown" else failure.advice  # which is to try again, as the check has
+    return replace(findings, verdict="fails", headline=f"It fails {when}.", advice=advice)
 
 
 def _own_fault(

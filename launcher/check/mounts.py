@@ -21,6 +21,7 @@ _LOCKED = {"nosuid": 2, "nodev": 4, "noexec": 8}  # a user namespace may not cle
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 _KERNELS_OWN = ("/dev", "/proc", "/sys")
 SHARED_MEMORY = "/dev/shm"
+MOST_NEIGHBOURS = 64  # of a mount; among more, only those in which writes are expected get an overlay
 
 
 def _call(name: str, *arguments: object) -> None:
@@ -74,7 +75,7 @@ def protect(scratch: str, expected: list[str]) -> None:
     table, cwd = _table(), os.getcwd()
     _mount(scratch, scratch, flags=_BIND)
     handle = os.open(scratch, os.O_PATH)  # an overlay is about to cover its path
-    folders = list(_coverable("/", table))
+    folders = list(_coverable("/", table, expected))
     for point, (options, kind) in table.items():
         if "rw" in options and kind != "autofs" and _holds_files(point):
             flags = sum(_LOCKED.get(option, 0) for option in options)
@@ -99,17 +100,18 @@ def protect(scratch: str, expected: list[str]) -> None:
     os.chdir(cwd)
 
 
-def _coverable(folder: str, table: dict[str, tuple[list[str], str]]) -> Iterator[str]:
+def _coverable(folder: str, table: dict[str, tuple[list[str], str]], expected: list[str]) -> Iterator[str]:
     """The largest writable folders that have no mount inside, which an overlay would hide."""
     options, kind = table[max((point for point in table if _is_within(folder, point)), key=len, default="/")]
     if inside := [point for point in table if point != folder and _is_within(point, folder)]:
-        names = {os.path.relpath(point, folder).split(os.sep)[0] for point in inside}
+        below = [path for path in expected if path != folder and _is_within(path, folder)]
+        names = {os.path.relpath(point, folder).split(os.sep)[0] for point in (*inside, *below)}
         with suppress(OSError):
-            if kind != "autofs":
+            if kind != "autofs" and len(os.listdir(folder)) <= MOST_NEIGHBOURS:
                 names |= {each.name for each in os.scandir(folder) if each.is_dir(follow_symlinks=False)}
         for child in (os.path.join(folder, name) for name in sorted(names)):
             if child not in _KERNELS_OWN:
-                yield from _coverable(child, table)
+                yield from _coverable(child, table, expected)
     elif "rw" in options and kind != "autofs":
         yield folder
 

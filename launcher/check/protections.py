@@ -88,9 +88,10 @@ def _checkpoints(seen: Observations) -> Finding:
         is_guessed = guess and attempt.finished and attempt.finished.guess
         aid = f", given `{guess}`, which the launcher guessed" if is_guessed else ""
         return Finding(name, "works", f"it loaded its own of step {step:,}{aid}; verified by its state")
-    if any(_how(each) == journal.WEIGHTS_ONLY for each in tried):
+    is_partial = any("only the weights" in summary for summary in wrong)
+    if is_partial or any(_how(each) == journal.WEIGHTS_ONLY for each in tried):
         advice = "Save and load the optimizer, the scheduler and the step too."
-        return Finding(name, "gap", "it loads only the weights from its own", advice)
+        return Finding(name, "gap", "its own resume loads only the weights", advice)
     if wrong or any(_how(each) == journal.FRESH and not each.began.prefers_autosave for each in tried):
         return Finding(name, "gap", ". ".join(["it saves, but did not load what it saved", *wrong]), SAY_HOW)
     if seen.every(events.CheckpointSaved):

@@ -17,7 +17,6 @@ from typing import Generic, Literal, NoReturn, TypeVar
 
 from launcher.check import landlock, mirroring, mounts
 from launcher.check.observations import Confinement
-from launcher.probe.remedies.data_parallel.side_effects import TRACKERS_OFF
 from launcher.run.plan import Plan
 from launcher.shared.rehearsal import GUARDS_VARIABLE
 from launcher.shared.variables import CHECK_VARIABLE
@@ -174,14 +173,12 @@ class Sandbox(Generic[Result]):
         return plan if has_overlays else mirroring.move(plan, self.scratch), confinement
 
     def _set_environment(self, guards: list[str]) -> None:
-        own = {name: os.path.join(self.scratch, name) for name in ("tmp", "state", "mlruns", "slurm.conf")}
+        own = {name: os.path.join(self.scratch, name) for name in ("tmp", "state", "slurm.conf")}
         os.mkdir(own["tmp"])
         Path(own["slurm.conf"]).touch()  # with which no command of SLURM's can submit, requeue or cancel
-        for name in [name for name in os.environ if name.startswith(("SLURM_", "MLFLOW_"))]:
+        for name in [name for name in os.environ if name.startswith("SLURM_")]:
             del os.environ[name]
         os.environ.update(
-            TRACKERS_OFF,
-            MLFLOW_TRACKING_URI=f"file://{own['mlruns']}",
             SLURM_CONF=own["slurm.conf"],
             TMPDIR=own["tmp"],
             XDG_STATE_HOME=own["state"],

@@ -51,7 +51,9 @@ def test_a_script_sees_its_own_writes_and_the_user_sees_none(site, method, user)
         site.give_to_nobody()
     before = site.contents()
     arguments = "--json", "--", site.python, "train.py", site.storage / "out"
-    result = site.check("", "--unconfined", *arguments) if method == "none" else site.check(method, *arguments)
+    result = (
+        site.check("", "--unconfined", *arguments) if method == "none" else site.check(method, *arguments)
+    )
     findings = json.loads(result.out)
     assert (findings["output"], findings["confinement"]["method"]) == (["all done"], method)
     assert site.contents() == before

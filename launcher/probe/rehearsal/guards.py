@@ -19,6 +19,7 @@ from ...shared.rehearsal import GUARDS_VARIABLE, MIRROR
 from ...shared.variables import CHECK_VARIABLE
 from ..imports import after_import
 from ..patching import around, around_everywhere
+from ..remedies.data_parallel.side_effects import TRACKERS_OFF
 from ..shadow import NATIVE, Native
 from .mirror import Mirror
 
@@ -46,7 +47,7 @@ _CHANGES_FILE = {
 
 def install() -> None:
     scratch, guards = os.environ[CHECK_VARIABLE], os.environ.get(GUARDS_VARIABLE, "").split()
-    _silence_trackers()
+    _silence_trackers(f"file://{scratch}/mlruns")
     if "network" in guards:
         sys.addaudithook(_refuse_connections)
     if "files" in guards:
@@ -56,9 +57,11 @@ def install() -> None:
             after_import(native.module, functools.partial(files.watch, native))
 
 
-def _silence_trackers() -> None:
-    """The environment turns them off, but a script's own arguments would win over it."""
-    store = os.environ.get("MLFLOW_TRACKING_URI")
+def _silence_trackers(store: str) -> None:
+    """Done here, after any `setup` line. And a script's own arguments would win over the environment."""
+    for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_REGISTRY_URI"):
+        os.environ.pop(name, None)
+    os.environ.update(TRACKERS_OFF, MLFLOW_TRACKING_URI=store)
 
     def init(original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **{**kwargs, "mode": "disabled"})
