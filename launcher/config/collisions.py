@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from launcher.command import machine
 from launcher.command.placeholders import fill
+from launcher.run.hydra_job import JOB_KEY
 from launcher.run.plan import Plan
 from launcher.shared.paths import is_under
 
@@ -18,6 +19,9 @@ _DEFAULT_PORT = "29500"  # of all those programs
 _CHOOSES_GPUS = re.compile(r"_VISIBLE_DEVICES(=|['\"]\]\s*=[^=])")
 _NAMES_GPU = re.compile(r"cuda:[1-9]|(?<![a-z])(gpu|device)([_-]id)?[= ][1-9]|(gpus|devices|ids)=\[0*[1-9]")
 _USES_ALL_GPUS = re.compile(r"\bDataParallel\(|\bdevice_map\b")
+# Hydra gives every job a folder, but by default does not move there, and a script need not use it.
+_HYDRA_FOLDER_KEYS = ("hydra.run.dir=", f"{JOB_KEY}=")
+_USES_HYDRA_FOLDER = re.compile(r"runtime\W+output_dir|chdir=true", re.IGNORECASE)
 _LONGEST_SCRIPT = 10**6
 
 
@@ -61,6 +65,8 @@ def _words(plan: Plan) -> list[str]:
 
 def _paths(plan: Plan) -> set[str]:
     texts = [*_words(plan), *(fill(value, plan.placeholders) for value in plan.env.values())]
+    if not (plan.writes_in_run_dir or _USES_HYDRA_FOLDER.search(_shell_text(plan) + _scripts(plan, ".py"))):
+        texts = [text for text in texts if not text.startswith(_HYDRA_FOLDER_KEYS)]
     parts = {part for text in texts for part in re.split(r"[\s='\",:;<>]+", text)}
     # A run folder's own name may hold any of those characters.
     parts |= {text[text.index(plan.run_dir) :] for text in texts if plan.run_dir in text}

@@ -148,7 +148,7 @@ def _why_one(demand: Demand, asked: int | None) -> str:
 def _doubt(plans: list[Plan], demands: list[Demand]) -> str | None:
     """Why running them at once might change a result."""
     if not collisions.have_own_folders(plans):
-        return "they may write the same files: nothing names {run_dir}"
+        return "they may write the same files: nothing shows that each uses its own {run_dir}"
     if port := collisions.common_port(plans):
         return f"they may all listen on port {port}, where {{port}} would be a free one"
     for plan, demand in zip(plans, demands, strict=True):

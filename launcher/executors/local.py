@@ -32,7 +32,7 @@ def start(launch: Launch) -> int:
     with restoring_handlers():
         code = _run(launch, is_watched=True)
     if launch.sweep:
-        from launcher.executors.local_summary import summarise
+        from launcher.executors.sweep_summary import summarise
 
         summarise(launch)
     return code

@@ -87,9 +87,9 @@ class Sweep:
         words.append(f"{JOB_KEY}={{run_dir}}/{name}")
         launch = keys.launch_of(settled.keys, config.hydra.job.name, settled.output_dir, words)
         values = (word.lstrip("+~").partition("=") for word in overrides)
-        launch.plans[0].swept = {
-            key: value for key, _, value in values if key.partition("@")[0] not in self._fixed
-        }
+        (plan,) = launch.plans
+        plan.swept = {key: value for key, _, value in values if key.partition("@")[0] not in self._fixed}
+        plan.writes_in_run_dir = settled.uses_output_dir
         return Element(job, Path(settled.output_dir, name), launch, settled.result)
 
     def _launch(self, elements: list[Element]) -> list[JobReturn]:

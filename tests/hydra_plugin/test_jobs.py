@@ -11,6 +11,7 @@ import yaml
 from cluster import Job
 from harness import wait_for
 
+from launcher.command import share
 from launcher.report.wording import command_line
 
 
@@ -152,6 +153,18 @@ def test_the_command_on_the_report_submits_the_job_again_and_it_runs_anew(app):
 
     assert python == "python" and len(app.run(0).attempts) == 2 and app.returned(0) == 7
     assert '"GREETING": "a, $b"' in (app.sweep / "0" / "plan.json").read_text()
+
+
+@pytest.mark.parametrize("out, is_parallel", [("model.pt", False), ("${hydra:runtime.output_dir}", True)])
+def test_jobs_run_at_once_only_if_they_use_their_own_folders(app, out, is_parallel):
+    if len(share.cores()) < 2:
+        pytest.skip("one core has room for one run")
+    app.write("application(lambda cfg: 0)()")
+    app.configure(f"seed: 0\nout: {out}")
+
+    said = app("seed=1,2", dry_run="true").text
+
+    assert ("runs go at a time" in said, "may write the same files" in said) == (is_parallel, not is_parallel)
 
 
 def test_a_value_that_cannot_be_pickled_does_not_fail_the_run(app):

@@ -90,7 +90,14 @@ def submit(launch: Launch) -> int:
                 f"`launch resume {launch.root}` submits the others."
             ) from error
         job_ids.append(watches[-1].job_id.partition("_")[0])
-    return waiting.wait(watches, relay=not launch.sweep) if launch.wait else 0
+    if not launch.wait:
+        return 0
+    code = waiting.wait(watches, relay=not launch.sweep)
+    if launch.sweep:
+        from launcher.executors.sweep_summary import summarise
+
+        summarise(launch)
+    return code
 
 
 def _submit(batch: Batch) -> list[waiting.Watch]:

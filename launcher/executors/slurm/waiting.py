@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -47,10 +48,7 @@ class Watch:
 
     def see(self, job: queue.Job | None) -> None:
         self.gone = None if job else self.gone or time.monotonic()
-        reason = job.reason if job and job.state == "PENDING" else ""
-        if reason and reason != self.reason:
-            say(f"Job {self.job_id} waits: {reason}.")
-        self.reason = reason
+        self.reason = job.reason if job and job.state == "PENDING" else ""
 
     def result(self) -> Ended | None:
         if self.ended:
@@ -69,6 +67,22 @@ class Watch:
         return ended
 
 
+def _see(watches: list[Watch], jobs: dict[str, queue.Job]) -> None:
+    """Take in the queue, and say once for each new reason which jobs it holds back."""
+    known = {watch.reason for watch in watches}
+    held = defaultdict(list)
+    for watch in watches:
+        watch.see(jobs.get(watch.job_id))
+        if watch.reason and watch.reason not in known:
+            held[watch.reason].append(watch.job_id)
+    for reason, (first, *others) in held.items():
+        say(
+            f"Job {first} and {len(others)} more wait: {reason}."
+            if others
+            else f"Job {first} waits: {reason}."
+        )
+
+
 def wait(watches: list[Watch], relay: bool) -> int:
     """Wait for the runs. A signal ends only the waiting: no job depends on the login shell."""
     wakeup = Wakeup()
@@ -83,8 +97,7 @@ def wait(watches: list[Watch], relay: bool) -> int:
         if now - asked >= (1.0 if closing else min(2 + (now - began) / 20, _RARELY)):
             jobs, asked = queue.jobs(watch.job_id for watch in watches), now
             if jobs is not None:
-                for watch in watches:
-                    watch.see(jobs.get(watch.job_id))
+                _see(watches, jobs)
         for watch in list(watches):
             ended = watch.result()
             if relay:

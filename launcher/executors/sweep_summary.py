@@ -1,4 +1,4 @@
-"""The closing lines of a local sweep: a table of its runs, and the path of its report."""
+"""The closing lines of a sweep: a table of its runs, and the path of its report."""
 
 import os
 import re
