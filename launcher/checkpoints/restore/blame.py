@@ -69,8 +69,8 @@ def failed_load(catalog: Catalog, error: str, unreadable: str | None, ahead: lis
             return Fault(f"{path} is not as it was saved.", catalog.versions[path][-1].generation)
     # Only the first file that the script reads of each generation is recorded.
     for opened in filter(None, map(catalog.at, read)):
-        for version in filter(_has_shrunk, members(opened.generation)):
-            return Fault(f"{version.path} is shorter than it was saved.", opened.generation)
+        for short in filter(_has_shrunk, members(opened.generation)):
+            return Fault(f"{short.path} is shorter than it was saved.", opened.generation)
     for generation in catalog.generations.values():
         names = (*generation.versions, *generation.folders)
         fits = _MISSING.search(error) or (generation.folders and len(generation.versions) > 1)
