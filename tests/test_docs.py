@@ -49,6 +49,8 @@ def test_a_command_of_the_manual_works(arguments, newcomer, capfd):
     if arguments[0] == "resume":
         newcomer(f"run_dir={arguments[1]}", "policy=observe", "--", "false", check=1)
         arguments = [*arguments, "dry_run=true"]
+    elif arguments[0] == "check":
+        arguments = ["check", "dry_run=true", *arguments[1:]]
     elif arguments[0] not in VERBS:
         arguments = ["dry_run=true", *arguments]
     status, printed = main(arguments), capfd.readouterr()

@@ -5,6 +5,7 @@ import msgspec
 from launcher.check.findings import Finding
 from launcher.check.observations import Observations
 from launcher.checkpoints import journal
+from launcher.checkpoints.verify import PROBLEMS
 from launcher.policy import remedies, resume_flags
 from launcher.run.plan import Plan
 from launcher.run.replay import Attempt
@@ -88,7 +89,7 @@ def _checkpoints(seen: Observations) -> Finding:
         is_guessed = guess and attempt.finished and attempt.finished.guess
         aid = f", given `{guess}`, which the launcher guessed" if is_guessed else ""
         return Finding(name, "works", f"it loaded its own of step {step:,}{aid}; verified by its state")
-    is_partial = any("only the weights" in summary for summary in wrong)
+    is_partial = any(PROBLEMS["weights"] in summary for summary in wrong)
     if is_partial or any(_how(each) == journal.WEIGHTS_ONLY for each in tried):
         advice = "Save and load the optimizer, the scheduler and the step too."
         return Finding(name, "gap", "its own resume loads only the weights", advice)

@@ -4,6 +4,7 @@ The supervisor is the real one. The `Director` is its scheduler and its listener
 """
 
 import json
+import math
 import os
 import signal
 import time
@@ -21,8 +22,9 @@ from launcher.run.records import AnyRecord, Began, Decided, Opened, Progress
 from launcher.run.redaction import Redactor
 from launcher.run.replay import Run
 from launcher.shared import jsonlines
-from launcher.shared.events import decode_all
+from launcher.shared.events import AutosaveStopped, Event, ProbeWarning, SignalHandled, decode_all, of_type
 from launcher.shared.loss_curve import read_losses
+from launcher.shared.paths import AttemptFolder
 from launcher.shared.rehearsal import CUE_FILE, ORDERS_FILE, POISONED_FILE, Orders
 from launcher.supervisor.loop import supervise
 from launcher.supervisor.scheduler import Interruption, Scheduler
@@ -53,6 +55,7 @@ class Director(Scheduler):
         self.interrupted: int | None = None
         self.poisoned: int | None = None
         self.is_out_of_time = False
+        self.struck: dict[int, float] = {}  # by attempt: when it got its NaN, or was ended
         self._interruption: Interruption | None = None
 
     def _file(self, name: str) -> Path:
@@ -61,6 +64,7 @@ class Director(Scheduler):
     def interruption(self, signals: list[int]) -> Interruption | None:
         if self.poisoned is None and self._file(POISONED_FILE).exists():
             self.poisoned = self.number
+            self.struck[self.number] = self._file(POISONED_FILE).stat().st_mtime
         if signals or self._interruption is _AT_ONCE:
             return _AT_ONCE
         if time.monotonic() > self.timing.deadline:
@@ -75,6 +79,8 @@ class Director(Scheduler):
                 Interruption("preempted", signal.SIGTERM, left),
             )
             self._file(CUE_FILE).unlink()
+        if self._interruption is _AT_ONCE:
+            self.struck.setdefault(self.number, time.time())
         return self._interruption
 
     def requeue(self, exclude: str | None, memory_scale: float) -> str | None:
@@ -126,18 +132,21 @@ def rehearse(
     return Observations(
         run,
         confinement,
-        events={
-            number: decode_all(
-                line for path in folder.path.glob("rank-*.events") for line in jsonlines.read(path)
-            )
-            for number, folder in folders.items()
-        },
+        events={number: _events(folder, director.struck.get(number)) for number, folder in folders.items()},
         has_losses=any(read_losses(folder.curve, slice(1)) for folder in folders.values()),
         interrupted=director.interrupted,
         poisoned=director.poisoned,
         is_out_of_time=director.is_out_of_time,
         output=[line for line in printed.splitlines() if line.strip()][-OUTPUT_LINES:],
     )
+
+
+def _events(folder: AttemptFolder, struck: float | None) -> list[Event]:
+    """Without the complaints of a rank whose peers the check had ended already."""
+    events = decode_all(line for path in folder.path.glob("rank-*.events") for line in jsonlines.read(path))
+    end = min([struck or math.inf, *(each.time for each in of_type(events, SignalHandled))])
+    complaints = ProbeWarning, AutosaveStopped
+    return [each for each in events if each.time < end or not isinstance(each, complaints)]
 
 
 def _open(plan: Plan) -> Plan:

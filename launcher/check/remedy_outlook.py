@@ -46,7 +46,7 @@ _MAP_IT = "A recipe can map it to a flag of the script's."
 
 def judge(seen: Observations, stand_in: StandIn) -> list[Finding]:
     facts = seen.facts
-    if any(each.world > 1 for each in (*seen.every(events.RankStarted), *seen.every(events.JoinedGroup))):
+    if any(getattr(each, "world", 1) > 1 for each in seen.every(events.Event)):
         facts.add("several_ranks")
     return [_outlook(name, seen, facts, stand_in) for name in CATALOGUE]
 

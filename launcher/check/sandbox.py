@@ -86,6 +86,8 @@ class Sandbox(Generic[Result]):
         raise UsageError(UNCONFINED.format("; ".join(refusals) or "it is not Linux"))
 
     def _fork(self, method: Method, plan: Plan, work: Work[Result]) -> Result:
+        if self.wakeup.signals:
+            raise Interrupted(self.wakeup.signals[0])
         ours, theirs = Pipe(duplex=False)
         if not (child := os.fork()):
             ours.close()

@@ -25,7 +25,7 @@ from .mirror import Mirror
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # By audit event: the positions of each path that it changes, and of that path's folder descriptor.
-_CHANGES_ENTRY = {
+_CHANGES_ENTRY: dict[str, list[tuple[int, int | None]]] = {
     "os.mkdir": [(0, 2)],
     "os.remove": [(0, 1)],
     "os.rmdir": [(0, 1)],
@@ -33,7 +33,7 @@ _CHANGES_ENTRY = {
     "os.symlink": [(1, 2)],
     "os.link": [(1, 3)],
 }
-_CHANGES_FILE = {
+_CHANGES_FILE: dict[str, list[tuple[int, int | None]]] = {
     "os.link": [(0, 2)],  # a write through a hard link would reach the real file
     "os.chmod": [(0, 2)],
     "os.chown": [(0, 3)],
