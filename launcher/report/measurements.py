@@ -59,7 +59,8 @@ def _mean(points: list[tuple[int, float]]) -> float | None:
 def _measure(status: Status, parts: list[logged_metrics.Part], stamp: int) -> Measurements:
     losses = _kept_losses(status)
     size = max(1, min(SMOOTHED, len(losses) // 20), math.ceil(len(losses) / POINTS))
-    groups = (losses[start : start + size] for start in range(0, len(losses), size))
+    # Counted from the end, where a shorter group would look like a jump.
+    groups = (losses[max(0, end - size) : end] for end in reversed(range(len(losses), 0, -size)))
     curve = [(group[-1][0], mean) for group in groups if (mean := _mean(group)) is not None]
     loss = losses[-1][1] if losses else None
     if loss is not None and abs(loss) < LARGEST:
