@@ -7,7 +7,6 @@ from launcher.check import protections, remedy_outlook
 from launcher.check.findings import Findings
 from launcher.check.observations import Observations
 from launcher.check.stand_in import StandIn
-from launcher.checkpoints import journal
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy import remedies
 from launcher.run.records import Noted
@@ -124,9 +123,8 @@ def _without_steps(findings: Findings, seen: Observations) -> Findings:
 def _warnings(seen: Observations) -> list[str]:
     """What a real run would meet too: earlier checkpoints, and failures that the check did not cause."""
     found = []
-    for start in seen.run.attempts[0].resumed.values() if seen.run.attempts else ():
-        if start.path and start.how != journal.FRESH:
-            found.append(f"It begins by loading {start.path}, which is there already.")
+    for path in seen.inherited[-1:]:
+        found.append(f"It resumes from {path}, which is there already. The steps here count from that.")
     for attempt in seen.run.attempts:
         is_ours = (
             attempt.number in (seen.interrupted, seen.poisoned) or attempt.guessed_wrong or attempt.is_refused

@@ -24,6 +24,7 @@ class Observations:
     confinement: Confinement
     events: dict[int, list[Event]] = field(default_factory=dict)  # by attempt
     has_losses: bool = False
+    inherited: list[str] = field(default_factory=list)  # an earlier run's files that it resumed from
     interrupted: int | None = None  # the attempt that was preempted
     poisoned: int | None = None  # the attempt that got NaN into its weights
     is_out_of_time: bool = False

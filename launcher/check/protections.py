@@ -202,6 +202,7 @@ def _rollback(seen: Observations) -> Finding:
     if after.from_step:
         return Finding(name, "works", f"it went back to {_source(after)} of step {after.from_step:,}{remedy}")
     restart = _restart(seen, seen.interrupted)
-    if restart and restart.from_step:  # it can resume, but the loss of so few steps looked like a climb
+    # It can resume, but the loss of so few steps has looked like a climb.
+    if restart and (restart.from_step or 0) > (failed.decision.before or 0):
         return Finding(name, "ready", f"it went back to the start{remedy}, as no save was early enough")
     return Finding(name, "gap", f"it started over{remedy}", "A rollback needs a script that can be resumed.")

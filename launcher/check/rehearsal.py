@@ -14,6 +14,8 @@ from pathlib import Path
 
 from launcher import command
 from launcher.check.observations import Confinement, Observations
+from launcher.checkpoints.catalog import Catalog
+from launcher.checkpoints.restore import restart
 from launcher.policy import remedies
 from launcher.run import provenance
 from launcher.run.ledger import Ledger, read_run
@@ -128,12 +130,14 @@ def rehearse(
     while not (run := read_run(plan.folder)).ended:  # each turn is one job of a cluster
         supervise(plan, director, lambda _: director, wakeup)
     folders = {each.number: plan.folder.attempt(each.number) for each in run.attempts}
+    first = restart.trained(Catalog(plan.folder.kept.resolve()))[:1]
     printed = Redactor(plan).text(director.printed.decode(errors="replace"))
     return Observations(
         run,
         confinement,
         events={number: _events(folder, director.struck.get(number)) for number, folder in folders.items()},
         has_losses=any(read_losses(folder.curve, slice(1)) for folder in folders.values()),
+        inherited=first[0].start.loaded if first and first[0].start.restored else [],
         interrupted=director.interrupted,
         poisoned=director.poisoned,
         is_out_of_time=director.is_out_of_time,

@@ -3,9 +3,10 @@
 import json
 import shutil
 import signal
+import subprocess
 
 import pytest
-from harness import PYTHON, TOY, wait_for
+from harness import PYTHON, TOY, Launch, wait_for
 
 SHORT = """
 import torch
@@ -19,14 +20,20 @@ for step in range(30):
 """
 
 
+@pytest.fixture(scope="module")
+def stepless(tmp_path_factory):
+    """The check of a command that never steps. It also shows whether this machine can confine one."""
+    with Launch(tmp_path_factory.mktemp("stepless")) as launch:
+        if (result := launch("check", "--", "true")).code == 2 and "cannot keep a script" in result.err:
+            pytest.skip(result.err)
+    return result
+
+
 @pytest.fixture
-def check(launch):
+def check(launch, stepless):
     """`launch`, with a temporary folder in which a test can see what is left."""
     (launch.cwd / "tmp").mkdir()
     launch.env["TMPDIR"] = str(launch.cwd / "tmp")
-    if (trial := launch("check", "--", "true")).code == 2:
-        pytest.skip(trial.err)
-    assert trial.code == 3 and "saw no step" in trial.out
     return launch
 
 
@@ -38,18 +45,26 @@ def states(result):
     return {each["name"]: each["state"] for each in json.loads(result.out)["protections"]}
 
 
+def test_a_command_that_never_steps_is_not_called_protected(stepless):
+    assert stepless.code == 3 and "saw no step" in stepless.out
+
+
 def test_a_trainer_is_taken_through_a_preemption_and_a_nan_and_nothing_is_left(check):
     shutil.copy(TOY, check.cwd / "train.py")
-    before = files(check)
+    subprocess.run([PYTHON, TOY, check.out, "--steps=5"], check=True)
+    before, earlier = files(check), (check.out / "last.pt").read_bytes()
     command = PYTHON, "train.py", check.out, "--exit-0-on-term"
     result = check("check", "--json", "--time=5m", f"run_dir={check.run_dir}", "--", *command, check=0)
-    assert set(states(result).values()) == {"works"}
+    # What it saves on the signal is as new as the autosave, so there is no landing to see.
+    assert {name for name, state in states(result).items() if state != "works"} == {"autosave"}
+    assert f"It resumes from {check.out / 'last.pt'}" in json.loads(result.out)["warnings"][0]
+    assert (check.out / "last.pt").read_bytes() == earlier
     assert files(check) == before and not check.processes()
 
 
 def test_a_script_that_ends_before_the_interruption_is_interrupted_sooner(check):
     (check.cwd / "train.py").write_text(SHORT)
-    result = check("check", "--json", "--time=5m", "--", PYTHON, "train.py", check=0)
+    result = check("check", "--json", "--time=5m", "warm=false", "--", PYTHON, "train.py", check=0)
     assert "it ends after 30 steps" in result.err
     assert (states(result)["autosave"], states(result)["checkpoints"]) == ("works", "not_seen")
 

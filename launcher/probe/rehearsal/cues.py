@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _FEWEST_STEPS = 3
 _AFTER_A_SAVE = 2  # steps, so that the checkpoint is complete and the autosave lies beyond it
-_FOR_THE_SIGNAL = 3.0  # seconds that a rank stays where it is, if it is asked for no autosave
+_FOR_THE_SIGNAL = 10.0  # seconds that a rank stays where it is, if it is asked for no autosave
 
 
 class Cues:
