@@ -6,6 +6,7 @@ Each process has a file of its own, and reads no other rank's. A record's `pause
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..shared import jsonlines
+from ..shared.paths import RunFolder
 from .files import Stamp
 
 SPARE = "spare"  # files that the trainer overwrote or pruned; thinned
@@ -24,6 +26,8 @@ PINNED = "pinned"  # files that it overwrote and that must not be lost; never de
 ASIDE = "aside"  # files that the launcher took out of the user's folders; never deleted
 SCRATCH = "scratch"  # atomic saves that are under way
 STUCK = ".stuck"  # the suffix of an empty file beside a journal that lacks records
+BLOCK = 4096  # bytes
+FOR_THE_LEDGER = 16 * BLOCK  # of the run's reserve, which the journals leave alone
 
 # How a segment began.
 FRESH = "fresh"
@@ -210,7 +214,7 @@ def decode(line: dict[str, Any]) -> Any:
 
 
 class Journal:
-    """Appends records to one file. On a full disk they wait in memory."""
+    """Appends records to one file. On a full disk they use up the run's reserve, and then wait in memory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -224,10 +228,23 @@ class Journal:
                 self.unwritten.append(json.dumps(encode(record), separators=(",", ":")).encode())
             try:
                 if self.unwritten:
-                    jsonlines.append(self.path, b"\n".join(self.unwritten))
+                    self._append(b"\n".join(self.unwritten))
                 self.unwritten.clear()
             finally:
                 if self.unwritten:
                     mark.touch()  # an empty file needs no room
                 elif was_stuck:
                     mark.unlink()
+
+    def _append(self, data: bytes) -> None:
+        """A save that fails for lack of room is torn, and can be undone only if it is on record."""
+        try:
+            jsonlines.append(self.path, data)
+        except OSError as error:
+            reserve = RunFolder(self.path.parents[3]).reserve  # above kept/journal/ATTEMPT
+            # No more than it takes, or the trainer's next save would get the rest.
+            left = (reserve.stat().st_size - len(data) - 1) // BLOCK * BLOCK
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or left < FOR_THE_LEDGER:
+                raise
+            os.truncate(reserve, left)
+            jsonlines.append(self.path, data)

@@ -93,9 +93,9 @@ class Probe:
 
     @property
     def own_folders(self) -> list[Path]:
-        """The folders that the probe writes to."""
+        """The folders that the probe writes to, and the file that it takes room from."""
         run = self.run_folder
-        return [self.folder.path, run.attempts, run.kept, run.autosaves]
+        return [self.folder.path, run.attempts, run.kept, run.autosaves, run.reserve]
 
     @property
     def step(self) -> int:

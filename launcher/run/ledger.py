@@ -62,6 +62,8 @@ class Ledger:
     def reserve(self) -> None:
         """Set some space aside, so that the ledger can still say that its disk is full."""
         with suppress(OSError):
+            if self.folder.reserve.exists() and self.folder.reserve.stat().st_size == RESERVE_BYTES:
+                return
             self.folder.reserve.write_bytes(os.urandom(RESERVE_BYTES))  # zeros would be compressed away
 
     def release(self) -> None:

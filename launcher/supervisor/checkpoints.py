@@ -108,6 +108,8 @@ class Checkpoints:
         write_atomically(folder.inventory, json.dumps(self._inventory).encode())
         omissions.write(folder.path, *left_out.counted(self.log.run))
         self.catalog.open(number)
+        if last and has_room(self.plan.folder.path):  # the journals may have drawn on it
+            self.log.ledger.reserve()
         moved = [path for record in undone for path, _ in record.aside]
         touched = {os.path.dirname(path) for record in undone for path, _ in record.aside + record.back}
         return Restart(_checkpoint(first), handed, moved, sorted(touched), guess, prefers_autosave)

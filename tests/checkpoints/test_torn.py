@@ -6,6 +6,7 @@ import os
 import pytest
 
 from launcher.checkpoints import journal
+from launcher.checkpoints.catalog import Catalog
 from launcher.cli.main import main
 
 FLAT = "job.resume('out/last.pt')"
@@ -249,6 +250,33 @@ def test_a_save_whose_record_a_full_disk_has_lost_is_not_taken_for_anothers(proj
     """
     project.go(script, project.HANDED, faults="kill@35")
     assert (project.said("start"), project.moved) == (["0", "30"], [])
+
+
+def test_the_first_save_on_a_disk_that_was_full_from_the_start_is_known_to_be_torn(project):
+    """The hook stands in for a disk on which the only room is what the reserve gives up."""
+    script = """
+        def refuse(event, arguments):
+            if event == "open" and is_full and str(arguments[0]).endswith(".jsonl"):
+                if os.path.getsize("run/reserve") == reserved:
+                    raise OSError(28, "No space left on device")
+        reserved, is_full = os.path.getsize("run/reserve"), once("full")
+        sys.addaudithook(refuse)
+        job = Job()
+        for folder in sorted(glob.glob("out/*"))[-1:]:
+            job.restore(torch.load(f"{folder}/state.pt"))
+        for step in job.run(20):
+            os.mkdir(f"out/{step}")
+            is_full and die()
+            torch.save(job.state(), f"out/{step}/state.pt")
+    """
+    project.go(script, "autosave.every=never")
+    assert (project.moved, project.said("end")) == (["10"], ["20 after 20 updates"])
+
+
+def test_a_fast_forward_is_not_taken_for_a_save(project):
+    project.go("for step in Job().run(30): pass", "autosave.every=7", faults="kill@25")
+    assert project.origins == [None, 21]
+    assert not Catalog(project.run_dir / "kept").generations
 
 
 def test_a_torn_trainer_folder_goes_aside_with_another_ranks_random_state(project):

@@ -90,8 +90,8 @@ class Operations:
         self.open(name, None, os.O_WRONLY)
 
     def mkdir(self, name: Any, mode: int, folder: int | None) -> None:
-        if folder in _NO_FOLDER:
-            self.recorder.making(_entry(name), self.recorder.pause())
+        if folder in _NO_FOLDER and not _is_in_shadow(self.recorder, path := _entry(name)):
+            self.recorder.making(path, self.recorder.pause())
 
     def symlink(self, target: Any, name: Any, folder: int | None) -> None:
         if folder in _NO_FOLDER and not os.path.lexists(name):
@@ -166,10 +166,14 @@ def regular_path(recorder: Recorder, name: Any) -> str | None:
     ):
         return None
     path = os.path.realpath(name)
-    # Under the remedy `ddp`, what the ranks above 0 write is thrown away.
-    if is_under(path, str(recorder.stages.kept.with_name("shadow"))):
+    if _is_in_shadow(recorder, path):
         return None
     return path if os.path.isfile(path) or not os.path.exists(path) else None
+
+
+def _is_in_shadow(recorder: Recorder, path: str) -> bool:
+    """What dry steps write is thrown away, as is what the ranks above 0 write under the remedy `ddp`."""
+    return is_under(path, str(recorder.stages.kept.with_name("shadow")))
 
 
 def _entry(name: Any) -> str:
