@@ -27,7 +27,7 @@ parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), he
 parser.add_argument("--runs", type=int, default=40, help="local runs with faults")
 parser.add_argument("--total", type=int, help="in place of --runs: as many as it takes for this many faults")
 parser.add_argument("--faults", type=int, default=5, help="in each of them, at most")
-parser.add_argument("--steps", type=int, default=300, help="of each run; a fault takes up about 30")
+parser.add_argument("--steps", type=int, default=300, help="of each run; a fault takes up about 15")
 parser.add_argument("--healthy", type=int, default=50, help="local runs without")
 parser.add_argument("--controls", action="store_true", help="show that each kind's wrong update is caught")
 parser.add_argument("--cluster-runs", type=int, default=0, help="two-node runs, preempted and losing a node")

@@ -15,7 +15,10 @@ from harness import STARTUP, Launch
 from launcher.shared.paths import RunFolder
 
 SETTINGS = [
-    *("hang.timeout=4", "hang.startup=10", "limits.attempts=1000"),
+    *("hang.timeout=4", "hang.startup=10"),
+    # Faults come faster than the run gets on, which the default budgets would rightly give up over.
+    *("limits.attempts=1000", "policy.failures=40", "policy.max_backoff=1"),
+    *(f"policy.ladders.{name}=[{{times:20}}]" for name in ("killed", "hang")),
     # The trainer's NaN passes by itself, so a plain rollback must end with the undisturbed weights.
     "policy.ladders.nan_loss=[{action:rollback,times:3}]",
 ]
