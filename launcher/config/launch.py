@@ -39,7 +39,12 @@ def protect_swept_rate(plan: Plan) -> str | None:
     Cutting the rate would turn one element of such a sweep into a copy of its neighbour.
     """
     key = next(filter(_LEARNING_RATE.search, plan.swept), None)
-    if key is None or "lr_scale" in plan.policy.allow:
-        return None
+    return key if key and forbid_rate_cut(plan) else None
+
+
+def forbid_rate_cut(plan: Plan) -> bool:
+    """Forbid `lr_scale`, unless the user has allowed it. Returns whether it is forbidden."""
+    if "lr_scale" in plan.policy.allow:
+        return False
     plan.policy.forbid = list(dict.fromkeys([*plan.policy.forbid, "lr_scale"]))
-    return key
+    return True

@@ -42,6 +42,8 @@ def expand(command: list[str], others: int, sweeps_ours: bool) -> tuple[list[Var
         names = ", ".join(word.partition("=")[0] for word in lists.values())
         return [Variant(command)], [f"The script gets the value of {names} as it is, with its commas."]
 
+    for word in (word for word in lists.values() if "=glob(" in word):
+        raise UsageError(f"Only Hydra can expand {word}. List the options, or use hydra/launcher=launch.")
     axes = [overrides.choices(word, multirun=True, groups={}) for word in lists.values()]
     if others * math.prod(map(len, axes)) > overrides.MAX_ELEMENTS:
         raise UsageError(f"A sweep has at most {overrides.MAX_ELEMENTS} elements, and this one has more.")

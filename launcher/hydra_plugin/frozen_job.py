@@ -5,6 +5,7 @@ import inspect
 import os
 import pickle
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -16,6 +17,8 @@ from omegaconf import DictConfig
 from launcher.hydra_plugin import pickling
 from launcher.shared.fileio import write_atomically
 from launcher.slurm import allocation
+
+_submitted: Counter[str] = Counter()  # by this process, to each folder
 
 
 @dataclass
@@ -38,14 +41,18 @@ class FrozenJob:
         write_atomically(file, pickle.dumps(sys.path if self.function else []) + body, mode=0o600)
 
 
-def file_name(words: list[str]) -> str:
+def file_name(words: list[str], folder: str) -> str:
     """A new name at each submission, so that a folder's earlier run never passes for this experiment.
 
     But when SLURM requeues the user's batch script, a job with the same `words` must find its run again.
     """
-    job_id = allocation.job_id() if allocation.runs_batch_script() else None
-    source = ascii([job_id, words]).encode() if job_id else os.urandom(8)
-    return f"job-{hashlib.sha256(source).hexdigest()[:8]}.pickle"
+    if allocation.runs_batch_script() and (job_id := allocation.job_id()):
+        _submitted[folder] += 1
+        source = ascii([job_id, words, _submitted[folder]]).encode()
+        name = f"job-{hashlib.sha256(source).hexdigest()[:8]}.pickle"
+        if allocation.number("SLURM_RESTART_COUNT") or not Path(folder, name).exists():
+            return name
+    return f"job-{os.urandom(4).hex()}.pickle"
 
 
 def load(file: Path) -> FrozenJob:

@@ -1,8 +1,9 @@
 """Runs a frozen job in a rank, in place of the configuration that `@hydra.main` would compose."""
 
 import os
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -28,25 +29,27 @@ class Job:
 
     frozen: FrozenJob
     output_dir: Path
-    has_run: bool = False
 
     def run(self, *, task_function: TaskFunction, overrides: list[str]) -> None:
         """Takes the arguments of `Hydra.run`, since the probe wraps both to add a guessed resume key."""
-        if (name := frozen_job.function_name(task_function)) != self.frozen.function_name:
-            raise CompactHydraException(f"The job is {self.frozen.function_name}(), but this calls {name}().")
-        self.has_run = True
         config = self.frozen.config
+        with suppress(FileNotFoundError):  # the project has been moved
+            os.chdir(config.hydra.runtime.cwd)
         with read_write(config), read_write(config.hydra):
             hydra_private.apply_overrides(list(map(_parse, self._added(overrides))), config)
             config.hydra.runtime.output_dir = escaped(str(self.output_dir))
         JobRuntime().set("name", config.hydra.job.name)
         OmegaConf.register_new_resolver("now", self.frozen.now.strftime, use_cache=True, replace=True)
         is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK"))
-        attempt = os.environ.get(ATTEMPT_VARIABLE)
+        attempt = (
+            AttemptFolder(Path(path)) if is_first and (path := os.environ.get(ATTEMPT_VARIABLE)) else None
+        )
+        if attempt:
+            attempt.job_began.touch()
         result = run_job(task_function, config, "hydra.runtime.output_dir", None, self.frozen.context)
         value = result.return_value  # raises what the function raised
-        if is_first and attempt:
-            returned.store(value, AttemptFolder(Path(attempt)), shares_main=self.frozen.function is None)
+        if attempt:
+            returned.store(value, attempt, shares_main=self.frozen.function is None)
 
     def _added(self, overrides: list[str]) -> list[str]:
         """What has been added since the submission, such as `resume_args`."""
@@ -63,8 +66,8 @@ def _parse(word: str) -> Override:
         return parser.parse_overrides([f"{key}={QuotedString(value, Quote.single).with_quotes()}"])[0]
 
 
-@cache
-def _job(file: Path) -> Job:
+def _named_in(words: list[str]) -> Job:
+    file = next(Path(word.partition("=")[2]) for word in words if is_marker(word))
     try:
         return Job(frozen_job.load(file), file.parent)
     except OSError as error:
@@ -73,13 +76,12 @@ def _job(file: Path) -> Job:
         ) from None
 
 
-def _named_in(words: list[str]) -> Job:
-    return _job(next(Path(word.partition("=")[2]) for word in words if is_marker(word)))
-
-
 def _run_main(task_function: TaskFunction, overrides: list[str]) -> None:
-    if not (job := _named_in(overrides)).has_run:  # a later `@hydra.main` of the script has jobs of its own
+    """An earlier `@hydra.main`, and all that follows the job's, are for the process that submitted it."""
+    job = _named_in(overrides)
+    if frozen_job.function_name(task_function) == job.frozen.function_name:
         job.run(task_function=task_function, overrides=overrides)
+        sys.exit(0)
 
 
 def take_over_main() -> None:

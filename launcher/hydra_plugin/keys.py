@@ -15,8 +15,8 @@ from launcher.util.errors import UsageError
 _HYDRAS_OWN = {"run_dir": "hydra.sweep.dir and hydra.sweep.subdir", "cwd": "hydra.job.chdir"}
 
 
-def launch_of(keys: dict[str, Any], name: str, run_dir: str, words: list[str]) -> Launch:
-    """The launch of one job, where `words` follow `python` in its command.
+def launch_of(keys: dict[str, Any], name: str, places: dict[str, str], words: list[str]) -> Launch:
+    """The launch of one job, where `words` follow `python`, and `places` are its `run_dir` and `cwd`.
 
     The application runs once, as it does under Hydra's own launchers, unless the keys ask for ranks.
     """
@@ -25,7 +25,7 @@ def launch_of(keys: dict[str, Any], name: str, run_dir: str, words: list[str]) -
         raise UsageError(f"hydra.launcher.{key} cannot be set. Use {_HYDRAS_OWN[key]}.")
     defaults = {"name": name, "python": sys.executable, "wait": True}
     defaults |= {"nodes": 1} if allocation.job_id() else {}
-    given = defaults | given | {"run_dir": run_dir}
+    given = defaults | given | places
     launch = _compose(given, ["python", *words])
     plan = launch.plans[0]
     if plan.recipe.command:

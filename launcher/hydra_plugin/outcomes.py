@@ -22,6 +22,8 @@ def not_waited_for(job: JobReturn) -> JobReturn:
 
 def of_run(job: JobReturn, status: Status) -> JobReturn:
     run, name = status.run, short(status.folder.path)
+    if status.state == "succeeded" and not run.last:
+        return _failed(job, f"The run {name} finished, but its value is gone: the job emptied that folder.")
     if status.state != "succeeded" or not run.last:
         reason = (run.ended.reason if run.ended else status.why).rstrip(".")
         if status.state == "failed" and run.last and (cause := run.last.diagnosis):

@@ -18,7 +18,7 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
 from launcher.cli.run import execute
-from launcher.config.launch import Launch
+from launcher.config.launch import Launch, forbid_rate_cut
 from launcher.hydra_plugin import application, frozen_job, job_config, keys, outcomes
 from launcher.hydra_plugin.frozen_job import FrozenJob
 from launcher.report.narration import short
@@ -51,9 +51,10 @@ class Sweep:
     def __init__(self, context: HydraContext, function: TaskFunction, config: DictConfig) -> None:
         self._context, self._function, self._config = context, function, config
         typed: Any = OmegaConf.to_container(config.hydra.overrides)
-        self._program = application.command([*typed["task"], *typed["hydra"]])
+        self._application = application.find([*typed["task"], *typed["hydra"]])
         parsed = OverridesParser.create().parse_overrides(typed["task"])
         self._fixed = {each.key_or_group for each in parsed if not each.is_sweep_override()}
+        self._is_grid = config.hydra.sweeper._target_.endswith(".BasicSweeper")
         self._folders: Counter[str] = Counter()
         self._notes: set[str] = set()
         self._is_stopped = False
@@ -67,6 +68,7 @@ class Sweep:
         # A second apart, as jobs that name a file by the time would be if they ran in turn.
         now = datetime.now()
         try:
+            application.check_is_no_job()
             elements = [
                 self._element(list(overrides), first_number + index, now + timedelta(seconds=index))
                 for index, overrides in enumerate(batch)
@@ -80,12 +82,13 @@ class Sweep:
         config = self._context.config_loader.load_sweep_config(self._config, overrides)
         settled = job_config.settle(config, number)
         job = FrozenJob(config, self._context, now, frozen_job.function_name(self._function), sys.argv[1:])
-        if self._program is None:
+        if not self._application.is_script:
             job.function, job.singletons = self._function, Singleton.get_state()
-        words = [*(self._program or application.WITHOUT_SCRIPT), *overrides]
-        name = frozen_job.file_name(words)
+        words = [*self._application.words, *overrides]
+        name = frozen_job.file_name(words, settled.output_dir)
         words.append(f"{JOB_KEY}={{run_dir}}/{name}")
-        launch = keys.launch_of(settled.keys, config.hydra.job.name, settled.output_dir, words)
+        places = {"run_dir": settled.output_dir, "cwd": self._application.cwd}
+        launch = keys.launch_of(settled.keys, config.hydra.job.name, places, words)
         values = (word.lstrip("+~").partition("=") for word in overrides)
         (plan,) = launch.plans
         plan.swept = {key: value for key, _, value in values if key.partition("@")[0] not in self._fixed}
@@ -128,22 +131,37 @@ class Sweep:
         launch.wait = launch.wait and not launch.detach
         launch.detach = not launch.wait and plans[0].executor == "local"
         if not launch.wait:
-            self._check_is_grid(launch)
+            self._check_need_not_wait(launch)
         launch.apply_sweep_rules()
+        if not self._is_grid:
+            _apply_search_rules(launch, self._config.hydra.sweeper)
         notes = (note.replace(" policy.allow", " hydra.launcher.policy.allow") for note in launch.notes)
         launch.notes = [note for note in notes if note not in self._notes]
         self._notes.update(launch.notes)
         return launch
 
-    def _check_is_grid(self, launch: Launch) -> None:
-        sweeper = self._config.hydra.sweeper
-        if (name := sweeper._target_.rpartition(".")[2]) != "BasicSweeper":
-            raise UsageError(f"hydra.launcher.wait=false is for a grid: {name} needs the jobs' values.")
-        if launch.detach and sweeper.max_batch_size:
+    def _check_need_not_wait(self, launch: Launch) -> None:
+        if not self._is_grid:
+            raise UsageError("hydra.launcher.wait=false is for a grid: this sweeper needs the jobs' values.")
+        if launch.detach and self._config.hydra.sweeper.max_batch_size:
             raise UsageError(
                 "With hydra.launcher.wait=false, all batches would run at once. "
                 "Set hydra.launcher.parallel in place of hydra.sweeper.max_batch_size."
             )
+
+
+def _apply_search_rules(launch: Launch, sweeper: DictConfig) -> None:
+    """A search would recommend the values of a trial that only a lower learning rate had rescued."""
+    protected = [plan for plan in launch.plans if forbid_rate_cut(plan)]
+    if protected and not launch.notes:  # or the note on a swept rate has said it
+        launch.notes.append(
+            "In a search, no remedy cuts the learning rate. policy.allow=[lr_scale] allows it."
+        )
+    if sweeper.get("max_failure_rate") == 0:
+        launch.notes.append(
+            "A trial that gives up, as when it diverges, ends the search. "
+            "With hydra.sweeper.max_failure_rate=1 it would go on."
+        )
 
 
 def _save(element: Element) -> None:

@@ -26,6 +26,8 @@ SHARED_ADVICE = (
 SKIPPED_ADVICE = (
     "The script may skip an experiment whose output exists. Make it resume, or clear that output."
 )
+SKIPPED_JOB = "The script ended without calling the job's `@hydra.main` function."
+SKIPPED_JOB_ADVICE = "Each job runs the script again. Move the check that skipped the call into the function."
 
 
 class Signalled(NamedTuple):
@@ -72,6 +74,7 @@ class Evidence:
     signalled: Signalled | None = None  # a rank handled a request to stop, before anything had failed
     caught: str | None = None  # an exception that the script printed or exited on, with no step after it
     passed_over: str | None = None  # a training process's error, after which no other continued its work
+    skipped_job: bool = False  # the script of a Hydra job ended without calling the job's function
     trained: bool = False  # there was a backward pass
     watched: bool = False  # the probe could read the weights
     origin: int = 0  # the step that it started from
@@ -135,6 +138,8 @@ def _hidden_failure(seen: Evidence) -> Diagnosis | None:
         return logged or _failure("killed", "The trainer vanished, and the script around it exited 0.")
     if seen.swallowed and logged:
         return logged
+    if seen.skipped_job:
+        return logged or Diagnosis("user_error", SKIPPED_JOB, advice=SKIPPED_JOB_ADVICE)
     if seen.shared_file and seen.shared_file.weights_differ:
         return overwriting(seen.shared_file)
     if seen.earlier and _did_nothing(seen) and seen.earlier.cls in DIVERGENCES:

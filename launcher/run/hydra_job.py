@@ -2,7 +2,7 @@
 
 JOB_KEY = "hydra.launcher.job"  # in a job's command, it names the file of its frozen configuration
 UNDER_TORCHRUN = ["-m", "torch.distributed.run"]
-_IMPLIED = ("name=", "python=", "run_dir=", "wait=true")
+_IMPLIED = ("name=", "python=", "run_dir=", "cwd=", "wait=true")
 
 
 def is_marker(word: str) -> bool:

@@ -72,7 +72,8 @@ class AttemptFolder:
         self.autosave_orders = path / "autosave.json"
         self.losses = path / "losses.bin"
         self.last_losses = path / "last-rank-losses.bin"
-        self.returned = path / "returned.pickle"  # by the function of a Hydra job
+        self.job_began = path / "job-began"  # the function of a Hydra job has been called
+        self.returned = path / "returned.pickle"  # by that function
         self.returned_numbers = path / "returned.json"
 
     @property

@@ -1,12 +1,14 @@
 """Turns what the nodes saw of an attempt into the `Evidence` that its verdict rests on. Pure."""
 
 import math
+import os
 from collections.abc import Iterable
 from signal import Signals
 
 from launcher.diagnosis.live import combine
 from launcher.diagnosis.result import Diagnosis
 from launcher.policy.verdict import Diverged, Earlier, Evidence, Signalled
+from launcher.run import hydra_job
 from launcher.run.plan import Plan
 from launcher.run.replay import Run
 from launcher.shared.events import (
@@ -50,6 +52,7 @@ def gather(plan: Plan, run: Run, outcomes: list[Outcome], losses: list[tuple[int
         signalled=_signalled(events),
         caught=_caught(logs, events) if exited_0 else None,
         passed_over=_passed_over(events),
+        skipped_job=exited_0 and _skipped_job(plan, run),
         trained=bool(of_type(events, Trains)),
         watched=_watched(events),
         origin=max((event.step for event in of_type(events, StageBegan)[-1:]), default=0),
@@ -67,6 +70,13 @@ def gather(plan: Plan, run: Run, outcomes: list[Outcome], losses: list[tuple[int
         earlier=_earlier(run),
         remarks=[event.text for event in of_type(events, Doubt)],
     )
+
+
+def _skipped_job(plan: Plan, run: Run) -> bool:
+    if not (run.last and any(map(hydra_job.is_marker, plan.command))):
+        return False
+    attempt = plan.folder.attempt(run.last.number)
+    return attempt.path.is_dir() and attempt.job_began.name not in os.listdir(attempt.path)
 
 
 def _processes(events: Iterable[Event]) -> set[tuple[int, int]]:

@@ -79,11 +79,13 @@ def test_after_a_requeue_of_the_users_script_only_the_same_jobs_go_on(cluster, a
 
 
 def test_optuna_gets_the_values(app):
-    app.write("application(lambda cfg: (cfg.lr - 1) ** 2)()")
+    app.write("application(lambda cfg: (cfg.decay - 1) ** 2)()")
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=2"]
 
-    app("hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=2", "lr=interval(0,2)")
+    result = app(*search, "+decay=interval(0,2)")
 
-    rates = [float(app.run(number).opened.swept["lr"]) for number in range(3)]
+    assert result.err.count("hydra.sweeper.max_failure_rate=1") == 1
+    rates = [float(app.run(number).opened.swept["decay"]) for number in range(3)]
     found = yaml.safe_load((app.sweep / "optimization_results.yaml").read_text())
     assert found["best_value"] == pytest.approx(min((rate - 1) ** 2 for rate in rates))
     assert "lr_scale" in app.run(0).opened.forbidden
@@ -165,6 +167,44 @@ def test_jobs_run_at_once_only_if_they_use_their_own_folders(app, out, is_parall
     said = app("seed=1,2", dry_run="true").text
 
     assert ("runs go at a time" in said, "may write the same files" in said) == (is_parallel, not is_parallel)
+
+
+def test_a_loop_of_sweeps_runs_each_call_and_the_rest_of_the_script_once(app):
+    app.write("""
+        os.chdir("home")
+
+        @application
+        def main(cfg):
+            open("calls", "a").write(f"{fold} ")
+
+        for fold in range(2):
+            main()
+        open("calls", "a").write("end")
+    """)
+
+    app()
+
+    assert (app.user.cwd / "home" / "calls").read_text() == "0 1 end"
+
+
+def test_a_script_that_skips_the_call_has_not_finished(app):
+    app.write("os.path.exists('sweep') or application(lambda cfg: 0)()")
+
+    assert "ended without calling the job's" in app(check=1).err
+
+
+@pytest.mark.parametrize("kept, status", [([], 0), (["-m"], 1)])
+def test_a_script_that_makes_up_its_arguments_does_not_launch_itself_for_ever(app, kept, status):
+    app.write(f"""
+        sys.argv[1:] = [*{kept}, "hydra.mode=MULTIRUN", "hydra/launcher=launch", "hydra.sweep.dir=sweep"]
+        application(lambda cfg: 3)()
+    """)
+
+    argv = [sys.executable, "app.py", *kept]
+    done = subprocess.run(argv, cwd=app.user.cwd, env=app.user.env, capture_output=True, text=True)
+
+    assert done.returncode == status, done.stderr
+    assert "is a job already" in done.stderr if status else app.returned(0) == 3
 
 
 def test_a_value_that_cannot_be_pickled_does_not_fail_the_run(app):
