@@ -19,6 +19,7 @@ SETTINGS = [
     # Faults come faster than the run gets on, which the default budgets would rightly give up over.
     *("limits.attempts=1000", "policy.failures=40", "policy.max_backoff=1"),
     *(f"policy.ladders.{name}=[{{times:20}}]" for name in ("killed", "hang")),
+    "policy.ladders.disk_full=[{action:wait_for_space,times:20}]",
     # The trainer's NaN passes by itself, so a plain rollback must end with the undisturbed weights.
     "policy.ladders.nan_loss=[{action:rollback,times:3}]",
 ]
