@@ -1,6 +1,8 @@
 """`launch stop`: end runs gracefully, wherever they are."""
 
 import argparse
+import os
+import shlex
 import signal
 import time
 from contextlib import nullcontext
@@ -96,7 +98,8 @@ def _stop(active: list[Status], wait: bool) -> int:
     for status in unresponsive:
         cancelled = ", so its job was cancelled" if status.submitted else ""
         say(f"{short(status.folder.path)} did not answer{cancelled}.")
-    say(f"Stopped {counted(len(active) - len(unresponsive), 'run')}. `launch resume` continues from there.")
+    folder = shlex.quote(short(os.path.commonpath([status.folder.path for status in active])))
+    say(f"Stopped {counted(len(active) - len(unresponsive), 'run')}. To go on: launch resume {folder}")
     return 1 if unresponsive else 0
 
 

@@ -19,9 +19,9 @@ _DEFAULT_PORT = "29500"  # of all those programs
 _CHOOSES_GPUS = re.compile(r"_VISIBLE_DEVICES(=|['\"]\]\s*=[^=])")
 _NAMES_GPU = re.compile(r"cuda:[1-9]|(?<![a-z])(gpu|device)([_-]id)?[= ][1-9]|(gpus|devices|ids)=\[0*[1-9]")
 _USES_ALL_GPUS = re.compile(r"\bDataParallel\(|\bdevice_map\b")
-# Hydra gives every job a folder, but by default does not move there, and a script need not use it.
+# Hydra gives every job a folder, but by default does not move there, so relative paths are shared.
 _HYDRA_FOLDER_KEYS = ("hydra.run.dir=", f"{JOB_KEY}=")
-_USES_HYDRA_FOLDER = re.compile(r"runtime\W+output_dir|chdir=true", re.IGNORECASE)
+_HYDRA_CHDIR = "hydra.job.chdir=true"
 _LONGEST_SCRIPT = 10**6
 
 
@@ -65,7 +65,7 @@ def _words(plan: Plan) -> list[str]:
 
 def _paths(plan: Plan) -> set[str]:
     texts = [*_words(plan), *(fill(value, plan.placeholders) for value in plan.env.values())]
-    if not (plan.writes_in_run_dir or _USES_HYDRA_FOLDER.search(_shell_text(plan) + _scripts(plan, ".py"))):
+    if not (plan.works_in_run_dir or _HYDRA_CHDIR in map(str.lower, plan.command)):
         texts = [text for text in texts if not text.startswith(_HYDRA_FOLDER_KEYS)]
     parts = {part for text in texts for part in re.split(r"[\s='\",:;<>]+", text)}
     # A run folder's own name may hold any of those characters.

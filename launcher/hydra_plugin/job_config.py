@@ -17,12 +17,6 @@ class Settled:
     keys: dict[str, Any]  # `hydra.launcher.*`, resolved
     result: JobReturn  # as yet without a status or a value
 
-    @property
-    def uses_output_dir(self) -> bool:
-        """Whether the job works in its output folder, or its own part of the configuration refers to that."""
-        text = OmegaConf.to_yaml(self.result.cfg)
-        return self.result.working_dir == self.output_dir or "runtime.output_dir" in text
-
 
 def settle(config: DictConfig, number: int) -> Settled:
     """Give the job its number, and fix its output folder in `config`, so that every attempt has the same."""

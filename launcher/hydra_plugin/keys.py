@@ -25,6 +25,7 @@ def launch_of(keys: dict[str, Any], name: str, places: dict[str, str], words: li
         raise UsageError(f"hydra.launcher.{key} cannot be set. Use {_HYDRAS_OWN[key]}.")
     defaults = {"name": name, "python": sys.executable, "wait": True}
     defaults |= {"nodes": 1} if allocation.job_id() else {}
+    defaults |= {"env.PYTHONOPTIMIZE": sys.flags.optimize} if sys.flags.optimize else {}
     given = defaults | given | places
     launch = _compose(given, ["python", *words])
     plan = launch.plans[0]

@@ -1,5 +1,6 @@
 """Tells a sweeper how a run ended, in Hydra's terms."""
 
+import shlex
 from dataclasses import replace
 
 from hydra.core.utils import JobReturn, JobStatus
@@ -7,6 +8,7 @@ from hydra.errors import CompactHydraException
 
 from launcher.hydra_plugin import returned
 from launcher.report.narration import short
+from launcher.run.plan import Plan
 from launcher.run.status_check import Status
 
 _ENDINGS = {"failed": "gave up", "cancelled": "was cancelled", "lost": "was lost"}
@@ -20,10 +22,11 @@ def not_waited_for(job: JobReturn) -> JobReturn:
     return replace(job, status=JobStatus.COMPLETED)
 
 
-def of_run(job: JobReturn, status: Status) -> JobReturn:
-    run, name = status.run, short(status.folder.path)
-    if status.state == "succeeded" and not run.last:
-        return _failed(job, f"The run {name} finished, but its value is gone: the job emptied that folder.")
+def of_run(job: JobReturn, plan: Plan, status: Status | None) -> JobReturn:
+    name = shlex.quote(short(plan.run_dir))
+    if status is None or not status.run.opened:
+        return _failed(job, f"The records of the run {name} have been deleted, and its value with them.")
+    run = status.run
     if status.state != "succeeded" or not run.last:
         reason = (run.ended.reason if run.ended else status.why).rstrip(".")
         if status.state == "failed" and run.last and (cause := run.last.diagnosis):

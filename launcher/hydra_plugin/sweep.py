@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pickle
+import shlex
 import signal
 import sys
 from collections import Counter
@@ -92,7 +93,7 @@ class Sweep:
         values = (word.lstrip("+~").partition("=") for word in overrides)
         (plan,) = launch.plans
         plan.swept = {key: value for key, _, value in values if key.partition("@")[0] not in self._fixed}
-        plan.writes_in_run_dir = settled.uses_output_dir
+        plan.works_in_run_dir = settled.result.working_dir == plan.run_dir
         return Element(job, Path(settled.output_dir, name), launch, settled.result)
 
     def _launch(self, elements: list[Element]) -> list[JobReturn]:
@@ -105,7 +106,7 @@ class Sweep:
             raise SystemExit(code)
         if not launch.wait:
             if not launch.detach:
-                say(f"`launch status {short(launch.root)}` shows the runs.")
+                say(f"`launch status {shlex.quote(short(launch.root))}` shows the runs.")
             return [outcomes.not_waited_for(element.result) for element in elements]
         statuses = {status.folder.path: status for status in survey(plan.folder for plan in launch.plans)}
         states = {status.state for status in statuses.values()}
@@ -113,7 +114,9 @@ class Sweep:
             raise SystemExit(code)
         # The sweeper still gets this batch, so that it can record the trials that did finish.
         self._is_stopped = "cancelled" in states
-        return [outcomes.of_run(each.result, statuses[each.plan.folder.path]) for each in elements]
+        return [
+            outcomes.of_run(each.result, each.plan, statuses.get(each.plan.folder.path)) for each in elements
+        ]
 
     def _combined(self, elements: list[Element]) -> Launch:
         plans = [element.plan for element in elements]

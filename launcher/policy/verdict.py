@@ -75,6 +75,7 @@ class Evidence:
     caught: str | None = None  # an exception that the script printed or exited on, with no step after it
     passed_over: str | None = None  # a training process's error, after which no other continued its work
     skipped_job: bool = False  # the script of a Hydra job ended without calling the job's function
+    reuses_folder: bool = False  # an earlier Hydra job has trained in this one's folder, and this one has not
     trained: bool = False  # there was a backward pass
     watched: bool = False  # the probe could read the weights
     origin: int = 0  # the step that it started from
@@ -173,6 +174,8 @@ def _doubts(seen: Evidence) -> Iterator[str]:
         yield f"The script ended at step {step:,} of {total:,}."
     if seen.earlier and _did_nothing(seen):
         yield _nothing_text(seen.earlier)
+    if seen.reuses_folder and seen.step is None:
+        yield "The script took no step, and its folder held an earlier job, whose result this may be."
     for remedy in remedies.describe(seen.idle):
         yield f"A remedy did not take effect: {remedy}."
     if seen.trained and not seen.watched:

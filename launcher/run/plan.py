@@ -121,7 +121,7 @@ class Plan(RunOptions, Workload):
     autosave: Autosave = field(default_factory=Autosave)
     srun: list[str] | None = None  # the options of the `srun` that the command began with, if it did
     counts_gpus: bool = False  # `nproc` is provisional: each node of the job starts a rank for each GPU
-    writes_in_run_dir: bool = False  # a Hydra job's configuration is known to put its files there
+    works_in_run_dir: bool = False  # Hydra changes to that folder before it calls the job's function
     code_dir: str | None = None  # where the command's code is, if `cwd` is made for the run
 
     @property

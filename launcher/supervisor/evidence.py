@@ -10,7 +10,7 @@ from launcher.diagnosis.result import Diagnosis
 from launcher.policy.verdict import Diverged, Earlier, Evidence, Signalled
 from launcher.run import hydra_job
 from launcher.run.plan import Plan
-from launcher.run.replay import Run
+from launcher.run.replay import Attempt, Run
 from launcher.shared.events import (
     Abilities,
     Doubt,
@@ -42,7 +42,7 @@ def gather(plan: Plan, run: Run, outcomes: list[Outcome], losses: list[tuple[int
     logs = combine(found) if found else Diagnosis("none")
     exited_0 = all(outcome.exit_code == 0 for outcome in outcomes)
     exits, last = of_type(events, RankExited), [loss for _, loss in losses[-LAST_LOSSES:]]
-    nonfinite = of_type(events, NonFinite)
+    nonfinite, is_hydra_job = of_type(events, NonFinite), any(map(hydra_job.is_marker, plan.command))
     return Evidence(
         exited_0=exited_0,
         logs=logs,
@@ -52,7 +52,8 @@ def gather(plan: Plan, run: Run, outcomes: list[Outcome], losses: list[tuple[int
         signalled=_signalled(events),
         caught=_caught(logs, events) if exited_0 else None,
         passed_over=_passed_over(events),
-        skipped_job=exited_0 and _skipped_job(plan, run),
+        skipped_job=is_hydra_job and exited_0 and _skipped_job(plan, run),
+        reuses_folder=is_hydra_job and _has_stepped(run.attempts) and not _has_stepped(run.experiment),
         trained=bool(of_type(events, Trains)),
         watched=_watched(events),
         origin=max((event.step for event in of_type(events, StageBegan)[-1:]), default=0),
@@ -73,10 +74,12 @@ def gather(plan: Plan, run: Run, outcomes: list[Outcome], losses: list[tuple[int
 
 
 def _skipped_job(plan: Plan, run: Run) -> bool:
-    if not (run.last and any(map(hydra_job.is_marker, plan.command))):
-        return False
-    attempt = plan.folder.attempt(run.last.number)
+    attempt = plan.folder.attempt(run.last.number if run.last else 0)
     return attempt.path.is_dir() and attempt.job_began.name not in os.listdir(attempt.path)
+
+
+def _has_stepped(attempts: list[Attempt]) -> bool:
+    return any(attempt.finished and attempt.finished.step for attempt in attempts)
 
 
 def _processes(events: Iterable[Event]) -> set[tuple[int, int]]:

@@ -157,14 +157,13 @@ def test_the_command_on_the_report_submits_the_job_again_and_it_runs_anew(app):
     assert '"GREETING": "a, $b"' in (app.sweep / "0" / "plan.json").read_text()
 
 
-@pytest.mark.parametrize("out, is_parallel", [("model.pt", False), ("${hydra:runtime.output_dir}", True)])
-def test_jobs_run_at_once_only_if_they_use_their_own_folders(app, out, is_parallel):
+@pytest.mark.parametrize("is_parallel", [False, True])
+def test_jobs_run_at_once_only_if_they_work_in_their_own_folders(app, is_parallel):
     if len(share.cores()) < 2:
         pytest.skip("one core has room for one run")
     app.write("application(lambda cfg: 0)()")
-    app.configure(f"seed: 0\nout: {out}")
 
-    said = app("seed=1,2", dry_run="true").text
+    said = app("steps=1,2", f"hydra.job.chdir={is_parallel}", dry_run="true").text
 
     assert ("runs go at a time" in said, "may write the same files" in said) == (is_parallel, not is_parallel)
 
@@ -205,6 +204,34 @@ def test_a_script_that_makes_up_its_arguments_does_not_launch_itself_for_ever(ap
 
     assert done.returncode == status, done.stderr
     assert "is a job already" in done.stderr if status else app.returned(0) == 3
+
+
+def test_a_job_that_takes_no_step_in_a_used_folder_is_in_doubt(app):
+    app.write("""
+        @application
+        def main(cfg):
+            if not os.path.exists("done"):
+                import torch
+
+                weight = torch.ones(1, requires_grad=True)
+                weight.sum().backward()
+                torch.optim.SGD([weight], lr=cfg.lr).step()
+                open("done", "w").close()
+
+        main()
+    """)
+    app("lr=1", warm="false")
+    assert not app.run(0).doubts
+
+    assert "held an earlier job" in app("lr=2").err and app.run(0).doubts
+
+
+def test_a_job_whose_folder_is_deleted_has_failed(app):
+    app.write("application(lambda cfg: cfg.lr == 2 and __import__('shutil').rmtree('sweep/0'))()")
+
+    result = app("lr=1,2", parallel=1, check=1)
+
+    assert "The records of the run sweep/0 have been deleted" in result.err and "Traceback" not in result.err
 
 
 def test_a_value_that_cannot_be_pickled_does_not_fail_the_run(app):
