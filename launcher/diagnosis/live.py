@@ -29,6 +29,8 @@ OUT_OF_MEMORY = Signature("oom-counter", "Linux", "host_oom", explains=("killed"
 TERMINATED = re.compile(r"(?<!Signals\.)SIGTERM|<Signals\.SIGTERM|-15\b|signal: Terminated")
 TERMINATED_ADVICE = "Something outside the run sent a rank SIGTERM. To end a run, use `launch stop`."
 DEATHS = ("killed", "host_oom", "native_crash")
+SILENT_DEATH = "died with no error of its own, as it does when it is killed."
+_LIGHTNING_CHILD = re.compile(r"Child process with PID (\d{1,9}) terminated")
 EXITED = Signature("exit-status", "launcher", "unknown", "exit")
 
 
@@ -73,6 +75,9 @@ def examine(node: NodeEvidence) -> Diagnosis:
 
 def _with_dead_rank(answer: Diagnosis, node: NodeEvidence, endings: list[Ending]) -> Diagnosis:
     """Name the rank that died first, where nothing like torchrun's report has, and the rest is an echo."""
+    if child := _LIGHTNING_CHILD.search(answer.summary):  # it is the parent's line, and gives a local rank
+        ranks = [each.rank for each in of_type(node.events, RankStarted) if each.pid == int(child[1])]
+        answer = replace(answer, rank=ranks[-1]) if ranks else answer
     if len(node.died) != 1 or answer.rank is not None or node.exit_code == 0:
         return answer
     (rank,) = node.died
@@ -81,7 +86,7 @@ def _with_dead_rank(answer: Diagnosis, node: NodeEvidence, endings: list[Ending]
     has_spoken = any(f.rank == rank and f.tier < Tier.HINT for each in endings for f in each.findings)
     if answer.tier < Tier.ECHO or has_spoken:
         return answer
-    summary = f"Rank {rank} died with no error of its own, as it does when it is killed."
+    summary = f"Rank {rank} {SILENT_DEATH}"
     echoes = [answer.summary] if answer.tier == Tier.ECHO else []
     return Diagnosis("killed", summary, rank=rank, echoes=echoes, advice=advice("killed"), tier=Tier.SYMPTOM)
 

@@ -103,5 +103,6 @@ def test_one_file_imports_private_modules():
 
 
 def test_only_config_and_the_plugin_import_hydra_and_one_file_yaml():
-    assert {path.partition("/")[0] for path in importers("hydra.", "omegaconf.")} == {"config", "hydra_plugin"}
+    packages = {path.partition("/")[0] for path in importers("hydra.", "omegaconf.")}
+    assert packages == {"config", "hydra_plugin"}
     assert importers("yaml.") == {"util/yamlfile.py"}

@@ -60,6 +60,12 @@ def test_a_rank_that_died_in_silence_is_named_if_it_was_the_first(look, died, wa
     assert (answer.cls, answer.rank) == wanted
 
 
+def test_lightnings_child_is_known_by_its_pid(look):
+    line = "[rank: 1] Child process with PID 7 terminated with code -9. Forcefully terminating all other\n"
+    answer = look({2: line, 3: ""}, event("start", 3, pid=7), raised(2, PEER), exit_code=-9)
+    assert (answer.cls, answer.rank) == ("killed", 3)
+
+
 def test_of_two_causes_the_earlier_wins(look):
     answer = look({0: "", 1: ""}, raised(0, BUG, 2.0), raised(1, OOM, 1.0))
     assert (answer.cls, answer.rank, answer.related) == ("cuda_oom", 1, ["user_error"])

@@ -17,7 +17,7 @@ from launcher.checkpoints.autosaves import REQUEST, Request
 from launcher.command.attempt_spec import AttemptSpec
 from launcher.diagnosis import catalogue
 from launcher.diagnosis.classes import FailureClass
-from launcher.diagnosis.live import NodeEvidence, advice, examine
+from launcher.diagnosis.live import SILENT_DEATH, NodeEvidence, advice, examine
 from launcher.diagnosis.result import Diagnosis
 from launcher.run.plan import Plan
 from launcher.shared.events import Event, LoneSave, ProbeSettings, ProbeWarning, of_type
@@ -285,7 +285,7 @@ class LocalNode:
         if (
             diagnosis
             and self.exit_code != 0
-            and diagnosis.cls in VAGUE_CLASSES
+            and (diagnosis.cls in VAGUE_CLASSES or diagnosis.summary.endswith(SILENT_DEATH))
             and not has_room(self.plan.folder.path)
         ):
             # The rank that met the full disk could not say so, as its log is on that disk.
