@@ -18,8 +18,11 @@ class Settled:
     result: JobReturn  # as yet without a status or a value
 
 
-def settle(config: DictConfig, number: int) -> Settled:
-    """Give the job its number, and fix its output folder in `config`, so that every attempt has the same."""
+def settle(config: DictConfig, number: int, taken: set[str]) -> Settled:
+    """Give the job its number, and fix its output folder in `config`, so that every attempt has the same.
+
+    If that folder is among those `taken`, the number is added to its name.
+    """
     with open_dict(config):
         config.hydra.job.id = config.hydra.job.num = number
     current = HydraConfig.instance()
@@ -28,6 +31,8 @@ def settle(config: DictConfig, number: int) -> Settled:
         current.set_config(config)  # for `${hydra:…}`
         sweep = config.hydra.sweep
         parts = {key: str(sweep[key]) for key in ("dir", "subdir")}
+        if os.path.abspath(os.path.join(*parts.values())) in taken:
+            parts["subdir"] += f"_{number}"
         output_dir = os.path.abspath(os.path.join(*parts.values()))
         with read_write(config.hydra):
             sweep.update({key: escaped(part) for key, part in parts.items()})

@@ -1,12 +1,10 @@
 """Launches the jobs that a sweeper hands over, and gives it their results."""
 
 import dataclasses
-import os
 import pickle
 import shlex
 import signal
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -19,8 +17,8 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
 from launcher.cli.run import execute
-from launcher.config.launch import Launch, forbid_rate_cut
-from launcher.hydra_plugin import application, frozen_job, job_config, keys, outcomes
+from launcher.config.launch import Launch
+from launcher.hydra_plugin import application, batch, frozen_job, job_config, keys, outcomes
 from launcher.hydra_plugin.frozen_job import FrozenJob
 from launcher.report.narration import short
 from launcher.run.hydra_job import JOB_KEY
@@ -55,12 +53,11 @@ class Sweep:
         self._application = application.find([*typed["task"], *typed["hydra"]])
         parsed = OverridesParser.create().parse_overrides(typed["task"])
         self._fixed = {each.key_or_group for each in parsed if not each.is_sweep_override()}
-        self._is_grid = config.hydra.sweeper._target_.endswith(".BasicSweeper")
-        self._folders: Counter[str] = Counter()
+        self._trial_folders: set[str] = set()
         self._notes: set[str] = set()
         self._is_stopped = False
 
-    def run(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
+    def run(self, jobs: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         if self._is_stopped:
             say("A run of the sweep was cancelled, so no further jobs are launched.")
             raise SystemExit(128 + signal.SIGTERM)
@@ -72,7 +69,7 @@ class Sweep:
             application.check_is_no_job()
             elements = [
                 self._element(list(overrides), first_number + index, now + timedelta(seconds=index))
-                for index, overrides in enumerate(batch)
+                for index, overrides in enumerate(jobs)
             ]
             return self._launch(elements) if elements else []
         except UsageError as error:
@@ -81,7 +78,9 @@ class Sweep:
 
     def _element(self, overrides: list[str], number: int, now: datetime) -> Element:
         config = self._context.config_loader.load_sweep_config(self._config, overrides)
-        settled = job_config.settle(config, number)
+        settled = job_config.settle(config, number, self._trial_folders)
+        if not batch.is_grid(self._config.hydra):  # a search may draw the same values again
+            self._trial_folders.add(settled.output_dir)
         job = FrozenJob(config, self._context, now, frozen_job.function_name(self._function), sys.argv[1:])
         if not self._application.is_script:
             job.function, job.singletons = self._function, Singleton.get_state()
@@ -97,7 +96,9 @@ class Sweep:
         return Element(job, Path(settled.output_dir, name), launch, settled.result)
 
     def _launch(self, elements: list[Element]) -> list[JobReturn]:
-        launch = self._combined(elements)
+        launch = batch.join([element.launch for element in elements], self._config.hydra)
+        launch.notes = [note for note in launch.notes if note not in self._notes]
+        self._notes.update(launch.notes)
         for element in () if launch.dry_run else elements:
             _save(element)
         with restoring_handlers():
@@ -117,54 +118,6 @@ class Sweep:
         return [
             outcomes.of_run(each.result, each.plan, statuses.get(each.plan.folder.path)) for each in elements
         ]
-
-    def _combined(self, elements: list[Element]) -> Launch:
-        plans = [element.plan for element in elements]
-        self._folders.update(plan.run_dir for plan in plans)
-        folder, count = self._folders.most_common(1)[0]
-        if count > 1:
-            raise UsageError(
-                f"{count} jobs have the output folder {short(folder)}, and each needs its own. "
-                "Put ${hydra.job.num} into hydra.sweep.subdir."
-            )
-        if len({plan.executor for plan in plans}) > 1:
-            raise UsageError("hydra.launcher.executor holds for the whole sweep, and cannot differ by job.")
-        root = os.path.commonpath([os.path.abspath(self._config.hydra.sweep.dir), *self._folders])
-        launch = dataclasses.replace(elements[0].launch, plans=plans, root=root, sweep=True, notes=[])
-        launch.wait = launch.wait and not launch.detach
-        launch.detach = not launch.wait and plans[0].executor == "local"
-        if not launch.wait:
-            self._check_need_not_wait(launch)
-        launch.apply_sweep_rules()
-        if not self._is_grid:
-            _apply_search_rules(launch, self._config.hydra.sweeper)
-        notes = (note.replace(" policy.allow", " hydra.launcher.policy.allow") for note in launch.notes)
-        launch.notes = [note for note in notes if note not in self._notes]
-        self._notes.update(launch.notes)
-        return launch
-
-    def _check_need_not_wait(self, launch: Launch) -> None:
-        if not self._is_grid:
-            raise UsageError("hydra.launcher.wait=false is for a grid: this sweeper needs the jobs' values.")
-        if launch.detach and self._config.hydra.sweeper.max_batch_size:
-            raise UsageError(
-                "With hydra.launcher.wait=false, all batches would run at once. "
-                "Set hydra.launcher.parallel in place of hydra.sweeper.max_batch_size."
-            )
-
-
-def _apply_search_rules(launch: Launch, sweeper: DictConfig) -> None:
-    """A search would recommend the values of a trial that only a lower learning rate had rescued."""
-    protected = [plan for plan in launch.plans if forbid_rate_cut(plan)]
-    if protected and not launch.notes:  # or the note on a swept rate has said it
-        launch.notes.append(
-            "In a search, no remedy cuts the learning rate. policy.allow=[lr_scale] allows it."
-        )
-    if sweeper.get("max_failure_rate") == 0:
-        launch.notes.append(
-            "A trial that gives up, as when it diverges, ends the search. "
-            "With hydra.sweeper.max_failure_rate=1 it would go on."
-        )
 
 
 def _save(element: Element) -> None:

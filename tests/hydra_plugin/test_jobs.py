@@ -82,13 +82,13 @@ def test_optuna_gets_the_values(app):
     app.write("application(lambda cfg: (cfg.decay - 1) ** 2)()")
     search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=2"]
 
-    result = app(*search, "+decay=interval(0,2)")
+    result = app(*search, "+decay=interval(0,2)", "hydra.sweep.subdir=trial")
 
     assert result.err.count("hydra.sweeper.max_failure_rate=1") == 1
-    rates = [float(app.run(number).opened.swept["decay"]) for number in range(3)]
+    rates = [float(app.run(name).opened.swept["decay"]) for name in ("trial", "trial_1", "trial_2")]
     found = yaml.safe_load((app.sweep / "optimization_results.yaml").read_text())
     assert found["best_value"] == pytest.approx(min((rate - 1) ** 2 for rate in rates))
-    assert "lr_scale" in app.run(0).opened.forbidden
+    assert "lr_scale" in app.run("trial").opened.forbidden
 
 
 def test_a_job_that_gave_up_is_a_failed_job_and_the_others_still_run(app):
