@@ -62,7 +62,8 @@ def run(script, saves, **env):
         (folder / "out").mkdir()
         (folder / "train.py").write_text(COUNTING + script)
         command = [sys.executable, "-IS", TRAINERS / "forked.py", "train.py", str(saves)]
-        argv = [sys.executable, "-c", SUPERVISOR, "run_dir=run", "warm=false", "--", *command]
+        keys = ["run_dir=run", "warm=false", "autosave.every=never"]  # a restart here takes only one step
+        argv = [sys.executable, "-c", SUPERVISOR, *keys, "--", *command]
         subprocess.run(argv, cwd=folder, env={**os.environ, "HOME": name, **env}, capture_output=True)
         texts = [
             path.read_text() if path.exists() else "" for path in (folder / "supervisor", folder / "ranks")
