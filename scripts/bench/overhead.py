@@ -9,9 +9,6 @@ probe adds, over 20 ms. The probe checks the model more often early in a run, so
 with --scale 4. A save is the median of three torch.save calls to one path, each followed by fsync; the bare
 one overwrites its file and ours writes a new one. The supervisor's CPU time and resident memory are those
 of its own process, without the fork server.
-
-The figures in docs/measurements.md are medians of seven runs for the short job and for the steps, of five
-for the save, and of three for the rest. The quiet job ran once.
 """
 
 import json
