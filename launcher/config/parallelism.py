@@ -54,7 +54,7 @@ class Schedule:
 def schedule(plans: list[Plan]) -> Schedule:
     """How these runs are to go, with a note that spells the keys as their user has to."""
     found = _schedule(plans)
-    if any(map(hydra_job.is_marker, plans[0].command)):
+    if hydra_job.is_job(plans[0].command):
         found.note = re.sub(r"\b(parallel|nproc|executor)=", r"hydra.launcher.\g<0>", found.note)
     return found
 

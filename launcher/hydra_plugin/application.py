@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher.config import hydra_private
-from launcher.run.hydra_job import is_marker
+from launcher.run.hydra_job import is_job
 from launcher.run.plan import load_plan
 from launcher.shared.variables import ATTEMPT_VARIABLE
 from launcher.util.errors import UsageError
@@ -54,5 +54,5 @@ def check_is_no_job() -> None:
         command = load_plan(Path(attempt).parents[1]).command
         main = sys.modules["__main__"]
         program = spec.name if (spec := getattr(main, "__spec__", None)) else getattr(main, "__file__", None)
-        if program in command and any(map(is_marker, command)):
+        if program in command and is_job(command):
             raise UsageError("This script is a job already, but has removed that from sys.argv.")

@@ -145,7 +145,7 @@ def write_sweep(root: Path, statuses: list[Status]) -> Path:
 def _sweep_folder(parent: Path) -> Path:
     """The folder above a run, or for a Hydra job the sweep's: `hydra.sweep.subdir` may be several deep."""
     launches = (read_run(folder).opened for folder in find_runs(parent)[:1])
-    if any(opened and any(map(hydra_job.is_marker, opened.arguments)) for opened in launches):
+    if any(opened and hydra_job.is_job(opened.arguments) for opened in launches):
         return next((each for each in (parent, *parent.parents) if (each / "multirun.yaml").exists()), parent)
     return parent
 

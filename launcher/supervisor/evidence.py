@@ -42,7 +42,7 @@ def gather(plan: Plan, run: Run, outcomes: list[Outcome], losses: list[tuple[int
     logs = combine(found) if found else Diagnosis("none")
     exited_0 = all(outcome.exit_code == 0 for outcome in outcomes)
     exits, last = of_type(events, RankExited), [loss for _, loss in losses[-LAST_LOSSES:]]
-    nonfinite, is_hydra_job = of_type(events, NonFinite), any(map(hydra_job.is_marker, plan.command))
+    nonfinite, is_hydra_job = of_type(events, NonFinite), hydra_job.is_job(plan.command)
     return Evidence(
         exited_0=exited_0,
         logs=logs,
